@@ -1,0 +1,90 @@
+"""C51 (Bellemare, Dabney and Munos, 2017): DQN over a categorical distribution of returns."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_training.algorithms.dqn import pick
+from rl_training.algorithms.learner import Batch, Learner
+from rl_training.config.settings import C51Settings
+from rl_training.data.replay import Draw
+from rl_training.errors import InputError
+from rl_training.networks.mlp import CategoricalQ
+
+__all__ = ["C51Learner", "c51_loss", "project_distribution"]
+
+
+def project_distribution(
+    next_probs: Tensor, rewards: Tensor, discounts: Tensor, support: Tensor
+) -> Tensor:
+    """The paper's projection of `reward + discount * Z` onto the evenly spaced `support`.
+
+    Shapes: (B, N), (B,), (B,) and (N,) to (B, N). Each moved atom is clipped to the support and
+    splits its mass between its two neighbours, the nearer one getting more.
+    """
+    last = len(support) - 1
+    shapes = [tuple(tensor.shape) for tensor in (next_probs, rewards, discounts, support)]
+    rows = len(next_probs)
+    if last < 1 or shapes != [(rows, last + 1), (rows,), (rows,), (last + 1,)]:
+        raise InputError(f"Expected shapes (B, N), (B,), (B,) and (N,) with N >= 2, not {shapes}.")
+    moved = rewards[:, None] + discounts[:, None] * support
+    position = ((moved - support[0]) * (last / (support[-1] - support[0]))).clamp(0, last)
+    lower = position.long().clamp(0, last - 1)
+    upper_mass = next_probs * (position - lower)
+    projected = torch.zeros_like(upper_mass).scatter_add(1, lower, next_probs - upper_mass)
+    return projected.scatter_add(1, lower + 1, upper_mass)
+
+
+def c51_loss(
+    logits: Tensor, rewards: Tensor, discounts: Tensor, next_probs: Tensor, support: Tensor
+) -> Tensor:
+    """Each sample's cross-entropy from the projected target: (B,).
+
+    `logits` (B, N) are those of the action taken, and `next_probs` (B, N) the target network's
+    probabilities for the best next action.
+    """
+    target = project_distribution(next_probs, rewards, discounts, support)
+    return -(target * logits.log_softmax(1)).sum(1)
+
+
+class C51Learner(Learner[C51Settings]):
+    stat_names = ("loss", "q_mean")
+    default_loss = c51_loss
+    support: Tensor
+
+    def build(self, obs_size: int, action_size: int) -> None:
+        settings = self.settings
+        network = CategoricalQ(obs_size, settings.hidden_sizes, action_size, settings.n_atom)
+        self.q = self.trainable("q", network, None)
+        atoms = np.linspace(settings.v_min, settings.v_max, settings.n_atom, dtype=np.float32)
+        self.support = torch.from_numpy(atoms).to(self.device)
+
+    def probabilities(self, obs: Tensor) -> Tensor:
+        return self.q.online(obs).softmax(-1)
+
+    def outputs(self, obs: Tensor) -> Tensor:
+        return self.probabilities(obs) @ self.support
+
+    def learn(self, batch: Batch) -> None:
+        with torch.no_grad():
+            next_probs = self.q.target(batch.next_obs).softmax(-1)
+            ranking = self.probabilities(batch.next_obs) if self.settings.double else next_probs
+            next_probs = pick(next_probs, (ranking @ self.support).argmax(1))
+        logits = pick(self.q.online(batch.obs), batch.actions)
+        loss = self.loss_fn(logits, batch.rewards, batch.discounts, next_probs, self.support).mean()
+        self.q.descend(loss, self.updates)
+        q = logits.detach().softmax(1) @ self.support
+        self.stats.copy_(torch.stack([loss.detach(), q.mean()]))
+
+    def fused_outputs(self) -> Callable[[np.ndarray], np.ndarray]:
+        from rl_training.fused.acting import EXPECTED, make_actor
+
+        return make_actor(self.q.weights(), EXPECTED, self.support.numpy())
+
+    def fused_update(self, draw: Draw, shards: int) -> Callable[[int], None]:
+        from rl_training.fused.c51 import make_update
+
+        support, stats = self.support.numpy(), self.stats.numpy()
+        return make_update(self.settings, self.q.weights(), support, draw, stats, shards)

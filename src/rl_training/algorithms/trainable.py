@@ -1,0 +1,117 @@
+"""A network with its target copy and its Adam state, all in flat buffers that both backends use."""
+
+import copy
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from rl_training.networks.mlp import Mlp
+from rl_training.storage.tree import Tree, read_into
+
+if TYPE_CHECKING:
+    from rl_training.fused.mlp import Weights
+
+_VECTOR = 16  # float32 numbers in the widest SIMD register
+
+
+class Trainable:
+    """The parameters of `online` and `target` are views of `params` and `target_params`."""
+
+    def __init__(
+        self,
+        network: nn.Module,
+        device: torch.device,
+        learning_rate: float,
+        max_grad_norm: float | None,
+    ) -> None:
+        self.learning_rate, self.max_grad_norm = learning_rate, max_grad_norm
+        self.online = network.to(device)
+        self.target = copy.deepcopy(self.online).requires_grad_(False).eval()
+        self._parameters = list(self.online.parameters())
+        self._size = sum(parameter.numel() for parameter in self._parameters)
+        length = (self._size // _VECTOR + 2) * _VECTOR
+        self.params, self.target_params, self.first_moment, self.second_moment, self.grads = (
+            torch.zeros(length, dtype=torch.float32, device=device) for _ in range(5)
+        )
+        for module, flat in ((self.online, self.params), (self.target, self.target_params)):
+            for parameter, view in zip(module.parameters(), self.views(flat).values(), strict=True):
+                parameter.data = view.copy_(parameter.detach())
+        self._step = torch.zeros((), dtype=torch.float32, device=device)
+
+    def views(self, flat: Tensor) -> dict[str, Tensor]:
+        """A flat buffer's parts, with the names and shapes of the parameters."""
+        parts = flat[: self._size].split([parameter.numel() for parameter in self._parameters])
+        named = zip(self.online.named_parameters(), parts, strict=True)
+        return {name: part.view(parameter.shape) for (name, parameter), part in named}
+
+    def descend(self, loss: Tensor, step: int) -> None:
+        """Take Adam's `step`-th step, counted from 1."""
+        grads = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+        with torch.no_grad():
+            torch.cat([grad.reshape(-1) for grad in grads], out=self.grads[: self._size])
+            clipped = self.grads
+            if self.max_grad_norm is not None:
+                clipped = clipped * (self.max_grad_norm / (clipped.norm() + 1e-6)).clamp(max=1)
+            adam(
+                [self.params],
+                [clipped],
+                [self.first_moment],
+                [self.second_moment],
+                [],
+                [self._step.fill_(step - 1)],
+                fused=True,
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.999,
+                lr=self.learning_rate,
+                weight_decay=0.0,
+                eps=1e-8,
+                maximize=False,
+            )
+
+    def move_target(self, tau: float) -> None:
+        self.target_params.lerp_(self.params, tau)
+
+    def copy_to_target(self) -> None:
+        if self.params.is_cpu:  # NumPy's copy starts no threads
+            self.target_params.numpy()[:] = self.params.numpy()
+        else:
+            self.target_params.copy_(self.params)
+
+    def weights(self) -> "Weights":
+        """The same memory, for the fused engine. The network must consist of like MLPs."""
+        from rl_training.fused.mlp import Weights
+
+        members = [module for module in self.online.modules() if isinstance(module, Mlp)]
+        buffers = (flat.numpy() for flat in self._buffers().values())
+        return Weights(
+            members[0].sizes,
+            len(members),
+            *buffers,  # type: ignore[call-arg]
+            self.learning_rate,
+            self.max_grad_norm,
+        )
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return {
+            "online": self.params,
+            "target": self.target_params,
+            "first_moment": self.first_moment,
+            "second_moment": self.second_moment,
+        }
+
+    def state(self) -> Tree:
+        return {
+            role: {name: view.numpy() for name, view in self.views(flat.cpu()).items()}
+            for role, flat in self._buffers().items()
+        }
+
+    def restore(self, state: Tree) -> None:
+        for role, flat in self._buffers().items():
+            on_host = flat.cpu()
+            for name, view in self.views(on_host).items():
+                read_into(view.numpy(), state[role][name])
+            if not flat.is_cpu:
+                flat.copy_(on_host)

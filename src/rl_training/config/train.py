@@ -1,0 +1,155 @@
+"""`TrainConfig`: everything that describes a run."""
+
+import copy
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from rl_training.config.fields import (
+    Count,
+    IsName,
+    IsWhole,
+    Keywords,
+    PositiveCount,
+    Real,
+    Section,
+    by_name,
+)
+from rl_training.config.reading import read_config
+from rl_training.config.settings import Settings
+
+Backend = Annotated[Literal["auto", "fused", "torch"], IsName]
+Threads = Annotated[
+    Annotated[int, Field(ge=1, le=1024), IsWhole] | None,
+    BeforeValidator(lambda value: None if str(value).lower() == "auto" else value),
+]
+
+
+def _device(value: Any) -> str:
+    name = "auto" if value is None else str(value).strip().lower()
+    if not re.fullmatch(r"auto|[a-z]+(:\d+)?", name):
+        raise ValueError("is not a device. Use auto, cpu, cuda, cuda:1 or mps")
+    return name
+
+
+Device = Annotated[str, BeforeValidator(_device)]
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """A copy of `value` in JSON's types, which is all that a checkpoint can hold."""
+    if depth > 16:
+        raise ValueError("is nested too deeply")
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: _plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth + 1) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    for kind in (bool, int, float, str, type(None)):
+        if isinstance(value, kind):
+            return None if value is None else kind(value)  # type: ignore[call-arg]
+    raise ValueError(
+        f"holds a {type(value).__name__}, which cannot be saved with the run. Use numbers, "
+        "text, lists and mappings with text keys, or build the environment yourself with env="
+    )
+
+
+def _wrappers(entries: Any) -> Any:
+    """Each entry as `{"name": ..., "kwargs": {...}}`."""
+    wrappers = []
+    for entry in [entries] if isinstance(entries, str | Mapping) else entries or []:
+        name, kwargs = entry, None
+        if isinstance(entry, Mapping) and "name" in entry and set(entry) <= {"name", "kwargs"}:
+            name, kwargs = entry["name"], entry.get("kwargs")
+        elif isinstance(entry, Mapping) and len(entry) == 1:
+            ((name, kwargs),) = entry.items()
+        if not isinstance(name, str) or not isinstance(kwargs, Mapping | None):
+            raise ValueError("needs entries like `FlattenObservation` or `TimeLimit: {key: value}`")
+        wrappers.append({"name": name, "kwargs": _plain(kwargs or {})})
+    return wrappers
+
+
+def _listed(entries: Any) -> Any:
+    if not isinstance(entries, str | Mapping | list | tuple | None):
+        raise ValueError("is not a list")
+    return _wrappers(entries)
+
+
+def _folder(value: Any) -> Any:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, int) and not isinstance(value, bool):
+        return str(value)
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise ValueError("is not a path")
+    return value
+
+
+def _algo_kwargs(value: Any) -> Any:
+    if isinstance(value, Settings):
+        return value.active()
+    return by_name(copy.deepcopy(value), Settings.prefix) if isinstance(value, Mapping) else value
+
+
+class TrainConfig(Section):
+    """A run: the algorithm, the environment and the schedule around them.
+
+    Intervals count environment steps summed over `num_envs`. `algo_kwargs` is checked when a
+    model is made from the config.
+    """
+
+    algo: Annotated[str, IsName]
+    env_id: Annotated[str, AfterValidator(str.strip)] | None = None
+    seed: Count = 0
+    total_timesteps: PositiveCount = 100_000
+    output_dir: Annotated[str, BeforeValidator(_folder)] = "runs"
+    device: Device = "auto"
+    backend: Backend = "auto"
+    threads: Threads = None
+    num_envs: Annotated[int, Field(ge=1, le=4096), IsWhole] = 1
+    eval_episodes: PositiveCount = 10
+    eval_interval: Count = 5_000
+    eval_max_steps: PositiveCount | None = None
+    log_interval: Count = 1_000
+    checkpoint_interval: Count | None = None
+    stop_return: Real | None = None
+    restore_env: bool = True
+    env_kwargs: Annotated[Keywords, AfterValidator(_plain)] = {}
+    wrappers: Annotated[list[dict[str, Any]], BeforeValidator(_listed)] = []
+    algo_kwargs: Annotated[Keywords, BeforeValidator(_algo_kwargs)] = {}
+
+    def _check(self) -> None:
+        if self.stop_return is not None and not self.eval_interval:
+            raise self.error(
+                "stop_return", "is compared with evaluations, so it needs an eval_interval above 0."
+            )
+
+    def _advice_for(self, unknown_key: str) -> str:
+        kinds = [Settings]
+        for kind in kinds:
+            if unknown_key in kind.model_fields:
+                return f"It belongs under algo_kwargs, as algo_kwargs.{unknown_key}."
+            kinds += kind.__subclasses__()
+        return super()._advice_for(unknown_key)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> "TrainConfig":
+        """Read a YAML or JSON file."""
+        source = read_config(Path(path))
+        with source.locating_errors():
+            return cls(**source.values)
+
+
+class AgentOptions(Section):
+    """How a step-wise agent runs, apart from its algorithm's settings."""
+
+    seed: Count | None = None
+    device: Device = "auto"
+    backend: Backend = "auto"
+    threads: Threads = None
+    autoreset: Annotated[Literal["next_step", "same_step", "disabled"], IsName] = "next_step"

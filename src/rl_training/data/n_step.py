@@ -1,0 +1,98 @@
+"""Turning single steps into n-step transitions."""
+
+import copy
+import numbers
+from typing import Any, TypedDict
+
+from rl_training.errors import InputError
+
+__all__ = ["NStepAccumulator"]
+
+
+class Transition(TypedDict):
+    obs: Any
+    actions: Any
+    rewards: float  # the discounted sum over the window
+    next_obs: Any
+    dones: bool  # the episode terminated inside the window
+    discounts: float  # gamma ** (steps in the window)
+
+
+class NStepAccumulator:
+    """Sums rewards over windows of `n_step` steps, with one queue per environment.
+
+    A window never crosses the end of an episode. One that the end cuts to k steps is still
+    returned, with the discount `gamma ** k`.
+    """
+
+    def __init__(self, num_envs: int, n_step: int, gamma: float) -> None:
+        for name, count in (("num_envs", num_envs), ("n_step", n_step)):
+            if not isinstance(count, numbers.Integral) or count < 1:
+                raise InputError(f"{name} must be a whole number of at least 1, not {count!r}.")
+        if not 0 <= gamma <= 1:
+            raise InputError(f"gamma must be between 0 and 1, not {gamma!r}.")
+        self.num_envs, self.n_step, self.gamma = num_envs, n_step, gamma
+        self._powers = [float(gamma) ** k for k in range(n_step + 1)]
+        # A queued step is (obs, action, reward, next_obs).
+        self._queues: list[list[tuple[Any, Any, float, Any]]] = [[] for _ in range(num_envs)]
+
+    def add(
+        self,
+        env_index: int,
+        obs: Any,
+        action: Any,
+        reward: float,
+        next_obs: Any,
+        done: bool,
+        *,
+        truncated: bool = False,
+    ) -> list[Transition]:
+        """Queue a copy of one step and return the transitions that it finishes, oldest first.
+
+        `done` means terminated. Either kind of ending flushes the environment's queue.
+        """
+        if not 0 <= env_index < self.num_envs:
+            raise InputError(f"env_index must be from 0 to {self.num_envs - 1}, not {env_index}.")
+        queue = self._queues[env_index]
+        queue.append((self._own(obs), self._own(action), float(reward), self._own(next_obs)))
+        if done or truncated:
+            return self._flush(env_index, bool(done))
+        return [self._pop(queue, False)] if len(queue) == self.n_step else []
+
+    @staticmethod
+    def _own(value: Any) -> Any:
+        """Environments often reuse their arrays."""
+        return copy.deepcopy(value)
+
+    def _flush(self, env_index: int, done: bool) -> list[Transition]:
+        queue = self._queues[env_index]
+        return [self._pop(queue, done) for _ in range(len(queue))]
+
+    def _pop(self, queue: list[tuple[Any, Any, float, Any]], done: bool) -> Transition:
+        steps, next_obs = len(queue), queue[-1][3]
+        obs, action, rewards, _ = queue.pop(0)
+        for k, step in enumerate(queue, start=1):
+            rewards += self._powers[k] * step[2]
+        return {
+            "obs": obs,
+            "actions": action,
+            "rewards": rewards,
+            "next_obs": next_obs,
+            "dones": done,
+            "discounts": self._powers[steps],
+        }
+
+
+class AgentAccumulator(NStepAccumulator):
+    """For an agent, which owns the arrays that it queues, and must save them."""
+
+    @staticmethod
+    def _own(value: Any) -> Any:
+        return value
+
+    def truncate(self, env_index: int) -> list[Transition]:
+        """End an episode at its last queued step."""
+        return self._flush(env_index, False)
+
+    def queued(self, env_index: int) -> list[tuple[Any, Any, float, Any]]:
+        return self._queues[env_index]

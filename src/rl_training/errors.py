@@ -1,0 +1,62 @@
+"""The errors and the warning that the library raises."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+__all__ = ["CheckpointError", "ConfigError", "InputError", "TrainingError", "TrainingWarning"]
+
+
+class InputError(ValueError):
+    """Input was refused, and nothing was changed. The command line exits with status 2."""
+
+
+class ConfigError(InputError):
+    """A setting is unknown, out of range or does not fit the others."""
+
+    def __init__(self, message: str, key: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.key = key  # lets whoever read the file add the line
+
+
+class CheckpointError(InputError):
+    """A file is not a checkpoint that can be loaded."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """The file's bytes are not what was written, so an earlier copy is the way back."""
+
+
+class MissingCheckpointError(CheckpointError, FileNotFoundError):
+    """There is no file at the path."""
+
+
+class CallOrderError(InputError, RuntimeError):
+    """A step-wise method was called at the wrong point of an episode."""
+
+
+class TrainingError(RuntimeError):
+    """A run failed after it had begun. The command line exits with status 1."""
+
+
+class TrainingWarning(UserWarning):
+    """Work goes on, but perhaps not as intended."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, TrainingWarning, stacklevel=3)
+
+
+def describe(error: BaseException) -> str:
+    """An exception from other people's code, as one phrase."""
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def suggest(name: str, choices: Iterable[str]) -> str:
+    """A sentence with the choice nearest to `name`, and with all choices where they are few."""
+    by_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(name.lower(), by_case, n=1, cutoff=0.4)
+    sentences = [f"Did you mean '{by_case[match]}'?" for match in nearest]
+    if len(by_case) <= 12 or (not nearest and len(by_case) <= 40):
+        sentences.append(f"Choices: {', '.join(sorted(by_case.values()))}.")
+    return " ".join(sentences)

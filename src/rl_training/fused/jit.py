@@ -1,0 +1,89 @@
+"""How kernels are compiled and cached."""
+
+import functools
+import hashlib
+import logging
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.extending import intrinsic as numba_intrinsic
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Without Numba's runtime (`_nrt`) a kernel cannot allocate, and counts no references.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+_log = logging.getLogger(__name__)
+
+
+def kernel(function: Function) -> Function:
+    """Compile `function` for use by other kernels."""
+    return cast(Function, numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
+
+
+def intrinsic(function: Callable[..., Any]) -> Any:
+    """Declare an operation that `function` writes directly in LLVM's language."""
+    return numba_intrinsic(function)
+
+
+@functools.cache
+def _cache_folder() -> str | None:
+    """A writable folder that belongs to this exact source code, if there can be one.
+
+    Numba checks only the file that defines a function, and would keep using a kernel after a
+    function that it calls has changed.
+    """
+    digest = hashlib.sha256()
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    root = os.environ.get("NUMBA_CACHE_DIR") or user_cache
+    folder = Path(root, "rl-training", digest.hexdigest()[:16])
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return None
+    return str(folder)
+
+
+class Entry:
+    """A kernel that Python calls. It is cached on disk, and runs without the interpreter lock."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._compiled: Callable[..., Any] | None = None
+
+    def compile_for(self, *arguments: Any) -> Callable[..., Any]:
+        """The machine code itself, which skips Numba's type dispatch on every call.
+
+        Every caller must pass arguments of the same types, as nothing checks them again.
+        """
+        if self._compiled is None:
+            self._compiled = self._compile(tuple(numba.typeof(value) for value in arguments))
+        return self._compiled
+
+    def _compile(self, signature: tuple[Any, ...]) -> Callable[..., Any]:
+        folder = _cache_folder()
+        if folder is not None:
+            name = f"{self._function.__module__}.{self._function.__name__}"
+            own_folder = Path(folder, name)
+            if not any(own_folder.glob("*/*.nbc")):
+                _log.info("Compiling %s. This happens once on each machine.", name)
+            found, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(own_folder)
+            try:
+                return self._dispatcher(cache=True).compile(signature)
+            except numba.core.errors.NumbaError:
+                raise
+            except Exception as error:  # a damaged cache file or a full disk
+                _log.info("The kernel cache in %s cannot be used: %s", own_folder, error)
+            finally:
+                numba.config.CACHE_DIR = found
+        return self._dispatcher(cache=False).compile(signature)
+
+    def _dispatcher(self, cache: bool) -> Any:
+        return numba.njit(self._function, cache=cache, nogil=True, **_OPTIONS)

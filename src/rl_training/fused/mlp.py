@@ -1,0 +1,146 @@
+"""Forward and backward passes through a ReLU network whose parameters are one flat buffer."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rl_training.fused.buffers import aligned, stride_for
+from rl_training.fused.jit import kernel
+from rl_training.fused.matmul import BIAS, BIAS_RELU, GATED, PLAIN, matmul, matrix, transpose
+from rl_training.fused.simd import LANES, load, padded, splat, store, total
+
+# `weight` and `bias` are offsets into the parameters; `input` and `output` are rows of `values`.
+LAYER = np.dtype(
+    [(name, np.intp) for name in ("n_in", "n_out", "weight", "bias", "input", "output")]
+)
+
+
+class Weights(NamedTuple):
+    """A trained network as its owner keeps it: per layer a weight (out, in), then a bias.
+
+    The buffers end in at least one vector of zeros, so a kernel may read past any row.
+    """
+
+    sizes: Sequence[int]  # input, hidden layers, output
+    members: int  # networks of these sizes, one after another: 2 for twin critics
+    params: np.ndarray
+    target: np.ndarray
+    first_moment: np.ndarray
+    second_moment: np.ndarray
+    learning_rate: float
+    max_grad_norm: float | None
+
+
+class Mlp(NamedTuple):
+    """Room for one pass at a time on each shard of a batch."""
+
+    layers: np.ndarray  # (members, depth) of LAYER
+    params: np.ndarray
+    target: np.ndarray
+    grads: np.ndarray  # (shards, parameters)
+    values: np.ndarray  # (shards, features of all layers, samples), the input first
+    deltas: np.ndarray  # the loss's gradient for each of `values`, before the ReLU
+    flipped: np.ndarray  # (shards, samples, features): one layer's input, transposed
+    ragged: np.ndarray  # (shards, out, in): a weight's gradient, padded to whole vectors
+    output: int  # the output's first row in `values`
+
+
+def layer_table(weights: Weights) -> np.ndarray:
+    table = np.zeros((weights.members, len(weights.sizes) - 1), LAYER)
+    offset = 0
+    for member in table:
+        row = 0
+        for depth, (n_in, n_out) in enumerate(zip(weights.sizes, weights.sizes[1:], strict=False)):
+            member[depth] = (n_in, n_out, offset, offset + n_out * n_in, row, row + n_in)
+            offset += n_out * (n_in + 1)
+            row += n_in
+    return table
+
+
+def make_mlp(weights: Weights, shards: int, samples: int) -> Mlp:
+    features = sum(weights.sizes) + LANES
+    widest_input = stride_for(max(weights.sizes[:-1]))
+    return Mlp(
+        layers=layer_table(weights),
+        params=weights.params,
+        target=weights.target,
+        grads=aligned(shards, len(weights.params)),
+        values=aligned(shards, features, stride_for(samples)),
+        deltas=aligned(shards, features, stride_for(samples)),
+        flipped=aligned(shards, stride_for(samples), widest_input),
+        ragged=aligned(shards, max(weights.sizes[1:]), widest_input),
+        output=sum(weights.sizes[:-1]),
+    )
+
+
+@kernel
+def copy_rows(out: np.ndarray, source: np.ndarray, rows: int, samples: int) -> None:
+    for row in range(rows):
+        for column in range(0, samples, LANES):
+            store(out, (row, column), load(source, (row, column)))
+
+
+@kernel
+def forward(layers: np.ndarray, params: np.ndarray, values: np.ndarray, samples: int) -> None:
+    """Fill `values` from its first rows, which hold the input."""
+    width, steps = padded(samples), (values.shape[1], 1)
+    for depth in range(len(layers)):
+        layer = layers[depth]
+        matmul(
+            matrix(values, layer.output * steps[0], (layer.n_out, width), steps),
+            matrix(params, layer.weight, (layer.n_out, layer.n_in), (layer.n_in, 1)),
+            matrix(values, layer.input * steps[0], (layer.n_in, width), steps),
+            matrix(params, layer.bias, (layer.n_out, 1), (1, 1)),
+            np.intp(BIAS if depth == len(layers) - 1 else BIAS_RELU),
+        )
+
+
+@kernel
+def backward(
+    layers: np.ndarray,
+    params: np.ndarray,
+    values: np.ndarray,
+    deltas: np.ndarray,
+    samples: int,
+    to_input: bool,
+) -> None:
+    """Fill `deltas` from its last rows, down to the first hidden layer or to the input."""
+    width, steps = padded(samples), (values.shape[1], 1)
+    for depth in range(len(layers) - 1, -1 if to_input else 0, -1):
+        layer = layers[depth]
+        matmul(
+            matrix(deltas, layer.input * steps[0], (layer.n_in, width), steps),
+            matrix(params, layer.weight, (layer.n_in, layer.n_out), (1, layer.n_in)),
+            matrix(deltas, layer.output * steps[0], (layer.n_out, width), steps),
+            matrix(values, layer.input * steps[0], (layer.n_in, width), steps),
+            np.intp(GATED if depth else PLAIN),
+        )
+
+
+@kernel
+def parameter_gradients(mlp: Mlp, member: int, shard: int, samples: int) -> None:
+    """After `backward`, write this shard's share of the gradient of one member's parameters."""
+    values, deltas, grads = mlp.values[shard], mlp.deltas[shard], mlp.grads[shard]
+    steps, flipped_steps = (values.shape[1], 1), (mlp.flipped.shape[2], 1)
+    for layer in mlp.layers[member]:
+        n_in, n_out = layer.n_in, layer.n_out
+        flipped = matrix(mlp.flipped[shard], 0, (samples, n_in), flipped_steps)
+        transpose(flipped, matrix(values, layer.input * steps[0], (n_in, samples), steps))
+
+        whole_vectors = n_in % LANES == 0
+        if whole_vectors:
+            out = matrix(grads, layer.weight, (n_out, n_in), (n_in, 1))
+        else:
+            out = matrix(mlp.ragged[shard], 0, (n_out, padded(n_in)), flipped_steps)
+        left = matrix(deltas, layer.output * steps[0], (n_out, samples), steps)
+        matmul(out, left, flipped, out, np.intp(PLAIN))
+
+        for row in range(n_out):
+            if not whole_vectors:
+                for column in range(n_in):
+                    grads[layer.weight + row * n_in + column] = out[row, column]
+            sums = splat(0.0)
+            for column in range(0, samples, LANES):
+                sums += load(deltas, (layer.output + row, column))
+            grads[layer.bias + row] = total(sums)

@@ -1,0 +1,75 @@
+"""A stand-alone C51 network with DI-engine's signature and outputs."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from rl_training.errors import InputError
+from rl_training.networks.mlp import CategoricalQ, Mlp
+
+_KERNELS_AND_STRIDES = ((8, 4), (4, 2), (3, 1))
+_SMALLEST_IMAGE = 36
+
+
+def _image_encoder(shape: tuple[int, ...], sizes: Sequence[int]) -> nn.Sequential:
+    channels, height, width = shape
+    if min(height, width) < _SMALLEST_IMAGE or len(sizes) < len(_KERNELS_AND_STRIDES):
+        raise InputError(
+            f"An image needs the shape (channels, height, width) with sides of at least "
+            f"{_SMALLEST_IMAGE}, and three encoder sizes. Got {shape} and {tuple(sizes)}."
+        )
+    layers: list[nn.Module] = []
+    for size, (kernel, stride) in zip(sizes, _KERNELS_AND_STRIDES, strict=False):
+        layers += [nn.Conv2d(channels, size, kernel, stride), nn.ReLU()]
+        channels = size
+        height, width = ((side - kernel) // stride + 1 for side in (height, width))
+    dense = [channels * height * width, *(sizes[len(_KERNELS_AND_STRIDES) :] or sizes[-1:])]
+    return nn.Sequential(*layers, nn.Flatten(), Mlp(dense), nn.ReLU())
+
+
+class C51DQN(nn.Module):
+    """A return distribution for each action, from vectors or channels-first images.
+
+    For images, the first three of `encoder_hidden_size_list` are the channels of the convolutions,
+    and uint8 pixels are scaled to [0, 1].
+    """
+
+    support: Tensor
+
+    def __init__(
+        self,
+        obs_shape: int | Sequence[int],
+        action_shape: int | Sequence[int],
+        encoder_hidden_size_list: Sequence[int] = (128, 128, 64),
+        v_min: float = -10,
+        v_max: float = 10,
+        n_atom: int = 51,
+    ) -> None:
+        super().__init__()
+        shape = tuple(obs_shape) if isinstance(obs_shape, Sequence) else (int(obs_shape),)
+        actions = math.prod(action_shape) if isinstance(action_shape, Sequence) else action_shape
+        sizes = list(encoder_hidden_size_list)
+        if n_atom < 2 or not v_min < v_max:
+            raise InputError(
+                f"C51 needs n_atom >= 2 and v_min < v_max, not {n_atom}, {v_min} and {v_max}."
+            )
+        if len(shape) not in (1, 3) or not sizes:
+            raise InputError(
+                "C51DQN needs an obs_shape of (features,) or (channels, height, width) and at "
+                f"least one encoder size. Got {shape} and {sizes}."
+            )
+        self._images = len(shape) == 3
+        if self._images:
+            self.encoder = _image_encoder(shape, sizes)
+        else:
+            self.encoder = nn.Sequential(Mlp([*shape, *sizes]), nn.ReLU())
+        self.head = CategoricalQ(sizes[-1], sizes[-1:], int(actions), n_atom)
+        self.register_buffer("support", torch.linspace(v_min, v_max, n_atom))
+
+    def forward(self, x: Tensor) -> dict[str, Tensor]:
+        """`logit`: expected values (B, A). `distribution`: probabilities (B, A, n_atom)."""
+        x = x / 255 if self._images and x.dtype == torch.uint8 else x
+        distribution = self.head(self.encoder(x.to(self.support.dtype))).softmax(-1)
+        return {"logit": distribution @ self.support, "distribution": distribution}

@@ -1,0 +1,102 @@
+"""State as parts hand it over: a tree of JSON values and arrays.
+
+In a tree that was read from a file, each array is a `StoredArray` that is not read until asked.
+"""
+
+import contextlib
+import math
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from rl_training.errors import CheckpointError, DamagedCheckpointError, InputError, describe
+
+Tree = dict[str, Any]
+
+_CHUNK = 1 << 22
+
+
+def bytes_of(array: np.ndarray) -> np.ndarray:
+    """A view of a contiguous array's bytes."""
+    return array.reshape(-1).view(np.uint8)
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """An array in an open file. The file closes when the last of its arrays is dropped."""
+
+    source: "OpenFile"
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    offset: int
+    checksum: int
+
+    def read(self) -> np.ndarray:
+        array = np.empty(self.shape, self.dtype)
+        self.stream(bytes_of(array))
+        return array
+
+    def stream(self, out: np.ndarray | None = None) -> None:
+        """Check the array's bytes, a chunk at a time, and leave them in `out` if it is given."""
+        size, checksum = math.prod(self.shape) * self.dtype.itemsize, 0
+        self.source.file.seek(self.offset)
+        for start in range(0, size, _CHUNK):
+            chunk = self.source.file.read(min(_CHUNK, size - start))
+            checksum = zlib.crc32(chunk, checksum)
+            if out is not None:
+                out[start : start + len(chunk)] = np.frombuffer(chunk, np.uint8)
+        if checksum != self.checksum:
+            raise DamagedCheckpointError(
+                f"{self.source.path} is corrupt: the checksum of {self.name} does not match."
+            )
+
+
+class OpenFile:
+    """Keeps a checkpoint readable even after a newer one has taken its name."""
+
+    def __init__(self, path: Path, file: IO[bytes]) -> None:
+        self.path, self.file = path, file
+
+    def __del__(self) -> None:
+        self.file.close()
+
+
+def read(array: StoredArray | np.ndarray) -> np.ndarray:
+    return array.read() if isinstance(array, StoredArray) else array.copy()
+
+
+def read_into(out: np.ndarray, array: StoredArray | np.ndarray) -> None:
+    """Fill the contiguous `out`, with no second copy in memory."""
+    if (array.shape, array.dtype) != (out.shape, out.dtype):
+        raise ValueError(f"found {array.dtype}{array.shape} in place of {out.dtype}{out.shape}")
+    if isinstance(array, StoredArray):
+        array.stream(bytes_of(out))
+    else:
+        out[...] = array
+
+
+def count(value: Any, limit: float = math.inf) -> int:
+    """`value`, if it is a whole number from 0 to `limit`."""
+    if type(value) is not int or not 0 <= value <= min(limit, 2**62):
+        raise ValueError(f"{value!r} is not a valid count")
+    return value
+
+
+@contextlib.contextmanager
+def understanding(path: Path) -> Iterator[None]:
+    """Turn any stumble over a tree's contents into one error that names the file."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except InputError as error:
+        raise CheckpointError(f"Cannot load {path}. {error}") from error
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"{path} does not hold a valid rl-training state ({describe(error)})."
+        ) from error
