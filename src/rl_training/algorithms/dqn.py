@@ -36,7 +36,9 @@ class DQNLearner(Learner[DQNSettings]):
     default_loss = dqn_loss
 
     def build(self, obs_size: int, action_size: int) -> None:
-        self.q = self.trainable("q", Mlp([obs_size, *self.settings.hidden_sizes, action_size]), None)
+        self.q = self.trainable(
+            "q", Mlp([obs_size, *self.settings.hidden_sizes, action_size]), None
+        )
 
     def outputs(self, obs: Tensor) -> Tensor:
         return self.q.online(obs)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rl_training.algorithms.trainable import Trainable
 from rl_training.config.settings import Settings
 from rl_training.data.replay import Draw
-from rl_training.storage.tree import Tree, count, read_into
+from rl_training.storage.tree import Tree, count, read
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
@@ -87,6 +87,16 @@ class Learner(ABC, Generic[AnySettings]):
     def fused_update(self, draw: Draw, shards: int) -> Callable[[int], None]:
         """The fused twin of `learn`. It reads `draw` and is passed the update's number."""
 
+    def fused_obstacle(self) -> str | None:
+        """Why the fused twins would not do what this learner does, if they would not."""
+        if self.device.type != "cpu":
+            return f"the device is {self.device}, not a CPU"
+        if self.loss_fn is not type(self).default_loss:
+            return "the loss is a custom one"
+        if "fused_update" not in vars(type(self)):  # an inherited twin knows nothing of changes
+            return f"{type(self).__name__} has no fused update"
+        return None
+
     def sync_targets(self) -> None:
         for trainable in self.trainables.values():
             trainable.copy_to_target()
@@ -100,8 +110,6 @@ class Learner(ABC, Generic[AnySettings]):
 
     def restore(self, state: Tree) -> None:
         self.updates = count(state["updates"])
-        stats = np.empty(len(self.stats), np.float32)
-        read_into(stats, state["stats"])
-        self.stats.copy_(torch.from_numpy(stats))
+        self.stats.copy_(torch.from_numpy(read(state["stats"], (len(self.stats),))))
         for name, part in self.trainables.items():
             part.restore(state["networks"][name])

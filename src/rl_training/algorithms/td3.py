@@ -29,7 +29,9 @@ class TD3Learner(Learner[TD3Settings]):
     def build(self, obs_size: int, action_size: int) -> None:
         settings, sizes = self.settings, self.settings.critic_hidden_sizes
         actor = Actor([obs_size, *settings.hidden_sizes, action_size])
-        critics = Critics(obs_size + action_size, settings.hidden_sizes if sizes is None else sizes, 2)
+        critics = Critics(
+            obs_size + action_size, settings.hidden_sizes if sizes is None else sizes, 2
+        )
         self.actor = self.trainable("actor", actor, settings.actor_lr)
         self.critics = self.trainable("critics", critics, settings.critic_lr)
         self.noise_size = action_size

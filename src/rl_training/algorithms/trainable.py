@@ -85,16 +85,18 @@ class Trainable:
         from rl_training.fused.mlp import Weights
 
         members = [module for module in self.online.modules() if isinstance(module, Mlp)]
-        buffers = (flat.numpy() for flat in self._buffers().values())
         return Weights(
-            members[0].sizes,
-            len(members),
-            *buffers,  # type: ignore[call-arg]
-            self.learning_rate,
-            self.max_grad_norm,
+            sizes=members[0].sizes,
+            members=len(members),
+            params=self.params.numpy(),
+            target=self.target_params.numpy(),
+            first_moment=self.first_moment.numpy(),
+            second_moment=self.second_moment.numpy(),
+            learning_rate=self.learning_rate,
+            max_grad_norm=self.max_grad_norm,
         )
 
-    def _buffers(self) -> dict[str, Tensor]:
+    def buffers(self) -> dict[str, Tensor]:
         return {
             "online": self.params,
             "target": self.target_params,
@@ -105,11 +107,11 @@ class Trainable:
     def state(self) -> Tree:
         return {
             role: {name: view.numpy() for name, view in self.views(flat.cpu()).items()}
-            for role, flat in self._buffers().items()
+            for role, flat in self.buffers().items()
         }
 
     def restore(self, state: Tree) -> None:
-        for role, flat in self._buffers().items():
+        for role, flat in self.buffers().items():
             on_host = flat.cpu()
             for name, view in self.views(on_host).items():
                 read_into(view.numpy(), state[role][name])

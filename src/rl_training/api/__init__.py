@@ -1,0 +1,18 @@
+"""Managed algorithms: the library owns the loop."""
+
+from rl_training.api.managed import C51, DQN, TD3, ManagedAlgorithm, NStepDQN, load
+from rl_training.config.train import TrainConfig
+from rl_training.runtime.callbacks import Callback
+from rl_training.runtime.training import TrainResult
+
+__all__ = [
+    "C51",
+    "DQN",
+    "TD3",
+    "Callback",
+    "ManagedAlgorithm",
+    "NStepDQN",
+    "TrainConfig",
+    "TrainResult",
+    "load",
+]

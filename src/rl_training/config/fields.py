@@ -58,7 +58,7 @@ def _whole(value: Any) -> int:
 
 
 def _sizes(value: Any) -> Any:
-    if isinstance(value, str) and "," in value or isinstance(value, Mapping | set):
+    if (isinstance(value, str) and "," in value) or isinstance(value, Mapping | set):
         raise ValueError("is not a list. Write one like [64, 64]")
     return [value] if isinstance(value, str | numbers.Real) else value
 
@@ -157,3 +157,18 @@ class Section(BaseModel):
         shown = "an empty value" if problem["input"] is None else reprlib.repr(problem["input"])
         key = (*cls.prefix, name)
         return ConfigError(f"{'.'.join(key)}: {shown} {cause}", key)
+
+
+def whole_number(value: Any, name: str, least: int) -> int:
+    """An argument that counts something."""
+    try:
+        number = _whole(value)
+    except ValueError as error:
+        raise ConfigError(f"{name}: {reprlib.repr(value)} {error}.") from None
+    if number < least:
+        raise ConfigError(f"{name}: {number} is out of range. It must be at least {least}.")
+    return number
+
+
+def positive_count(value: Any, name: str) -> int:
+    return whole_number(value, name, 1)

@@ -121,7 +121,8 @@ class C51Settings(DQNSettings):
         if self.v_min >= self.v_max:
             name = "v_max" if "v_max" in self.model_fields_set else "v_min"
             raise self.error(
-                name, f"is out of range: v_min ({self.v_min:g}) must be below v_max ({self.v_max:g})."
+                name,
+                f"is out of range: v_min ({self.v_min:g}) must be below v_max ({self.v_max:g}).",
             )
 
 

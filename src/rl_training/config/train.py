@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -62,6 +62,8 @@ def _plain(value: Any, depth: int = 0) -> Any:
 
 def _wrappers(entries: Any) -> Any:
     """Each entry as `{"name": ..., "kwargs": {...}}`."""
+    if not isinstance(entries, str | Mapping | list | tuple | None):
+        raise ValueError("is not a list")
     wrappers = []
     for entry in [entries] if isinstance(entries, str | Mapping) else entries or []:
         name, kwargs = entry, None
@@ -73,12 +75,6 @@ def _wrappers(entries: Any) -> Any:
             raise ValueError("needs entries like `FlattenObservation` or `TimeLimit: {key: value}`")
         wrappers.append({"name": name, "kwargs": _plain(kwargs or {})})
     return wrappers
-
-
-def _listed(entries: Any) -> Any:
-    if not isinstance(entries, str | Mapping | list | tuple | None):
-        raise ValueError("is not a list")
-    return _wrappers(entries)
 
 
 def _folder(value: Any) -> Any:
@@ -119,9 +115,11 @@ class TrainConfig(Section):
     checkpoint_interval: Count | None = None
     stop_return: Real | None = None
     restore_env: bool = True
-    env_kwargs: Annotated[Keywords, AfterValidator(_plain)] = {}
-    wrappers: Annotated[list[dict[str, Any]], BeforeValidator(_listed)] = []
-    algo_kwargs: Annotated[Keywords, BeforeValidator(_algo_kwargs)] = {}
+    env_kwargs: Annotated[Keywords, AfterValidator(_plain)] = Field(default_factory=dict)
+    wrappers: Annotated[list[dict[str, Any]], BeforeValidator(_wrappers)] = Field(
+        default_factory=list
+    )
+    algo_kwargs: Annotated[Keywords, BeforeValidator(_algo_kwargs)] = Field(default_factory=dict)
 
     def _check(self) -> None:
         if self.stop_return is not None and not self.eval_interval:
@@ -153,3 +151,7 @@ class AgentOptions(Section):
     backend: Backend = "auto"
     threads: Threads = None
     autoreset: Annotated[Literal["next_step", "same_step", "disabled"], IsName] = "next_step"
+
+    if TYPE_CHECKING:  # it takes values as users write them
+
+        def __init__(self, **values: Any) -> None: ...

@@ -47,7 +47,7 @@ class ReplayBuffer:
         obs_shape: int | Sequence[int],
         action_shape: int | Sequence[int],
         *,
-        seed: int | np.random.SeedSequence | None = None,
+        seed: int | np.random.Generator | None = None,
     ) -> None:
         if not isinstance(capacity, numbers.Integral) or capacity < 1:
             raise InputError(f"capacity must be a whole number of at least 1, not {capacity!r}.")
@@ -127,7 +127,10 @@ class ReplayBuffer:
 class AgentReplay(ReplayBuffer):
     """For an agent, which has checked what it adds, reads the rows in place and must save them."""
 
-    add = ReplayBuffer._store
+    def add(
+        self, obs: Any, actions: Any, rewards: Any, next_obs: Any, dones: Any, discounts: Any
+    ) -> None:
+        self._store(obs, actions, rewards, next_obs, dones, discounts)
 
     def make_draw(self, batch_size: int, noise_size: int) -> Draw:
         room = np.zeros(noise_size * batch_size + 16, np.float32)  # kernels read whole vectors
@@ -143,10 +146,8 @@ class AgentReplay(ReplayBuffer):
             self._rng.standard_normal(dtype=np.float32, out=draw.noise)
 
     def state(self) -> Tree:
-        rng = self._rng.bit_generator.state
-        return {"added": self._added, "rng": rng, "rows": self._rows[: len(self)]}
+        return {"added": self._added, "rows": self._rows[: len(self)]}
 
     def restore(self, state: Tree) -> None:
         self._added = count(state["added"])
-        self._rng.bit_generator.state = state["rng"]
         read_into(self._rows[: len(self)], state["rows"])

@@ -1,0 +1,1 @@
+"""The algorithms that are registered, and runs of them by name."""

@@ -105,7 +105,7 @@ def _gradients(plan: Plan, shard: int) -> None:
     fields, samples = batch.fields[shard], samples_in(batch, shard)
     logits, probs, targets = plan.logits[shard], plan.probs[shard], plan.targets[shard]
     outputs, obs_size, n_atom = values[mlp.output :], layers[0].n_in, len(support)
-    actions, first = layers[-1].n_out // n_atom, np.intp(0)
+    actions = layers[-1].n_out // n_atom
     gather(batch, shard)
 
     copy_rows(values, fields[at.next_obs :], obs_size, samples)
@@ -121,7 +121,7 @@ def _gradients(plan: Plan, shard: int) -> None:
         forward(layers, mlp.target, values, samples)
     for column in range(0, samples, LANES):
         _logits_of(logits, load(plan.next_actions, (shard, column)), outputs, actions, column)
-        _softmax(probs, logits, first, support)
+        _softmax(probs, logits, 0, support)
         _project(plan, shard, column)
 
     copy_rows(values, fields[at.obs :], obs_size, samples)
@@ -130,7 +130,7 @@ def _gradients(plan: Plan, shard: int) -> None:
     for column in range(0, samples, LANES):
         taken, share = load(fields, (at.action, column)), load(batch.shares, (shard, column))
         _logits_of(logits, taken, outputs, actions, column)
-        value, top, mass = _softmax(probs, logits, first, support)
+        value, top, mass = _softmax(probs, logits, 0, support)
         log_mass = log(mass)
         for atom in range(n_atom):
             target = load(targets, (atom, column))
@@ -143,8 +143,8 @@ def _gradients(plan: Plan, shard: int) -> None:
     batch.stats[shard, LOSS] = total(loss)
     batch.stats[shard, Q_MEAN] = total(q_mean)
 
-    backward(layers, mlp.params, values, deltas, samples, np.bool_(False))
-    parameter_gradients(mlp, first, shard, samples)
+    backward(layers, mlp.params, values, deltas, samples, False)
+    parameter_gradients(mlp, 0, shard, samples)
 
 
 @Entry

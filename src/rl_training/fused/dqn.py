@@ -88,8 +88,8 @@ def _gradients(plan: Plan, shard: int) -> None:
     batch.stats[shard, LOSS] = total(loss)
     batch.stats[shard, Q_MEAN] = total(q_mean)
 
-    backward(layers, mlp.params, values, deltas, samples, np.bool_(False))
-    parameter_gradients(mlp, np.intp(0), shard, samples)
+    backward(layers, mlp.params, values, deltas, samples, False)
+    parameter_gradients(mlp, 0, shard, samples)
 
 
 @Entry

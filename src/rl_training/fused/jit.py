@@ -22,7 +22,15 @@ _log = logging.getLogger(__name__)
 
 def kernel(function: Function) -> Function:
     """Compile `function` for use by other kernels."""
-    return cast(Function, numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
+    dispatcher = numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
+    template_for = dispatcher.get_call_template
+
+    def template_for_any_value(arguments: Any, keywords: Any) -> Any:
+        # Numba would compile the function again for each constant that it is called with.
+        return template_for(tuple(map(numba.types.unliteral, arguments)), keywords)
+
+    dispatcher.get_call_template = template_for_any_value
+    return cast(Function, dispatcher)
 
 
 def intrinsic(function: Callable[..., Any]) -> Any:

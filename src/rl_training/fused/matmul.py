@@ -98,7 +98,9 @@ def _write_tile(
         for row, _, cell in cells:
             bias = broadcast(builder, builder.load(extra.along(row, _INDEX(0))))
             value = builder.fadd(builder.load(cell), bias)
-            builder.store(builder.select(builder.fcmp_ordered(">", lowest, value), lowest, value), cell)
+            builder.store(
+                builder.select(builder.fcmp_ordered(">", lowest, value), lowest, value), cell
+            )
     with builder.if_then(finish_is(GATED)):
         for row, column, cell in cells:
             active = builder.fcmp_ordered(">", read(builder, extra.along(row, column)), _ZEROS)
@@ -141,7 +143,7 @@ def _product(typing: Any, out: Any, left: Any, right: Any, extra: Any, finish: A
 
 @kernel
 def matmul(
-    out: np.ndarray, left: np.ndarray, right: np.ndarray, extra: np.ndarray, finish: np.intp
+    out: np.ndarray, left: np.ndarray, right: np.ndarray, extra: np.ndarray, finish: int
 ) -> None:
     """`out = left @ right`, finished as `finish` says."""
     _product(out, left, right, extra, finish)

@@ -92,7 +92,7 @@ def forward(layers: np.ndarray, params: np.ndarray, values: np.ndarray, samples:
             matrix(params, layer.weight, (layer.n_out, layer.n_in), (layer.n_in, 1)),
             matrix(values, layer.input * steps[0], (layer.n_in, width), steps),
             matrix(params, layer.bias, (layer.n_out, 1), (1, 1)),
-            np.intp(BIAS if depth == len(layers) - 1 else BIAS_RELU),
+            BIAS if depth == len(layers) - 1 else BIAS_RELU,
         )
 
 
@@ -114,7 +114,7 @@ def backward(
             matrix(params, layer.weight, (layer.n_in, layer.n_out), (1, layer.n_in)),
             matrix(deltas, layer.output * steps[0], (layer.n_out, width), steps),
             matrix(values, layer.input * steps[0], (layer.n_in, width), steps),
-            np.intp(GATED if depth else PLAIN),
+            GATED if depth else PLAIN,
         )
 
 
@@ -134,7 +134,7 @@ def parameter_gradients(mlp: Mlp, member: int, shard: int, samples: int) -> None
         else:
             out = matrix(mlp.ragged[shard], 0, (n_out, padded(n_in)), flipped_steps)
         left = matrix(deltas, layer.output * steps[0], (n_out, samples), steps)
-        matmul(out, left, flipped, out, np.intp(PLAIN))
+        matmul(out, left, flipped, out, PLAIN)
 
         for row in range(n_out):
             if not whole_vectors:

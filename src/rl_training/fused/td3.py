@@ -63,7 +63,9 @@ def _critic_gradients(plan: Plan, shard: int) -> None:
         forward(critics.layers[member], critics.target, values, samples)
         for column in range(0, samples, LANES):
             next_q = load(values, (critics.output, column))
-            target = load(fields, (at.reward, column)) + load(fields, (at.discount, column)) * next_q
+            target = (
+                load(fields, (at.reward, column)) + load(fields, (at.discount, column)) * next_q
+            )
             if member:  # discounts are not negative, so the lower target has the lower value
                 other = load(plan.targets, (shard, column))
                 target = where(other < target, other, target)
@@ -81,7 +83,7 @@ def _critic_gradients(plan: Plan, shard: int) -> None:
             store(deltas, (critics.output, column), 2 * share * error)
             loss += share * error * error
             q_mean += share * q
-        backward(layers, critics.params, values, deltas, samples, np.bool_(False))
+        backward(layers, critics.params, values, deltas, samples, False)
         parameter_gradients(critics, member, shard, samples)
     batch.stats[shard, CRITIC_LOSS] = total(loss)
     batch.stats[shard, Q_MEAN] = total(q_mean) / len(critics.layers)
@@ -110,14 +112,14 @@ def _actor_gradients(plan: Plan, shard: int) -> None:
         store(deltas, (critics.output, column), 0 - share)
     batch.stats[shard, ACTOR_LOSS] = total(loss)
 
-    backward(critics.layers[0], critics.params, values, deltas, samples, np.bool_(True))
+    backward(critics.layers[0], critics.params, values, deltas, samples, True)
     for row in range(action_size):
         for column in range(0, samples, LANES):
             action = load(values, (obs_size + row, column))
             gradient = load(deltas, (obs_size + row, column)) * (1 - action * action)
             store(policy_deltas, (actor.output + row, column), gradient)
-    backward(actor.layers[0], actor.params, policy, policy_deltas, samples, np.bool_(False))
-    parameter_gradients(actor, np.intp(0), shard, samples)
+    backward(actor.layers[0], actor.params, policy, policy_deltas, samples, False)
+    parameter_gradients(actor, 0, shard, samples)
 
 
 @Entry

@@ -36,7 +36,9 @@ class Mlp(nn.Module):
 class CategoricalQ(Mlp):
     """Observations (B, features) to logits (B, actions, atoms)."""
 
-    def __init__(self, obs_size: int, hidden_sizes: Sequence[int], actions: int, atoms: int) -> None:
+    def __init__(
+        self, obs_size: int, hidden_sizes: Sequence[int], actions: int, atoms: int
+    ) -> None:
         super().__init__([obs_size, *hidden_sizes, actions * atoms])
         self._shape = (actions, atoms)
 

@@ -1,0 +1,1 @@
+"""The one training loop, with evaluation, callbacks and the run folder. Private."""

@@ -147,7 +147,9 @@ def _locate(source: OpenFile, header: dict[str, Any], entry: list, start: int) -
             return StoredArray(source, _name(place), kind, tuple(shape), start + begin, checksum)
     except (KeyError, TypeError, ValueError):
         pass
-    raise DamagedCheckpointError(f"{source.path} is corrupt: the entry for {_name(place)} is wrong.")
+    raise DamagedCheckpointError(
+        f"{source.path} is corrupt: the entry for {_name(place)} is wrong."
+    )
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from rl_training.errors import CheckpointError, DamagedCheckpointError, InputError, describe
 
@@ -35,11 +36,6 @@ class StoredArray:
     shape: tuple[int, ...]
     offset: int
     checksum: int
-
-    def read(self) -> np.ndarray:
-        array = np.empty(self.shape, self.dtype)
-        self.stream(bytes_of(array))
-        return array
 
     def stream(self, out: np.ndarray | None = None) -> None:
         """Check the array's bytes, a chunk at a time, and leave them in `out` if it is given."""
@@ -66,14 +62,24 @@ class OpenFile:
         self.file.close()
 
 
-def read(array: StoredArray | np.ndarray) -> np.ndarray:
-    return array.read() if isinstance(array, StoredArray) else array.copy()
+def _require(array: StoredArray | np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    if (array.shape, array.dtype) != (shape, dtype):
+        raise ValueError(f"found {array.dtype}{array.shape} in place of {dtype}{shape}")
+
+
+def read(
+    array: StoredArray | np.ndarray, shape: tuple[int, ...], dtype: DTypeLike = np.float32
+) -> np.ndarray:
+    """A copy of an array that must have this shape and type."""
+    _require(array, shape, np.dtype(dtype))
+    out = np.empty(shape, dtype)
+    read_into(out, array)
+    return out
 
 
 def read_into(out: np.ndarray, array: StoredArray | np.ndarray) -> None:
     """Fill the contiguous `out`, with no second copy in memory."""
-    if (array.shape, array.dtype) != (out.shape, out.dtype):
-        raise ValueError(f"found {array.dtype}{array.shape} in place of {out.dtype}{out.shape}")
+    _require(array, out.shape, out.dtype)
     if isinstance(array, StoredArray):
         array.stream(bytes_of(out))
     else:

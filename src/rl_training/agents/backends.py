@@ -1,0 +1,135 @@
+"""Where a learner's arithmetic runs: its device, its threads and the two backends."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from rl_training.algorithms.learner import Batch, Learner
+from rl_training.config.train import AgentOptions
+from rl_training.data.replay import Draw
+from rl_training.errors import ConfigError
+from rl_training.machine import usable_cores
+
+# A thread pays for its coordination from about this much work, in parameters times samples.
+_WORK_PER_THREAD = 2_000_000
+_SAMPLES_PER_THREAD = 32
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: str
+    backend: str
+    reason: str  # why this backend
+    threads: int
+
+
+def device_problem(name: str) -> str | None:
+    """Why the device cannot be used, if it cannot."""
+    if name in ("auto", "cpu"):
+        return None
+    try:
+        torch.zeros(1, device=name).cpu()
+    except Exception as error:  # torch raises many kinds, by build and device
+        return str(error).strip().partition("\n")[0][:100]
+    return None
+
+
+def choose_device(options: AgentOptions) -> torch.device:
+    if problem := device_problem(options.device):
+        raise ConfigError(
+            f"device: {options.device!r} is not available here ({problem}). Use cpu or auto.",
+            ("device",),
+        )
+    if options.device != "auto":
+        return torch.device(options.device)
+    return torch.device(
+        "cuda" if options.backend != "fused" and torch.cuda.is_available() else "cpu"
+    )
+
+
+def place(options: AgentOptions, learner: Learner) -> Placement:
+    obstacle = learner.fused_obstacle()
+    if obstacle and options.backend == "fused":
+        raise ConfigError(f"backend: fused cannot be used: {obstacle}. Use torch.", ("backend",))
+    if options.backend != "auto":
+        backend, reason = options.backend, "as asked"
+    else:
+        backend, reason = ("torch", obstacle) if obstacle else ("fused", "MLPs on a CPU")
+    samples = learner.settings.batch_size
+    work = samples * sum(len(part.params) for part in learner.trainables.values())
+    worthwhile = min(usable_cores(), work // _WORK_PER_THREAD, samples // _SAMPLES_PER_THREAD)
+    return Placement(str(learner.device), backend, reason, options.threads or max(1, worthwhile))
+
+
+@contextlib.contextmanager
+def torch_threads(threads: int) -> Iterator[None]:
+    """Torch's thread count is global, so it is put back after each use."""
+    found = torch.get_num_threads()
+    if found == threads:
+        yield
+        return
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(found)
+
+
+class TorchBackend:
+    def __init__(self, learner: Learner, threads: int) -> None:
+        self._learner, self._threads = learner, threads
+
+    def outputs(self) -> Callable[[np.ndarray], np.ndarray]:
+        learner = self._learner
+
+        def outputs(obs: np.ndarray) -> np.ndarray:
+            with torch_threads(self._threads), torch.no_grad():
+                return learner.outputs(torch.from_numpy(obs).to(learner.device)).cpu().numpy()
+
+        return outputs
+
+    def update(self, draw: Draw) -> Callable[[int], None]:
+        def update(number: int) -> None:
+            with torch_threads(self._threads), torch.inference_mode(False), torch.enable_grad():
+                self._learner.learn(self._batch(draw))
+
+        return update
+
+    def _batch(self, draw: Draw) -> Batch:
+        rows, noise = self._send(draw.rows[draw.indices]), self._send(draw.noise.T.copy())
+        at = draw.layout
+        actions = rows[:, at.action : at.next_obs]
+        return Batch(
+            obs=rows[:, at.obs : at.action],
+            actions=actions if self._learner.settings.continuous else actions[:, 0].long(),
+            rewards=rows[:, at.reward],
+            next_obs=rows[:, at.next_obs : at.reward],
+            discounts=rows[:, at.discount] * (1 - rows[:, at.done]),
+            noise=noise,
+        )
+
+    def _send(self, array: np.ndarray) -> torch.Tensor:
+        tensor, device = torch.from_numpy(array), self._learner.device
+        if device.type == "cuda":  # a copy from ordinary memory would wait for the device
+            return tensor.pin_memory().to(device, non_blocking=True)
+        return tensor.to(device)
+
+
+class FusedBackend:
+    def __init__(self, learner: Learner, threads: int) -> None:
+        self._learner, self._threads = learner, threads
+
+    def outputs(self) -> Callable[[np.ndarray], np.ndarray]:
+        return self._learner.fused_outputs()
+
+    def update(self, draw: Draw) -> Callable[[int], None]:
+        return self._learner.fused_update(draw, self._threads)
+
+
+BACKENDS: dict[str, type[TorchBackend | FusedBackend]] = {
+    "torch": TorchBackend,
+    "fused": FusedBackend,
+}

@@ -1,0 +1,99 @@
+"""A learner joined to its backend: the part of an agent that `reset_nets_and_opts` replaces."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from rl_training.agents.backends import BACKENDS, choose_device, place, torch_threads
+from rl_training.agents.recipe import Recipe
+from rl_training.config.settings import Settings
+from rl_training.config.train import AgentOptions
+from rl_training.data.replay import AgentReplay, Draw
+from rl_training.errors import TrainingError
+from rl_training.machine import require_memory
+
+# Reading the loss from a GPU waits for it. A NaN stays in the parameters, so it is still found.
+_DEVICE_CHECK_INTERVAL = 100
+_ADVICE = "Try a lower learning_rate, or scale the rewards and observations down."
+
+
+class Brain:
+    def __init__(
+        self,
+        recipe: Recipe,
+        settings: Settings,
+        options: AgentOptions,
+        obs_size: int,
+        action_size: int,
+        seed: int,
+    ) -> None:
+        device = choose_device(options)
+        with torch_threads(1):
+            self.learner = recipe.learner_class()(
+                settings, obs_size, action_size, device=device, seed=seed, loss_fn=recipe.loss_fn
+            )
+        self.placement = place(options, self.learner)
+        parameters = [
+            p for part in self.learner.trainables.values() for p in part.online.parameters()
+        ]
+        features = 3 * obs_size + sum(len(p) for p in parameters if p.ndim == 1)
+        require_memory(
+            12 * settings.batch_size * features,  # a value, its gradient and a copy, in float32
+            f"A batch of {settings.batch_size:,} samples",
+            "Lower batch_size.",
+        )
+        self._backend = BACKENDS[self.placement.backend](self.learner, self.placement.threads)
+        self._host_stats = self.learner.stats.numpy() if device.type == "cpu" else None
+        self._replay: AgentReplay | None = None
+        self._draw: Draw
+        self._update: Callable[[int], None]
+
+    @cached_property
+    def outputs(self) -> Callable[[np.ndarray], np.ndarray]:
+        """Encoded observations (N, features) to values or unit actions (N, action size)."""
+        return self._backend.outputs()
+
+    def update(self, replay: AgentReplay) -> None:
+        learner = self.learner
+        if replay is not self._replay:
+            self._draw = replay.make_draw(learner.settings.batch_size, learner.noise_size)
+            self._update = self._backend.update(self._draw)
+            self._replay = replay
+        replay.redraw(self._draw)
+        learner.updates += 1
+        self._update(learner.updates)
+        if self._host_stats is not None:
+            if not math.isfinite(sum(self._host_stats.tolist())):
+                self.losses()
+        elif learner.updates % _DEVICE_CHECK_INTERVAL == 0:
+            self.losses()
+
+    def losses(self) -> dict[str, float]:
+        """The last update's figures."""
+        learner = self.learner
+        stats = learner.stats if self._host_stats is None else self._host_stats
+        losses = dict(zip(learner.stat_names, stats.tolist(), strict=True))
+        for name, value in losses.items():
+            if not math.isfinite(value):
+                kind = "NaN" if math.isnan(value) else "infinite"
+                raise TrainingError(
+                    f"training diverged: {name} is {kind} at update {learner.updates}. {_ADVICE}"
+                )
+        return losses
+
+    def require_finite(self) -> None:
+        """Refuse to go on from, or to save, networks that have diverged."""
+        self.losses()
+        for name, part in self.learner.trainables.items():
+            if not all(np.isfinite(flat.cpu().numpy()).all() for flat in part.buffers().values()):
+                raise TrainingError(
+                    f"training diverged: the {name} network has NaN or infinite values. {_ADVICE}"
+                )
+
+    def probabilities(self, obs: np.ndarray) -> np.ndarray:
+        with torch_threads(self.placement.threads), torch.no_grad():
+            tensor = torch.from_numpy(obs).to(self.learner.device)
+            return self.learner.probabilities(tensor).cpu().numpy()  # type: ignore[attr-defined]

@@ -1,0 +1,183 @@
+"""The step-wise agents of the built-in algorithms: one core behind fixed signatures."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from rl_training.agents import recipe
+from rl_training.agents.agent import Agent
+from rl_training.config.fields import positive_count
+from rl_training.config.settings import C51Settings, DQNSettings, Settings, TD3Settings
+from rl_training.config.train import AgentOptions
+from rl_training.envs.actions import BoxActions, DiscreteActions
+from rl_training.envs.observations import BoxObservations
+from rl_training.envs.values import as_numbers
+from rl_training.errors import ConfigError
+
+
+def _observations(shape: Any, name: str) -> BoxObservations:
+    sides = shape if isinstance(shape, Sequence) and not isinstance(shape, str) else [shape]
+    return BoxObservations(tuple(positive_count(side, name) for side in sides))
+
+
+class _DiscreteAgent(Agent):
+    _recipe: ClassVar[recipe.Recipe]
+
+    def __init__(
+        self,
+        state_shape: int | Sequence[int],
+        num_actions: int,
+        *,
+        seed: int | None = None,
+        device: Any = None,
+        backend: str = "auto",
+        threads: int | None = None,
+        autoreset: str = "next_step",
+        **settings: Any,
+    ) -> None:
+        self._set_up(
+            self._recipe,
+            self._recipe.settings(**settings).scheduled_for(None),
+            AgentOptions(
+                seed=seed, device=device, backend=backend, threads=threads, autoreset=autoreset
+            ),
+            _observations(state_shape, "state_shape"),
+            DiscreteActions(positive_count(num_actions, "num_actions")),
+        )
+        _ = self.replay  # one that cannot fit in memory is refused now
+
+
+class DQNAgent(_DiscreteAgent):
+    """Step-wise DQN. `settings` are the `algo_kwargs` of `dqn`, `n_step` among them."""
+
+    _recipe = recipe.DQN
+
+
+class C51Agent(_DiscreteAgent):
+    """Step-wise C51. `settings` are the `algo_kwargs` of `c51`."""
+
+    _recipe = recipe.C51
+
+
+# `TD3Agent`'s arguments that have another name under `algo_kwargs`.
+_TD3_NAMES = {
+    "policy_net_architecture": "hidden_sizes",
+    "q_net_architecture": "critic_hidden_sizes",
+    "discount": "gamma",
+    "update_frequency": "train_frequency",
+    "buffer_size": "buffer_capacity",
+    "mini_batch_size": "batch_size",
+    "update_start_size": "learning_starts",
+}
+# What each of `algo_kwargs` sets, in terms of those arguments.
+_TD3_ALIASES = {setting: (argument,) for argument, setting in _TD3_NAMES.items()} | {
+    "hidden_sizes": ("policy_net_architecture", "q_net_architecture"),
+    "learning_rate": ("actor_lr", "critic_lr"),
+}
+
+
+class TD3Agent(Agent):
+    """Step-wise TD3, with the arguments of RLForge's class of the same name.
+
+    Bounds are scalars or array-likes, and default to -1 and 1. `noise_std`, `target_noise_std`
+    and `target_noise_clip` are in units of half the action range. One update is due every
+    `update_frequency` steps, summed over all environments; with `None`, only `update` learns.
+    `settings` are further `algo_kwargs` of `td3`, such as `n_step`.
+    """
+
+    _named: set[str]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "TD3Agent":
+        # Only here can an argument that was passed be told from one left at its default.
+        agent = super().__new__(cls)
+        agent._named = {*TD3Agent.__init__.__code__.co_varnames[1 : len(args) + 1], *kwargs}
+        return agent
+
+    def __init__(
+        self,
+        state_dim: int,
+        action_dim: int,
+        policy_net_architecture: Sequence[int] = (256, 256),
+        q_net_architecture: Sequence[int] = (256, 256),
+        actor_lr: float = 1e-4,
+        critic_lr: float = 1e-3,
+        discount: float = 0.99,
+        tau: float = 0.005,
+        update_frequency: int | None = 1,
+        buffer_size: int = 1_000_000,
+        mini_batch_size: int = 256,
+        update_start_size: int = 256,
+        action_low: Any = None,
+        action_high: Any = None,
+        noise_std: float = 0.1,
+        policy_delay: int = 2,
+        target_noise_std: float = 0.2,
+        target_noise_clip: float = 0.5,
+        device: Any = None,
+        *,
+        seed: int | None = None,
+        backend: str = "auto",
+        threads: int | None = None,
+        autoreset: str = "next_step",
+        **settings: Any,
+    ) -> None:
+        arguments = {
+            "policy_net_architecture": policy_net_architecture,
+            "q_net_architecture": q_net_architecture,
+            "actor_lr": actor_lr,
+            "critic_lr": critic_lr,
+            "discount": discount,
+            "tau": tau,
+            "update_frequency": update_frequency,
+            "buffer_size": buffer_size,
+            "mini_batch_size": mini_batch_size,
+            "update_start_size": update_start_size,
+            "noise_std": noise_std,
+            "policy_delay": policy_delay,
+            "target_noise_std": target_noise_std,
+            "target_noise_clip": target_noise_clip,
+        }
+        size = positive_count(action_dim, "action_dim")
+        low = _bound(action_low, -1, size, "action_low")
+        high = _bound(action_high, 1, size, "action_high")
+        self._set_up(
+            recipe.TD3,
+            _td3_settings(arguments, self._named, settings),
+            AgentOptions(
+                seed=seed, device=device, backend=backend, threads=threads, autoreset=autoreset
+            ),
+            _observations(state_dim, "state_dim"),
+            BoxActions(low, high),
+        )
+        _ = self.replay  # one that cannot fit in memory is refused now
+
+
+def _bound(value: Any, default: float, size: int, name: str) -> np.ndarray:
+    array = as_numbers(default if value is None else value, name)
+    if array.shape not in ((), (1,), (size,)):
+        raise ConfigError(f"{name} has shape {array.shape}, but must be a scalar or ({size},).")
+    return np.broadcast_to(array, size)
+
+
+def _td3_settings(arguments: dict[str, Any], named: set[str], extra: dict[str, Any]) -> TD3Settings:
+    spelled = {argument: argument for argument in arguments}  # the caller's word for each
+    extra = dict(extra)
+    for setting, targets in reversed(_TD3_ALIASES.items()):
+        for argument in targets if setting in extra else ():
+            if argument in named:
+                raise ConfigError(f"{setting} and {argument} name the same thing. Give only one.")
+            if spelled[argument] == argument:
+                arguments[argument], spelled[argument] = extra[setting], setting
+        extra.pop(setting, None)
+    try:
+        return TD3Settings(**{_TD3_NAMES.get(k, k): v for k, v in arguments.items()}, **extra)
+    except ConfigError as error:
+        words = {_TD3_NAMES.get(argument, argument): word for argument, word in spelled.items()}
+        key = error.key[-1]
+        raise ConfigError(str(error).replace(".".join(error.key), words.get(key, key), 1)) from None
+
+
+def agent_class_for(settings: type[Settings]) -> type[Agent]:
+    classes = {TD3Settings: TD3Agent, C51Settings: C51Agent, DQNSettings: DQNAgent}
+    return next((classes[kind] for kind in settings.__mro__ if kind in classes), Agent)

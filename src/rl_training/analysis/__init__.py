@@ -1,0 +1,1 @@
+"""Looking at environments and finished runs. Private."""

@@ -1,0 +1,161 @@
+"""Checks of an environment, by playing it at random, before anyone spends hours on it."""
+
+import contextlib
+import copy
+import reprlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from rl_training.config.train import TrainConfig
+from rl_training.envs.actions import Actions, actions_for
+from rl_training.envs.episode import EnvironmentFault, Episode
+from rl_training.envs.making import EnvMaker, time_limit
+from rl_training.envs.observations import Observations, observations_for
+from rl_training.errors import InputError
+from rl_training.experiment.resolving import algorithms_for
+
+_STEPS = 2_000  # at most, in one episode; play also stops at the first ending after this many
+_EPISODES = 3  # at least
+_LARGE, _SMALL = 100.0, 1e-3
+
+
+class Finding(NamedTuple):
+    topic: str
+    verdict: Literal["ok", "warning", "error"]  # with an error, training would fail
+    detail: str
+
+
+class _SpaceCheck(gymnasium.ObservationWrapper):
+    """Keeps the first observation that is not in the declared space."""
+
+    outsider: Any = None
+
+    def observation(self, observation: Any) -> Any:
+        space, probe = self.observation_space, observation
+        if isinstance(space, gymnasium.spaces.Box):  # a wider float type does no harm here
+            with contextlib.suppress(ValueError, TypeError), np.errstate(all="ignore"):
+                probe = np.asarray(observation, space.dtype)
+        if self.outsider is None and not space.contains(probe):
+            self.outsider = copy.deepcopy(observation)
+        return observation
+
+
+@dataclass
+class _Play:
+    """What random play showed."""
+
+    episodes: list[Episode] = field(default_factory=list)
+    obs: list[np.ndarray] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+
+
+def _play(env: gymnasium.Env, observations: Observations, actions: Actions, play: _Play) -> None:
+    rng = np.random.default_rng(0)
+    while len(play.episodes) < _EPISODES or len(play.rewards) < _STEPS:
+        episode = Episode(observations, actions, record=True)
+        episode.env = env
+        episode.reset(len(play.episodes))
+        play.obs.append(episode.obs)
+        while not episode.ended and episode.steps < _STEPS:
+            if actions.continuous:
+                action: Any = rng.uniform(-1, 1, actions.size).astype(np.float32)
+            else:
+                action = int(rng.integers(actions.size))
+            play.rewards.append(episode.step(action)[0])
+            play.obs.append(episode.obs)
+        play.episodes.append(episode)
+
+
+def _replays(episode: Episode, make: EnvMaker) -> bool:
+    with contextlib.closing(make()) as episode.env:
+        return episode.replay()
+
+
+def _repeatability(play: _Play, make: EnvMaker) -> Iterator[Finding]:
+    if not _replays(play.episodes[0], make):
+        yield Finding(
+            "seeding",
+            "warning",
+            "the same seed and actions do not repeat an episode. Call super().reset(seed=seed) "
+            "and draw all randomness from self.np_random",
+        )
+        yield Finding("exact_resume", "warning", "no, because seeding does not repeat")
+        return
+    yield Finding("seeding", "ok", "the same seed and actions give the same episode")
+    if all(_replays(episode, make) for episode in play.episodes[1:][-2:]):
+        yield Finding("exact_resume", "ok", "yes, episodes can be replayed in a new environment")
+    else:
+        yield Finding(
+            "exact_resume",
+            "warning",
+            "no, the environment or a wrapper keeps state from one episode to the next. "
+            "A resumed run will truncate its unfinished episodes",
+        )
+
+
+def _time_limit(env: gymnasium.Env, play: _Play) -> Finding:
+    if limit := time_limit(env):
+        return Finding("time_limit", "ok", f"{limit} steps")
+    seen = f"random episodes lasted up to {max(episode.steps for episode in play.episodes)} steps"
+    if not all(episode.ended for episode in play.episodes):
+        seen = f"an episode had not ended after {_STEPS} steps"
+    return Finding(
+        "time_limit",
+        "warning",
+        f"no time limit is declared, and {seen}. Evaluation caps episodes that never end. "
+        "Set env_kwargs.max_episode_steps",
+    )
+
+
+def _scale(topic: str, values: Any) -> Finding:
+    largest = float(np.abs(values).max())
+    seen = f"from {np.min(values):.3g} to {np.max(values):.3g}"
+    if largest > _LARGE:
+        return Finding(topic, "warning", f"{seen}, which is large. Scale them to about -1 to 1")
+    if largest == 0:
+        return Finding(
+            topic, "warning", "always 0 in random play, so there may be little to learn from"
+        )
+    if largest < _SMALL:
+        return Finding(topic, "warning", f"{seen}, which is small. Scale them to about -1 to 1")
+    return Finding(topic, "ok", seen)
+
+
+def examine(config: TrainConfig) -> list[Finding]:
+    make = EnvMaker(config)
+    with contextlib.closing(_SpaceCheck(make())) as env:
+        try:
+            observations = observations_for(env.observation_space)
+            actions = actions_for(env.action_space)
+        except InputError as error:
+            return [
+                Finding("spaces", "error", str(error)),
+                Finding("algorithms", "error", "none fit"),
+            ]
+        findings = [Finding("algorithms", "ok", ", ".join(algorithms_for(actions)))]
+        play = _Play()
+        try:
+            _play(env, observations, actions, play)
+        except EnvironmentFault as fault:
+            return [
+                *findings,
+                Finding("stepping", "error", f"at step {len(play.rewards) + 1}, {fault}"),
+            ]
+    if env.outsider is None:
+        inside = Finding("observations", "ok", f"all {len(play.obs)} were in the declared space")
+    else:
+        shown = reprlib.repr(np.asarray(env.outsider).tolist())
+        space = " ".join(str(env.observation_space).split())
+        inside = Finding("observations", "warning", f"{shown} is outside the space {space}")
+    return [
+        *findings,
+        inside,
+        _scale("observation_scale", play.obs),
+        _scale("reward_scale", play.rewards),
+        _time_limit(env, play),
+        *_repeatability(play, make),
+    ]

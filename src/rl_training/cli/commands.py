@@ -1,0 +1,150 @@
+"""What each command does. Torch is imported only once a config has passed its checks."""
+
+import contextlib
+import json
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
+
+from rl_training.cli.terminal import say
+from rl_training.config.fields import positive_count
+from rl_training.config.reading import ConfigSource, read_config, to_yaml
+from rl_training.config.shipped import shipped_config, shipped_configs
+from rl_training.config.train import TrainConfig
+from rl_training.envs.making import resolve_env_id
+from rl_training.errors import InputError
+from rl_training.experiment import registry
+from rl_training.experiment.resolving import resolve
+
+if TYPE_CHECKING:
+    from rl_training.runtime.run import Run
+    from rl_training.runtime.training import TrainResult
+
+
+def config_source(
+    algo: str | None,
+    env_id: str | None,
+    file: Path | None,
+    sets: list[str] | None,
+    total: str | None,
+) -> ConfigSource:
+    if file is not None and algo is None:
+        source = read_config(file)
+    elif file is None and algo is not None and env_id is not None:
+        algo = registry.get_algorithm_spec(algo).name
+        env_id = resolve_env_id(env_id, may_import=True)
+        shipped = shipped_config(algo, env_id)
+        say(
+            f"Using the {'tuned config' if shipped else 'default settings'} for {algo} on {env_id}."
+        )
+        source = shipped or ConfigSource("", {"algo": algo, "env_id": env_id})
+    else:
+        raise InputError("Give either ALGO and ENV_ID, like `c51 CartPole-v1`, or --config FILE.")
+    for assignment in [*(sets or []), *([] if total is None else [f"total_timesteps={total}"])]:
+        source.set(assignment)
+    return source
+
+
+def train(out: TextIO, source: ConfigSource, output_dir: Path | None, run_dir: Path | None) -> None:
+    if output_dir is not None:
+        if run_dir is not None:
+            raise InputError("Give either --output-dir or --run-dir, not both.")
+        source.values["output_dir"] = str(output_dir)
+    with source.locating_errors():
+        config = TrainConfig(**source.values)
+        resolved = resolve(config)
+        train_fn = registry.get_algorithm_spec(config.algo).train_fn
+        if train_fn is not registry.train:
+            if run_dir is not None:
+                raise InputError(f"{config.algo} has its own train_fn, which takes no --run-dir.")
+            _show_result(out, train_fn(resolved), config.backend)
+            return
+
+        from rl_training.experiment.opening import new_run, run_at
+        from rl_training.runtime.folder import RunFolder
+
+        run = new_run(config) if run_dir is None else run_at(RunFolder(run_dir), config)
+    _learn(out, run, config.total_timesteps)
+
+
+def resume(out: TextIO, path: Path, total: str | None) -> None:
+    steps = None if total is None else positive_count(total, "--total-timesteps")
+
+    from rl_training.experiment.model import open_run
+    from rl_training.experiment.opening import run_to_resume
+    from rl_training.runtime.folder import RunFolder
+
+    _learn(out, run_to_resume(RunFolder(path)) if path.is_dir() else open_run(path), steps)
+
+
+def _learn(out: TextIO, run: "Run", total: int | None) -> None:
+    from rl_training.api import ManagedAlgorithm
+    from rl_training.cli.progress import ProgressDisplay
+
+    with ManagedAlgorithm._around(run) as model:
+        try:
+            with contextlib.closing(
+                ProgressDisplay(total or run.config.total_timesteps)
+            ) as display:
+                result = model.learn(total, callbacks=display)
+        except (KeyboardInterrupt, SystemExit):
+            if (origin := model._run.origin) and origin.folder.latest.exists():
+                folder, quoted = origin.folder, shlex.quote(str(origin.folder.path))
+                print(f"run_dir={folder.path}\ncheckpoint_path={folder.latest}", file=out)
+                say(f"Stopped. To go on: rl-training resume --checkpoint {quoted}")
+            raise
+        _show_result(out, result, model.agent.backend)
+
+
+def _show_result(out: TextIO, result: "TrainResult", backend: str) -> None:
+    print(f"run_dir={result.run_dir}", file=out)
+    print(f"checkpoint_path={result.checkpoint_path}", file=out)
+    print(f"best_checkpoint_path={result.best_checkpoint_path or ''}", file=out)
+    print(f"backend={backend}", file=out)
+    print(f"metrics={json.dumps(result.metrics)}", file=out)
+
+
+def evaluate(out: TextIO, path: Path, num_episodes: int | None, seed: int | None) -> None:
+    from rl_training.experiment.model import best_checkpoint
+    from rl_training.experiment.opening import run_in_file, spec_of
+    from rl_training.runtime.run import Run
+    from rl_training.storage.file import read_checkpoint
+
+    checkpoint = read_checkpoint(best_checkpoint(path))
+    checkpoint.verify()
+    spec = spec_of(checkpoint)
+    if spec.evaluate_fn is registry.evaluate:
+        with contextlib.closing(run_in_file(checkpoint, Run.restored)) as run:
+            metrics = run.evaluate(num_episodes, seed)
+    elif seed is None:
+        metrics = spec.evaluate_fn(checkpoint.path, num_episodes)
+    else:
+        raise InputError(f"{spec.name} has its own evaluate_fn, which takes no --seed.")
+    print(f"metrics={json.dumps(metrics)}", file=out)
+
+
+def show_config(out: TextIO, source: ConfigSource) -> None:
+    with source.locating_errors():
+        out.write(to_yaml(resolve(TrainConfig(**source.values)).model_dump(mode="json")))
+
+
+def show_algorithms(out: TextIO) -> None:
+    for name in registry.list_algorithms():
+        spec = registry.get_algorithm_spec(name)
+        actions = "continuous" if spec.settings.continuous else "discrete"
+        tuned = ", ".join(source.values["env_id"] for source in shipped_configs(name))
+        details = f"{actions} actions" + (f"; tuned for {tuned}" if tuned else "")
+        print(f"{name}={spec.description} ({details})", file=out)
+
+
+def doctor(out: TextIO, env_id: str, sets: list[str] | None) -> None:
+    from rl_training.analysis.doctor import examine
+
+    source = ConfigSource("", {"algo": "any", "env_id": resolve_env_id(env_id, may_import=True)})
+    for assignment in sets or []:
+        source.set(assignment)
+    findings = examine(TrainConfig(**source.values))
+    for finding in findings:
+        print(f"{finding.topic}={finding.verdict}: {finding.detail}", file=out)
+    if any(finding.verdict == "error" for finding in findings):
+        raise SystemExit(1)

@@ -1,0 +1,118 @@
+"""Actions as learners see them (0 to A - 1, or [-1, 1]), to and from an environment's units."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+from numpy.typing import DTypeLike
+
+from rl_training.envs.values import as_numbers, finite_copy, indices_of, require_shape
+from rl_training.errors import ConfigError, InputError
+from rl_training.storage.tree import Tree, count
+
+
+class DiscreteActions:
+    continuous = False
+    stored_shape: tuple[int, ...] = ()
+
+    def __init__(self, size: int, start: int = 0) -> None:
+        self.size, self._start = size, start
+
+    def decode(self, action: int) -> int:
+        return action + self._start
+
+    def decode_batch(self, actions: Sequence[int]) -> np.ndarray:
+        return np.array(actions, np.int64) + self._start
+
+    def encode_batch(self, actions: Any, rows: int, what: str) -> list[int]:
+        indices = indices_of(actions, self._start, self.size, what)
+        return require_shape(indices, (rows,), what).tolist()
+
+    def from_stored(self, actions: np.ndarray) -> list[int]:
+        return indices_of(actions, 0, self.size, "A stored action").tolist()
+
+    def describe(self) -> Tree:
+        return {"type": "Discrete", "n": self.size, "start": self._start}
+
+
+class BoxActions:
+    continuous = True
+
+    def __init__(self, low: np.ndarray, high: np.ndarray, dtype: DTypeLike = np.float32) -> None:
+        low, high = low.astype(float), high.astype(float)
+        bounds = f"{low.tolist()} to {high.tolist()}"
+        if not (np.abs([low, high]) < 1e30).all():
+            raise ConfigError(
+                f"The action bounds must be finite, not infinite: got {bounds}. "
+                "Give each action the range that it is really used in."
+            )
+        if not low.size or not (low < high).all():
+            raise ConfigError(
+                f"Each action's low bound must be below its high bound: got {bounds}."
+            )
+        self._dtype, self._shape = np.dtype(dtype), low.shape
+        self.size, self.stored_shape = low.size, (low.size,)
+        self._low, self._high = low.astype(dtype), high.astype(dtype)
+        self._whole = self._dtype.kind != "f"
+        exact = float if self._whole else dtype
+        self._center = ((high + low) / 2).astype(exact)
+        self._half_range = ((high - low) / 2).astype(exact)
+        self._symmetric = not self._whole and not self._center.any()
+
+    def _scale(self, actions: np.ndarray) -> np.ndarray:
+        scaled = actions * self._half_range
+        if not self._symmetric:
+            scaled = scaled + self._center
+            scaled = np.rint(scaled) if self._whole else scaled
+            scaled = np.minimum(np.maximum(scaled, self._low), self._high)  # rounding may overshoot
+        return np.asarray(scaled, self._dtype)
+
+    def decode(self, action: np.ndarray) -> np.ndarray:
+        return self._scale(action.reshape(self._shape))
+
+    def decode_batch(self, actions: Sequence[np.ndarray]) -> np.ndarray:
+        return self._scale(np.reshape(actions, (len(actions), *self._shape)))
+
+    def encode_batch(self, actions: Any, rows: int, what: str) -> list[np.ndarray]:
+        array = as_numbers(actions, what)
+        if self.size == 1 and array.shape == (rows,):
+            array = array.reshape(rows, *self._shape)
+        finite_copy(require_shape(array, (rows, *self._shape), what), what)
+        unit = (array.astype(float) - self._center) / self._half_range
+        if (np.abs(unit) > 1.001).any():
+            raise InputError(
+                f"{what} has the value {array[np.abs(unit) > 1.001][0]:g}, outside the bounds "
+                f"{self._low.tolist()} to {self._high.tolist()}. Give actions as they were "
+                "applied, in the environment's units."
+            )
+        return list(unit.clip(-1, 1).astype(np.float32).reshape(rows, self.size))
+
+    def from_stored(self, actions: np.ndarray) -> list[np.ndarray]:
+        return list(actions)
+
+    def describe(self) -> Tree:
+        low, high = self._low.tolist(), self._high.tolist()
+        return {"type": "Box", "low": low, "high": high, "dtype": self._dtype.name}
+
+
+Actions = DiscreteActions | BoxActions
+
+
+def actions_for(space: Space) -> Actions:
+    if isinstance(space, spaces.Discrete):
+        return DiscreteActions(int(space.n), int(space.start))
+    if isinstance(space, spaces.Box):
+        return BoxActions(space.low, space.high, space.dtype)
+    raise ConfigError(
+        f"{type(space).__name__} actions are not supported. Use a Discrete or a Box space."
+    )
+
+
+def actions_from(description: Tree) -> Actions:
+    if description["type"] == "Discrete":
+        return DiscreteActions(count(description["n"]), int(description["start"]))
+    dtype = np.dtype(description["dtype"])
+    if dtype.kind not in "biuf":
+        raise ValueError(f"{dtype} is not a type of action")
+    return BoxActions(np.array(description["low"]), np.array(description["high"]), dtype)

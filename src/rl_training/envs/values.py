@@ -1,0 +1,95 @@
+"""Checked copies of the numbers that callers and environments hand over."""
+
+import math
+import reprlib
+from typing import Any
+
+import numpy as np
+
+from rl_training.errors import InputError
+
+_FLOAT32 = np.dtype(np.float32)
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def as_numbers(value: Any, what: str) -> np.ndarray:
+    """A list, tuple, array, tensor or scalar as an array, which may share its memory."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.double() if value.is_floating_point() else value
+    elif isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
+        value = [as_numbers(item, what) for item in value]
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        array = None
+    if array is None or array.dtype.kind not in "biuf":
+        raise InputError(f"{what} must be numbers, not {reprlib.repr(value)}.")
+    return array
+
+
+def finite_copy(value: Any, what: str) -> np.ndarray:
+    """A contiguous float32 copy without NaN or infinity."""
+    array = value if type(value) is np.ndarray else as_numbers(value, what)
+    # On every step's path, where a few Python floats are quicker than NumPy's reductions.
+    short = array.ndim == 1 and len(array) <= 48 and array.dtype.kind == "f"
+    if short and math.hypot(*array.tolist()) < _FLOAT32_MAX:
+        return array.astype(_FLOAT32)
+    array = as_numbers(array, what)
+    with np.errstate(over="ignore"):
+        copy = array.astype(_FLOAT32, order="C")
+    if not np.isfinite(copy).all():
+        bad = array[~np.isfinite(copy)].flat[0]
+        kind = "NaN" if np.isnan(bad) else "infinite" if np.isinf(bad) else f"too large ({bad:g})"
+        raise InputError(f"{what} must be finite, but a value is {kind}.")
+    return copy
+
+
+def require_shape(array: np.ndarray, shape: tuple[int, ...], what: str) -> np.ndarray:
+    if array.shape != shape:
+        raise InputError(f"{what} has shape {array.shape}, but must have shape {shape}.")
+    return array
+
+
+def one_reward(value: Any) -> float:
+    if isinstance(value, float) and -_FLOAT32_MAX < value < _FLOAT32_MAX:
+        return float(value)
+    return rewards_of(value, 1, "The reward")[0]
+
+
+def rewards_of(values: Any, rows: int, what: str = "rewards") -> list[float]:
+    array = _column(values, rows, what)
+    finite_copy(array, what)
+    return array.astype(float).tolist()
+
+
+def one_flag(value: Any, what: str) -> bool:
+    return bool(value) if type(value) in (bool, np.bool_) else flags_of(value, 1, what)[0]
+
+
+def flags_of(values: Any, rows: int, what: str) -> list[bool]:
+    array = _column(values, rows, what)
+    if array.dtype != bool and not ((array == 0) | (array == 1)).all():
+        raise InputError(f"{what} must be true or false, not {reprlib.repr(array.tolist())}.")
+    return array.astype(bool).tolist()
+
+
+def _column(values: Any, rows: int, what: str) -> np.ndarray:
+    array = as_numbers(values, what)
+    if array.size != rows or (array.ndim and len(array) != rows):
+        expected = "be a single value" if rows == 1 else f"have shape ({rows},)"
+        raise InputError(f"{what} has shape {array.shape}, but must {expected}.")
+    return array.reshape(rows)
+
+
+def indices_of(values: Any, start: int, count: int, what: str) -> np.ndarray:
+    """Members of `range(start, start + count)`, counted from 0."""
+    array = as_numbers(values, what)
+    with np.errstate(invalid="ignore"):
+        valid = (array >= start) & (array < start + count) & (array % 1 == 0)
+    if not valid.all():
+        raise InputError(
+            f"{what} must be a whole number from {start} to {start + count - 1}, "
+            f"not {array[~valid].flat[0]}."
+        )
+    return array.astype(np.int64) - start

@@ -1,0 +1,57 @@
+"""The wrappers that a config may name. Checkpoints hold configs, so none of them writes files."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+
+from rl_training.errors import ConfigError, InputError, describe, suggest
+
+_WRAPPERS: dict[str, Callable[..., gymnasium.Env]] = {
+    name: getattr(gymnasium.wrappers, name)
+    for name in (
+        "ClipReward",
+        "DelayObservation",
+        "FilterObservation",
+        "FlattenObservation",
+        "FrameStackObservation",
+        "MaxAndSkipObservation",
+        "NormalizeObservation",
+        "NormalizeReward",
+        "RescaleAction",
+        "RescaleObservation",
+        "StickyAction",
+        "TimeAwareObservation",
+        "TimeLimit",
+    )
+}
+
+
+def register_wrapper(name: str, factory: Callable[..., gymnasium.Env]) -> None:
+    """Let configs name `factory(env, **kwargs)` under `wrappers`."""
+    if not isinstance(name, str) or not callable(factory):
+        raise InputError("register_wrapper takes a name and a function or class that wraps an env.")
+    if any(
+        known.lower() == name.lower() and _WRAPPERS[known] is not factory for known in _WRAPPERS
+    ):
+        raise InputError(f"A wrapper named {name!r} is registered already.")
+    _WRAPPERS[name] = factory
+
+
+def wrap(env: gymnasium.Env, wrappers: list[dict[str, Any]]) -> gymnasium.Env:
+    by_case = {name.lower(): factory for name, factory in _WRAPPERS.items()}
+    for wrapper in wrappers:
+        name = wrapper["name"]
+        if name.lower() not in by_case:
+            raise ConfigError(
+                f"wrappers: {name!r} is not an allowed wrapper. {suggest(name, _WRAPPERS)} "
+                "For your own, call rl_training.envs.register_wrapper in a module, "
+                "and add --import MODULE.",
+                ("wrappers",),
+            )
+        try:
+            env = by_case[name.lower()](env, **wrapper["kwargs"])
+        except Exception as error:
+            problem = f"wrappers: {name} cannot be applied. {describe(error)}"
+            raise ConfigError(problem, ("wrappers",)) from error
+    return env
