@@ -1,7 +1,8 @@
 """The step-wise agents of the built-in algorithms: one core behind fixed signatures."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from rl_training.envs.actions import BoxActions, DiscreteActions
 from rl_training.envs.observations import BoxObservations
 from rl_training.envs.values import as_numbers
 from rl_training.errors import ConfigError
+
+Initialiser = TypeVar("Initialiser", bound=Callable[..., None])
 
 
 def _observations(shape: Any, name: str) -> BoxObservations:
@@ -77,6 +80,17 @@ _TD3_ALIASES = {setting: (argument,) for argument, setting in _TD3_NAMES.items()
 }
 
 
+def _noting_named_arguments(init: Initialiser) -> Initialiser:
+    """Set `self._named`, which tells an argument that was passed from one left at its default."""
+
+    @functools.wraps(init)
+    def noting(self: Any, *args: Any, **kwargs: Any) -> None:
+        self._named = {*init.__code__.co_varnames[1 : len(args) + 1], *kwargs}
+        init(self, *args, **kwargs)
+
+    return cast(Initialiser, noting)
+
+
 class TD3Agent(Agent):
     """Step-wise TD3, with the arguments of RLForge's class of the same name.
 
@@ -88,12 +102,7 @@ class TD3Agent(Agent):
 
     _named: set[str]
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "TD3Agent":
-        # Only here can an argument that was passed be told from one left at its default.
-        agent = super().__new__(cls)
-        agent._named = {*TD3Agent.__init__.__code__.co_varnames[1 : len(args) + 1], *kwargs}
-        return agent
-
+    @_noting_named_arguments
     def __init__(
         self,
         state_dim: int,

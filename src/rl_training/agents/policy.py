@@ -181,6 +181,16 @@ class Policy:
             warn(f"The settings saved in {filepath} replace this agent's: {', '.join(changes)}.")
         self._core, self._started = loaded._core, loaded._started
 
+    def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
+        # Copied piece by piece, the modules and the kernels would stop sharing their buffers.
+        state = Checkpoint(Path("a copy"), "", {"agent": self._state(with_experience=True)}, [])
+        twin = self._restored(state, self._core.recipe, self._core.options)
+        _ = twin.replay  # copy it before this agent adds to it
+        return twin
+
+    def __reduce__(self) -> Any:
+        raise TypeError("Agents cannot be pickled. Use save(path) and rl_training.load(path).")
+
     def _require_same_shape(self, saved: Tree, path: Path) -> None:
         kind = type(self.settings)
         if saved["settings"].keys() - kind.model_fields.keys() or (

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError, events, nodes
+from ruamel.yaml import YAML, events, nodes
+from ruamel.yaml.error import YAMLError
 
 from rl_training.config.fields import (
     COMMA_ADVICE,
@@ -226,7 +227,9 @@ def to_yaml(values: Mapping[str, Any]) -> str:
     """Text that `read_config` turns into `values` again."""
 
     def text(representer: Any, value: str) -> Any:
-        misread = value.lower() in _FLAGS or COMMA_NUMBER.fullmatch(value)
+        misread = (
+            value.lower() in _FLAGS or COMMA_NUMBER.fullmatch(value) or not value.isprintable()
+        )
         return representer.represent_scalar(_TAG + "str", value, style='"' if misread else None)
 
     def sequence(representer: Any, items: list[Any]) -> Any:

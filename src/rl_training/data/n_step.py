@@ -1,8 +1,9 @@
 """Turning single steps into n-step transitions."""
 
 import copy
-import numbers
 from typing import Any, TypedDict
+
+import numpy as np
 
 from rl_training.errors import InputError
 
@@ -27,7 +28,7 @@ class NStepAccumulator:
 
     def __init__(self, num_envs: int, n_step: int, gamma: float) -> None:
         for name, count in (("num_envs", num_envs), ("n_step", n_step)):
-            if not isinstance(count, numbers.Integral) or count < 1:
+            if not isinstance(count, int | np.integer) or count < 1:
                 raise InputError(f"{name} must be a whole number of at least 1, not {count!r}.")
         if not 0 <= gamma <= 1:
             raise InputError(f"gamma must be between 0 and 1, not {gamma!r}.")

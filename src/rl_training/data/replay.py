@@ -1,7 +1,6 @@
 """Uniform replay. A transition is one float32 row, so reading it costs few cache misses."""
 
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -49,7 +48,7 @@ class ReplayBuffer:
         *,
         seed: int | np.random.Generator | None = None,
     ) -> None:
-        if not isinstance(capacity, numbers.Integral) or capacity < 1:
+        if not isinstance(capacity, int | np.integer) or capacity < 1:
             raise InputError(f"capacity must be a whole number of at least 1, not {capacity!r}.")
         self.capacity = int(capacity)
         self.obs_shape, self.action_shape = _shape(obs_shape), _shape(action_shape)

@@ -34,7 +34,7 @@ class Progress:
 
     def __post_init__(self) -> None:
         count(self.planned_timesteps), count(self.reported_step)
-        self.seconds = float(self.seconds)
+        self.seconds, self.reached_goal = float(self.seconds), bool(self.reached_goal)
         self.best_return = None if self.best_return is None else float(self.best_return)
         self.metrics = {name: value + 0 for name, value in self.metrics.items()}
 

@@ -25,6 +25,8 @@ FORMAT = "rl-training"
 VERSION = 1
 
 _MAX_HEADER = 100_000_000  # safetensors' own limit
+_ZIP = b"PK"
+_PICKLES = [bytes([0x80, protocol]) for protocol in range(2, 6)]
 _DTYPES = {
     "BOOL": np.dtype(bool),
     **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
@@ -90,17 +92,18 @@ def _read_header(source: OpenFile, size: int) -> tuple[dict[str, Any], int]:
     if size == 0:
         raise DamagedCheckpointError(f"{path} is empty.")
     if start[8:10] != b'{"':
-        if start.startswith(b"PK") or (start[0] == 0x80 and start[1:2] in b"\2\3\4\5"):
+        if size < 10 and not start[3:8].strip(b"\0"):
+            raise DamagedCheckpointError(f"{path} is truncated: it has only {size} bytes.")
+        if not start.startswith(_ZIP) and b"format_version" in source.file.read(1 << 20):
+            raise DamagedCheckpointError(f"{path} is corrupt: its header cannot be read.")
+        if start.startswith((_ZIP, *_PICKLES)):
             raise CheckpointError(
                 f"{path} is a zip archive or a pickle (such as a .pt or .zip file from another "
                 "library), not an rl-training checkpoint. Such files can run code, so it was not "
                 "opened."
             )
-        if size < 10 and not start[4:8].strip(b"\0"):
-            raise DamagedCheckpointError(f"{path} is truncated: it has only {size} bytes.")
-        if FORMAT.encode() not in source.file.read(1 << 20) and b"__meta" not in start:
-            raise DamagedCheckpointError(f"{path} is not an rl-training checkpoint.")
-        raise DamagedCheckpointError(f"{path} is corrupt: its header cannot be read.")
+        # A crash can leave a file full of zeros, so this may be damage too.
+        raise DamagedCheckpointError(f"{path} is not an rl-training checkpoint.")
     length = int.from_bytes(start[:8], "little")
     source.file.seek(8)
     text = source.file.read(min(length, _MAX_HEADER, size))

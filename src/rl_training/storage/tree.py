@@ -5,6 +5,7 @@ In a tree that was read from a file, each array is a `StoredArray` that is not r
 
 import contextlib
 import math
+import weakref
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -57,9 +58,7 @@ class OpenFile:
 
     def __init__(self, path: Path, file: IO[bytes]) -> None:
         self.path, self.file = path, file
-
-    def __del__(self) -> None:
-        self.file.close()
+        weakref.finalize(self, file.close)
 
 
 def _require(array: StoredArray | np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> None:

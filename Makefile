@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP_INSTALL := pip install --quiet --constraint constraints.txt
+PEERS := $(patsubst benchmarks/requirements/%.txt,.venv-bench/%/installed,$(wildcard benchmarks/requirements/*.txt))
+
+.PHONY: demo test bench
+
+demo: .venv/installed
+	$(BIN)/rl-training train --config configs/n_step_dqn/cartpole.yaml
+
+test: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+bench: .venv/installed-dev $(PEERS)
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+.venv/installed: pyproject.toml constraints.txt
+	@echo "Installing into .venv. The first time, this downloads PyTorch."
+	$(PYTHON) -m venv .venv
+	$(BIN)/$(PIP_INSTALL) --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/$(PIP_INSTALL) --editable ".[dev]"
+	touch $@
+
+.venv-bench/%/installed: benchmarks/requirements/%.txt constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/$(PIP_INSTALL) --requirement $<
+	touch $@

@@ -1,0 +1,13 @@
+algo: dqn
+env_id: CartPole-v1
+total_timesteps: 120_000
+device: cpu  # these networks are too small to gain from a GPU
+eval_interval: 2_000
+eval_episodes: 30
+stop_return: 500  # every evaluation episode lasts to the time limit
+algo_kwargs:
+  gamma: 0.99
+  hidden_sizes: [64, 64]
+  learning_rate: 5e-4
+  double: true
+  target_update_interval: 100

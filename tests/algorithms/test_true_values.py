@@ -1,0 +1,87 @@
+"""Whole runs on tasks whose answers are known."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from rl_training import ManagedAlgorithm
+from tests.helpers import ALGORITHMS, has_setting, is_continuous
+from tests.tasks import Bandit, Fork, Ring
+
+DISCRETE = [algo for algo in ALGORITHMS if not is_continuous(algo)]
+
+
+def learned(algo, backend, env, steps, num_envs=1, **kwargs):
+    settings = {"hidden_sizes": [32], "learning_rate": 4e-3, "learning_starts": 200, "gamma": 0.7}
+    if is_continuous(algo):
+        settings |= {"tau": 0.1, "batch_size": 64}
+    else:
+        settings |= {"target_update_interval": 25, "epsilon_end": 1}
+    if has_setting(algo, "v_min"):
+        settings |= {"v_min": -1, "v_max": 5, "n_atom": 25, "learning_rate": 1e-2}
+    model = ManagedAlgorithm(
+        algo=algo,
+        env=env,
+        backend=backend,
+        device="cpu",
+        num_envs=num_envs,
+        total_timesteps=steps,
+        eval_interval=0,
+        algo_kwargs=settings | kwargs,
+    )
+    model.learn()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("limit", "n_step", "num_envs"),
+    [(None, 1, 1), (None, 3, 4), (2, 1, 1), (2, 3, 1), (5, 3, 3)],
+    ids=["ending", "ending in a window", "time limit", "every window cut", "several environments"],
+)
+def test_values_are_the_true_ones(algo, backend, limit, n_step, num_envs):
+    continuous, states = is_continuous(algo), np.eye(4, dtype=np.float32)
+    model = learned(algo, backend, lambda: Ring(continuous, limit), 900, num_envs, n_step=n_step)
+    if continuous:
+        networks, obs = model.agent.networks, torch.from_numpy(states)
+        values = networks["critics"](obs, networks["actor"](obs)).detach().numpy().T
+    else:
+        values = model.q_values(states)
+    expected = Ring(limit=limit).true_values(0.7)
+    np.testing.assert_allclose(values, np.tile(expected[:, None], 2), atol=0.06)
+
+
+@pytest.mark.parametrize("algo", DISCRETE)
+@pytest.mark.parametrize("double", [False, True])
+def test_values_are_those_of_the_best_policy_not_the_exploring_one(algo, backend, double):
+    model = learned(algo, backend, Fork, 700, n_step=1, double=double)
+    np.testing.assert_allclose(model.q_values([0, 1]), [[1, 2.1], [0, 3]], atol=0.06)
+
+
+def lottery():
+    return Bandit(
+        spaces.Discrete(2), lambda action, rng: 4.0 * (rng.random() < 0.3) if action else 1
+    )
+
+
+def test_c51_recovers_a_two_peaked_distribution(backend):
+    model = learned("c51", backend, lottery, 4000, learning_starts=3400, batch_size=512)
+    support, probabilities = model.return_distribution([1])
+    expected = np.array([support == 1, 0.7 * (support == 0) + 0.3 * (support == 4)])
+    np.testing.assert_allclose(probabilities, expected, atol=0.04)
+
+
+def test_dqn_learns_the_mean_of_a_random_reward(backend):
+    model = learned("dqn", backend, lottery, 4000, learning_starts=3400, batch_size=512)
+    np.testing.assert_allclose(model.q_values([1]), [1, 1.2], atol=0.15)
+
+
+def test_td3_finds_an_optimum_inside_uneven_bounds(backend):
+    space = spaces.Box(np.float32([2, -300]), np.float32([10, -100]))
+    best, half_range = np.array([7.5, -240]), np.array([4, 100])
+
+    def env():
+        return Bandit(space, lambda action, rng: -np.sum(((action - best) / half_range) ** 2))
+
+    model = learned("td3", backend, env, 1800, hidden_sizes=[64, 64], actor_lr=5e-4, noise_std=0.3)
+    np.testing.assert_allclose((model.predict([1]) - best) / half_range, 0, atol=0.08)

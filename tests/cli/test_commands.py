@@ -1,0 +1,179 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import rl_training
+from rl_training import TrainConfig
+from rl_training.envs import register_wrapper, wrappers
+from tests.helpers import ALGORITHMS, ROOT, metric_lines, python, stored_arrays
+
+CONFIGS = sorted((ROOT / "configs").glob("*/*.yaml"))
+QUICK = ["--set", "eval_episodes=1", "--set", "algo_kwargs.learning_starts=50"]
+DQN = ["train", "dqn", "CartPole-v1", *QUICK]
+
+
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_every_shipped_config_trains_and_evaluates(cli, path):
+    outcome = cli("train", "--config", path, *QUICK, "--total-timesteps", 70, "--output-dir", "out")
+    assert outcome.status == 0, outcome.err
+    assert "warning" not in outcome.err
+    values = outcome.values
+    assert list(values) == [
+        "run_dir",
+        "checkpoint_path",
+        "best_checkpoint_path",
+        "backend",
+        "metrics",
+    ]
+    assert Path(values["run_dir"]).parent == Path("out").absolute()
+    assert f"Backend: {values['backend']} (" in outcome.err
+    assert json.loads(values["metrics"])["updates"] > 0
+    scored = cli("eval", "--checkpoint", values["run_dir"], "--num-episodes", 2, "--seed", 1)
+    expected = rl_training.load(values["best_checkpoint_path"]).evaluate(num_episodes=2, seed=1)
+    assert json.loads(scored.values["metrics"]) == expected
+
+
+def test_config_prints_what_train_would_run(cli):
+    printed = cli(
+        "config", "C51", "cartpole-v1", "--set", "algo_kwargs.exploration_fraction=0.5"
+    ).out
+    Path("printed.yaml").write_text(printed)
+    config = TrainConfig.from_file("printed.yaml")
+    assert config.algo_kwargs["v_max"] == 100
+    assert config.algo_kwargs["exploration_steps"] == config.total_timesteps / 2
+    assert cli("config", "--config", "printed.yaml").out == printed
+    assert "v_max: 10.0" in cli("config", "c51", "MountainCar-v0").out
+
+
+def test_list(cli):
+    listed = cli("list").values
+    assert list(listed) == ALGORITHMS
+    assert "Pendulum-v1" in listed["td3"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["c15", "CartPole-v1"], "Did you mean 'c51'"),
+        (["dqn", "CartPol-v1"], "Did you mean 'CartPole-v1'"),
+        (["td3", "CartPole-v1"], "continuous (Box) action space"),
+        (["dqn", "Pendulum-v1"], "Choices: td3"),
+        (["dqn", "nowhere:Env-v0"], "Cannot import"),
+        (["dqn"], "ALGO and ENV_ID"),
+        (["--config", "absent.yaml"], "absent.yaml"),
+        *[
+            (["dqn", "CartPole-v1", "--set", assignment], advice)
+            for assignment, advice in [
+                ("algo_kwargs.gama=0.9", "Did you mean 'gamma'"),
+                ("algo_kwargs.gamma=1.5", "at most 1"),
+                ("algo_kwargs.tau=0.1", "belongs to TD3"),
+                ("algo_kwargs.buffer_capacity=1e13", "GB of memory"),
+                ("algo_kwargs.train_frequency=null", "never learn"),
+                ("num_env=2", "Did you mean 'num_envs'"),
+                ("seed=-1", "at least 0"),
+                ("seed", "KEY=VALUE"),
+                ("backend=fast", "fused"),
+                ("device=cuda:99", "not available"),
+                ("env_kwargs.mass=3", "mass"),
+                ("wrappers=[RecordVideo]", "not an allowed wrapper"),
+                ("wrappers=[TimeLimit]", "max_episode_steps"),
+                ("eval_interval=0", "stop_return"),
+            ]
+        ],
+    ],
+)
+def test_bad_input_gets_one_message_and_no_folder(cli, arguments, advice):
+    outcome = cli("train", *arguments)
+    (message,) = [line for line in outcome.err.splitlines() if not line.startswith("Using")]
+    assert (outcome.status, outcome.out, os.listdir()) == (2, "", [])
+    assert message.startswith("error: ")
+    assert advice in message
+
+
+def test_run_dir_starts_continues_and_refuses_another_config(cli):
+    schedule = ["--set", "algo_kwargs.exploration_fraction=0.5"]
+    first = [*DQN, *schedule, "--run-dir", "job", "--total-timesteps"]
+    assert cli(*first, 100).values["run_dir"] == str(Path("job").absolute())
+    before = stored_arrays("job/checkpoints/latest.safetensors")
+    again = cli(*first, 100)
+    assert (again.status, "Nothing to do" in again.err) == (0, True)
+    other = cli(*first, 100, "--set", "seed=5")
+    assert (other.status, "seed is 0, not 5" in other.err) == (2, True)
+    assert stored_arrays("job/checkpoints/latest.safetensors") == before
+    assert cli(*first, 160).status == 0
+    assert cli("resume", "--checkpoint", "job", "--total-timesteps", "2e2").status == 0
+    assert [step for step, _ in metric_lines("job")] == [100, 160, 200]
+    assert rl_training.load("job").config.algo_kwargs["exploration_steps"] == 50
+
+
+def test_run_dir_never_overwrites_a_file_of_the_users(cli):
+    Path("config.yaml").write_text("mine")
+    assert cli(*DQN, "--run-dir", ".").status == 2
+    assert os.listdir() == ["config.yaml"]
+
+
+def test_a_failed_run_exits_with_1_and_prints_go_to_stderr(cli):
+    faults = ["--set", "env_kwargs.fault=raise", "--set", "env_kwargs.fault_at=3"]
+    outcome = cli("train", "dqn", "Sloppy-v0", *faults)
+    assert (outcome.status, outcome.out) == (1, "")
+    assert all(text in outcome.err for text in ("debugging", "step 3", "motor", "tasks.py"))
+
+
+def test_a_module_is_imported_only_when_the_user_names_it(cli, monkeypatch):
+    Path("my_envs.py").write_text(
+        "import gymnasium, pathlib, tests.tasks\n"
+        "pathlib.Path('imported').touch()\n"
+        "if 'Mine-v0' not in gymnasium.registry: gymnasium.register('Mine-v0', tests.tasks.Drift)"
+    )
+    assert (
+        cli("train", "dqn", "my_envs:Mine-v0", "--total-timesteps", 9, "--run-dir", "job").status
+        == 0
+    )
+    monkeypatch.delitem(sys.modules, "my_envs")
+    Path("imported").unlink()
+    for command in (["eval"], ["resume", "--total-timesteps", 12]):
+        outcome = cli(*command, "--checkpoint", "job")
+        assert (outcome.status, "--import my_envs" in outcome.err) == (2, True)
+    assert not Path("imported").exists()
+    assert cli("eval", "--checkpoint", "job", "--import", "my_envs").status == 0
+
+
+def test_a_registered_wrapper_can_be_named(cli, monkeypatch):
+    import gymnasium
+
+    monkeypatch.setattr(wrappers, "_WRAPPERS", dict(wrappers._WRAPPERS))
+    register_wrapper("Pay", lambda env, pay: gymnasium.wrappers.TransformReward(env, lambda _: pay))
+    listed = "wrappers=[{pay: {pay: 2}}, {TimeLimit: {max_episode_steps: 3}}]"
+    outcome = cli(*DQN, "--set", listed, "--total-timesteps", 9)
+    assert json.loads(outcome.values["metrics"])["eval_return_mean"] == 6
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_saves_and_sets_the_exit_status(number, status):
+    arguments = [
+        "train",
+        "dqn",
+        "MountainCar-v0",
+        "--total-timesteps",
+        "1e9",
+        "--set",
+        "eval_interval=50",
+    ]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-m", "rl_training", *arguments], **pipes) as process:
+        next(line for line in process.stderr if line.startswith("step"))
+        process.send_signal(number)
+        out, err = process.communicate(timeout=120)
+    assert (process.returncode, "rl-training resume" in err) == (status, True)
+    assert rl_training.load(out.splitlines()[1].removeprefix("checkpoint_path=")).total_steps >= 50
+
+
+def test_help_imports_nothing_heavy():
+    result = python("-X", "importtime", "-m", "rl_training", "--help")
+    assert "train" in result.stdout
+    assert not any(name in result.stderr for name in ("torch", "numpy", "pydantic"))

@@ -1,0 +1,81 @@
+import sys
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import rl_training
+from rl_training.cli import main
+from rl_training.experiment import registry
+from tests import tasks  # noqa: F401 (registers its environments)
+from tests.helpers import ALGORITHMS, BACKENDS, has_setting, is_continuous
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_folder_and_registry(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(registry, "_SPECS", dict(registry._SPECS))
+
+
+@pytest.fixture(params=ALGORITHMS)
+def algo(request):
+    return request.param
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def small():
+    """Makes a model that trains on `Drift` in a moment, with every clock on an odd interval."""
+
+    def make(algo="dqn", algo_kwargs=None, **fields):
+        kwargs = {"hidden_sizes": [9, 7], "batch_size": 8, "learning_starts": 20}
+        kwargs |= {"buffer_capacity": 70, "n_step": 3, "train_frequency": 2}
+        if has_setting(algo, "target_update_interval"):
+            kwargs |= {"target_update_interval": 17, "exploration_steps": 100}
+        defaults = {"total_timesteps": 120, "log_interval": 20, "eval_interval": 40}
+        defaults |= {"eval_episodes": 2, "device": "cpu"}
+        if "env" not in fields and "env_id" not in fields:
+            defaults |= {"env_id": "Drift-v0", "env_kwargs": {"continuous": is_continuous(algo)}}
+        fields = defaults | fields | {"algo_kwargs": kwargs | (algo_kwargs or {})}
+        return rl_training.ManagedAlgorithm(algo=algo, **fields)
+
+    return make
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def values(self):
+        return dict(line.split("=", 1) for line in self.out.splitlines())
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs the command in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["rl-training", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        return Outcome(exit_.value.code or 0, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,53 @@
+import dataclasses
+
+import pytest
+
+import rl_training
+from rl_training import TrainConfig
+from rl_training.errors import CheckpointError, ConfigError, InputError
+from rl_training.experiment import registry
+from rl_training.experiment.registry import get_algorithm_spec, list_algorithms, register_algorithm
+from tests.helpers import parameters
+
+
+def test_n_step_dqn_runs_through_dqns_functions():
+    spec, dqn = get_algorithm_spec("n_step_dqn"), get_algorithm_spec("dqn")
+    assert (spec.evaluate_fn, spec.predict_fn) == (dqn.evaluate_fn, dqn.predict_fn)
+    result = spec.train_fn(TrainConfig(algo=spec.name, env_id="CartPole-v1", total_timesteps=50))
+    assert spec.evaluate_fn(result.checkpoint_path, 3)["eval_episodes"] == 3
+    assert spec.predict_fn(result.run_dir, [0, 0, 0, 0]) in (0, 1)
+
+
+def test_a_derived_algorithm_uses_its_loss_on_torch(small):
+    register_algorithm(get_algorithm_spec("dqn").derive("frozen", loss_fn=lambda q, *rest: 0 * q))
+    model = small("frozen")
+    before, result = parameters(model), model.learn()
+    assert "frozen" in list_algorithms()
+    assert (model.agent.backend, result.metrics["updates"]) == ("torch", 51)
+    assert parameters(rl_training.load(result.run_dir)) == before
+    with pytest.raises(ConfigError, match="custom"):
+        small("frozen", backend="fused")
+    del registry._SPECS["frozen"]
+    with pytest.raises(CheckpointError, match="--import"):
+        rl_training.load(result.run_dir)
+
+
+def test_a_name_is_registered_once():
+    with pytest.raises(InputError, match="already"):
+        register_algorithm(get_algorithm_spec("c51").derive("dqn"))
+
+
+def test_the_command_line_calls_a_specs_own_functions(cli):
+    def train(config):
+        return registry.train(config.replace(total_timesteps=7))
+
+    spec = get_algorithm_spec("dqn").derive("brief")
+    register_algorithm(
+        dataclasses.replace(spec, train_fn=train, evaluate_fn=lambda path, n: {"n": n})
+    )
+    trained = cli("train", "brief", "CartPole-v1").values
+    assert rl_training.load(trained["run_dir"]).total_steps == 7
+    assert (
+        cli("eval", "--checkpoint", trained["run_dir"], "--num-episodes", 4).out
+        == 'metrics={"n": 4}\n'
+    )

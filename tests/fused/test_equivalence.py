@@ -1,0 +1,91 @@
+"""Each fused update against autograd."""
+
+import numpy as np
+import pytest
+import torch
+
+from rl_training.agents.backends import FusedBackend, TorchBackend
+from rl_training.data.replay import AgentReplay
+from rl_training.experiment.registry import get_algorithm_spec
+
+# observation size, hidden sizes, actions, batch size, shards
+SHAPES = [
+    (4, (64, 64), 2, 64, 1),
+    (5, (37, 19), 3, 23, 1),
+    (1, (1,), 1, 1, 1),
+    (17, (), 4, 100, 2),
+    (33, (16, 130, 7), 7, 131, 3),
+    (3, (8,), 2, 5, 4),
+]
+VARIANTS = [
+    ("dqn", {}),
+    ("dqn", {"double": True, "max_grad_norm": 0.05}),
+    ("n_step_dqn", {"max_grad_norm": None}),
+    ("c51", {"n_atom": 51, "v_min": -2, "v_max": 3}),
+    ("c51", {"n_atom": 2, "double": True, "max_grad_norm": 0.05}),
+    ("c51", {"n_atom": 7, "double": True, "v_min": 0, "v_max": 1}),
+    ("td3", {"tau": 0.3}),
+    ("td3", {"policy_delay": 1, "critic_hidden_sizes": (11, 5), "max_grad_norm": 0.05}),
+    ("td3", {"policy_delay": 3, "target_noise_std": 2, "target_noise_clip": 1.5, "actor_lr": 3e-3}),
+]
+
+
+def twins(algo, kwargs, shape):
+    obs_size, hidden_sizes, actions, batch_size, shards = shape
+    spec, rng = get_algorithm_spec(algo), np.random.default_rng(0)
+    settings = spec.settings(hidden_sizes=hidden_sizes, batch_size=batch_size, **kwargs)
+    replay = AgentReplay(200, obs_size, (actions,) if settings.continuous else (), seed=1)
+    for _ in range(200):
+        action = rng.uniform(-1, 1, actions) if settings.continuous else rng.integers(actions)
+        obs, next_obs = rng.normal(size=(2, obs_size))
+        replay.add(obs, action, rng.normal(), next_obs, rng.random() < 0.2, rng.uniform(0.5, 1))
+    fused, reference = (spec.learner_class()(settings, obs_size, actions, seed=3) for _ in "ab")
+    for learner in (fused, reference):  # so that mixing up a network and its target shows
+        for part in learner.trainables.values():
+            for view in part.views(part.target_params).values():
+                view += 0.1 * torch.randn(view.shape, generator=torch.Generator().manual_seed(5))
+    draw = replay.make_draw(batch_size, fused.noise_size)
+    updates = FusedBackend(fused, shards).update(draw), TorchBackend(reference, 1).update(draw)
+
+    def step(number):
+        replay.redraw(draw)
+        for learner, update in zip((fused, reference), updates, strict=True):
+            learner.updates = number
+            update(number)
+
+    return fused, reference, step, updates[0].plan
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize(("algo", "kwargs"), VARIANTS, ids=str)
+def test_gradients_and_parameters_match_autograd(algo, kwargs, shape):
+    fused, reference, step, plan = twins(algo, kwargs, shape)
+    for number in range(1, 7):
+        step(number)
+        np.testing.assert_allclose(fused.stats, reference.stats, rtol=1e-4, atol=1e-5)
+        for name, part in reference.trainables.items():
+            tolerance = 1e-4 * float(part.grads.abs().max()) + 1e-7
+            np.testing.assert_allclose(getattr(plan, name).grads[0], part.grads, atol=tolerance)
+    for name, part in reference.trainables.items():
+        assert part.first_moment.any()
+        for role, expected in part.buffers().items():
+            found = fused.trainables[name].buffers()[role]
+            np.testing.assert_allclose(found, expected, rtol=1e-3, atol=2e-5, err_msg=role)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize(("algo", "kwargs"), VARIANTS[::3], ids=str)
+def test_acting_matches_torch(algo, kwargs, shape):
+    learner, *_ = twins(algo, kwargs, shape)
+    obs = np.random.default_rng(0).normal(size=(9, shape[0])).astype(np.float32) * 3
+    expected = TorchBackend(learner, 1).outputs()(obs)
+    np.testing.assert_allclose(learner.fused_outputs()(obs), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_extreme_logits_give_a_finite_loss():
+    fused, reference, step, _ = twins("c51", {}, SHAPES[0])
+    for learner in (fused, reference):
+        learner.q.params *= 20
+    step(1)
+    assert 100 < fused.stats[0] < np.inf
+    np.testing.assert_allclose(fused.stats, reference.stats, rtol=1e-3)

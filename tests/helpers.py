@@ -1,0 +1,59 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from rl_training.experiment.registry import get_algorithm_spec, list_algorithms
+from rl_training.storage.file import read_checkpoint
+from rl_training.storage.tree import read
+
+ROOT = Path(__file__).parent.parent
+ALGORITHMS = list_algorithms()
+BACKENDS = ["fused", "torch"]
+TIMES = {"steps_per_second", "time_elapsed"}
+
+
+def is_continuous(algo):
+    return get_algorithm_spec(algo).settings.continuous
+
+
+def has_setting(algo, name):
+    return name in get_algorithm_spec(algo).settings.model_fields
+
+
+def parameters(model_or_agent):
+    """Every network's parameters, targets included, as bytes."""
+    networks = getattr(model_or_agent, "agent", model_or_agent).networks
+    return {
+        name: b"".join(p.detach().numpy().tobytes() for p in module.parameters())
+        for name, module in networks.items()
+    }
+
+
+def stored_arrays(path):
+    """Every array of a checkpoint as bytes: networks, optimizers, replay, queues and episodes."""
+    arrays = read_checkpoint(Path(path)).arrays
+    return {array.name: read(array, array.shape, array.dtype).tobytes() for array in arrays}
+
+
+def stored(agent):
+    """An agent's replay, oldest first while it is not full."""
+    replay, size = agent.replay, len(agent.replay)
+    names = ("obs", "actions", "rewards", "next_obs", "dones", "discounts")
+    return {name: np.array(getattr(replay, f"_{name}")[:size]) for name in names}
+
+
+def metric_lines(run_dir):
+    """(step, metrics) for each line, times aside."""
+    lines = map(json.loads, (Path(run_dir) / "metrics.jsonl").read_text().splitlines())
+    return [
+        (line["step"], {k: v for k, v in line["metrics"].items() if k not in TIMES})
+        for line in lines
+    ]
+
+
+def python(*arguments, cwd=ROOT, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, **options)

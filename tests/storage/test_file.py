@@ -1,0 +1,175 @@
+import contextlib
+import io
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rl_training
+from rl_training.errors import CheckpointError, InputError, TrainingError
+from rl_training.storage import file as storage
+from rl_training.storage.file import read_checkpoint, write_checkpoint
+from tests.helpers import ROOT
+from tests.runtime.test_resume import materialised
+
+PATH = Path("file")
+FIXTURES = ROOT / "tests" / "fixtures"
+TREE = {
+    "text": "é",
+    "big": 2**100,
+    "list": [None, 0.1, {"crossed": np.arange(6.0).reshape(2, 3).T}],
+    "empty": np.zeros((0, 3), np.uint8),
+    "flags": np.array([True, False]),
+}
+
+
+def written():
+    write_checkpoint(PATH, TREE)
+    return PATH.read_bytes()
+
+
+def test_a_tree_comes_back_whole_and_other_tools_can_read_it():
+    written()
+    np.testing.assert_equal(materialised(read_checkpoint(PATH).tree), TREE)
+    np.testing.assert_equal(
+        safetensors.numpy.load_file(PATH)["list/2/crossed"], TREE["list"][2]["crossed"]
+    )
+
+
+def test_every_truncation_is_called_one():
+    data = written()
+    for length in range(1, len(data)):
+        PATH.write_bytes(data[:length])
+        with pytest.raises(CheckpointError, match="is truncated"):
+            read_checkpoint(PATH)
+
+
+def test_every_flipped_bit_is_noticed():
+    data, messages = written(), []
+    for position in range(len(data)):
+        for bit in range(8):
+            flipped = bytearray(data)
+            flipped[position] ^= 1 << bit
+            PATH.write_bytes(flipped)
+            with pytest.raises(CheckpointError) as caught:
+                read_checkpoint(PATH).verify()
+            messages.append(str(caught.value))
+    others = [message for message in messages if "is corrupt" not in message]
+    assert all("newer" in message for message in others), others  # the version's own digit
+    assert len(others) <= 3
+
+
+def zipped():
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive:
+        archive.writestr("data", "{}")
+    return data.getvalue()
+
+
+class Trap:
+    def __reduce__(self):
+        return Path.touch, (Path("sprung"),)
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (lambda: PATH.write_bytes(b""), "is empty"),
+        (lambda: PATH.write_bytes(zipped()), "zip archive"),
+        (lambda: torch.save(Trap(), PATH), r"\.pt"),
+        (lambda: torch.save(Trap(), PATH, _use_new_zipfile_serialization=False), "pickle"),
+        (lambda: PATH.write_text("algo: dqn\nenv_id: CartPole-v1\n"), "not an rl-training"),
+        (lambda: safetensors.numpy.save_file({"a": np.ones(2)}, PATH), "safetensors file, but not"),
+        (lambda: PATH.write_bytes(written()[:-1]), "is truncated"),
+        (lambda: PATH.write_bytes(written() + b"\0"), "is corrupt"),
+        (lambda: PATH.write_bytes(written().replace(b'version":"1"', b'version":"9"')), "newer"),
+        (lambda: None, "no checkpoint"),
+    ],
+)
+@pytest.mark.parametrize("command", ["eval", "resume"])
+def test_a_bad_file_is_named_for_what_it_is(cli, write, cause, command):
+    write()
+    outcome = cli(command, "--checkpoint", PATH)
+    assert (outcome.status, outcome.out) == (2, "")
+    with pytest.raises(CheckpointError, match=cause) as caught:
+        rl_training.load(PATH)
+    assert outcome.err == f"error: {caught.value}\n"
+    assert not Path("sprung").exists()
+
+
+@pytest.mark.filterwarnings("ignore:Training goes on", "ignore:The environment could not")
+@pytest.mark.parametrize("version", range(1, storage.VERSION + 1))
+def test_a_checkpoint_of_every_format_version_opens_whole(version):
+    model = rl_training.load(FIXTURES / f"format-{version}.safetensors")
+    expected = np.loadtxt(FIXTURES / f"format-{version}.txt")
+    np.testing.assert_allclose(model.predict(expected[:, :3])[:, 0], expected[:, 3], atol=1e-5)
+    assert (model.total_steps, len(model.agent.replay), model.agent.updates) == (25, 16, 16)
+    assert model.learn(40).metrics["updates"] == 31
+
+
+def places(node, path=()):
+    yield path
+    children = (
+        node.items()
+        if isinstance(node, dict)
+        else enumerate(node)
+        if isinstance(node, list)
+        else ()
+    )
+    for key, child in children:
+        yield from places(child, (*path, key))
+
+
+JUNK = [
+    None,
+    True,
+    -1,
+    0,
+    3,
+    2**70,
+    1.5,
+    float("nan"),
+    "",
+    "os:x",
+    [],
+    [1],
+    {},
+    {"a": 1},
+    np.ones(2),
+]
+
+
+@pytest.mark.filterwarnings("ignore::rl_training.errors.TrainingWarning")
+@settings(max_examples=250)
+@given(st.data())
+def test_a_crafted_state_with_valid_checksums_works_or_is_refused(data):
+    tree = materialised(read_checkpoint(FIXTURES / "format-1.safetensors").tree)
+    *parents, last = data.draw(
+        st.sampled_from([p for p in places(tree) if p and "networks" not in p[:-2]])
+    )
+    node = tree
+    for key in parents:
+        node = node[key]
+    node[last] = data.draw(st.sampled_from(JUNK))
+    write_checkpoint(PATH, tree)
+    with contextlib.suppress(InputError, TrainingError):
+        model = rl_training.load(PATH)
+        assert model.predict([0, 0, 0]).size == 1
+        assert model.learn(30).metrics["total_steps"] == 30
+
+
+@given(st.data())
+def test_a_mangled_header_is_refused(data):
+    original = written()
+    start = data.draw(st.integers(0, len(original) - 1))
+    junk = data.draw(st.binary(max_size=9) | st.sampled_from([b"[" * 5000, b"null", b'"', b"-1"]))
+    mangled = original[:start] + junk + original[start + data.draw(st.integers(0, 30)) :]
+    if mangled != original:
+        PATH.write_bytes(mangled)
+        with pytest.raises(CheckpointError):
+            read_checkpoint(PATH).verify()

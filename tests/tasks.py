@@ -1,0 +1,125 @@
+"""Tiny environments whose true values are known, and ones that misbehave on demand."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+def action_space(continuous):
+    return spaces.Box(-3, 5, (1,)) if continuous else spaces.Discrete(2)
+
+
+class Ring(gym.Env):
+    """Four states in a row. Actions change nothing, so n-step values have no exploration bias.
+
+    With `limit`, the last state leads back to the first and episodes are truncated after `limit`
+    steps. Without it, the last state terminates.
+    """
+
+    REWARDS = (1.0, -0.5, 0.0, 2.0)
+    observation_space = spaces.Box(0, 1, (4,))
+
+    def __init__(self, continuous=False, limit=None):
+        self.action_space, self.limit = action_space(continuous), limit
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state, self.steps = int(self.np_random.integers(4)), 0
+        return np.eye(4, dtype=np.float32)[self.state], {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        reward, terminated = self.REWARDS[self.state], self.limit is None and self.state == 3
+        self.state, self.steps = (self.state + 1) % 4, self.steps + 1
+        obs = np.eye(4, dtype=np.float32)[self.state]
+        return obs, reward, terminated, self.steps == self.limit, {}
+
+    def true_values(self, gamma):
+        moves = np.roll(np.eye(4), 1, axis=1)
+        moves[3, 0] = self.limit is not None
+        return np.linalg.solve(np.eye(4) - gamma * moves, self.REWARDS)
+
+
+class Bandit(gym.Env):
+    """One step, rewarded by `pay(action, rng)`."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+
+    def __init__(self, action_space, pay):
+        self.action_space, self.pay = action_space, pay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return np.ones(1, np.float32), self.pay(action, self.np_random), True, False, {}
+
+
+class Fork(gym.Env):
+    """Action 0 ends with 1. Action 1 leads on to a choice between 0 and 3."""
+
+    observation_space = spaces.Discrete(2)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.state = 0
+        return 0, {}
+
+    def step(self, action):
+        reward = [[1, 0], [0, 3]][self.state][action]
+        terminated, self.state = self.state == 1 or action == 0, 1
+        return 1, reward, terminated, False, {}
+
+
+class Drift(gym.Env):
+    """A noisy walk that terminates, or is truncated, at varied times. It reuses its array."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (3,))
+
+    def __init__(self, continuous=False, limit=13, fault=None, fault_at=0):
+        self.action_space, self.limit = action_space(continuous), limit
+        self.fault, self.fault_at = fault, fault_at
+        self.position, self.all_steps, self.seeds = np.zeros(3, np.float32), 0, []
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.seeds.append(seed)
+        self.position[:], self.steps = self.np_random.normal(size=3) * 0.3, 0
+        return self.position, {}
+
+    def step(self, action):
+        self.position += self.np_random.normal(size=3) * 0.2 + 0.05 * float(np.sum(action))
+        self.steps, self.all_steps = self.steps + 1, self.all_steps + 1
+        obs, reward = self.position, 0.1 * float(np.cos(self.position[0]))
+        if self.all_steps == self.fault_at:
+            if self.fault == "raise":
+                raise ZeroDivisionError("the motor burned out")
+            if self.fault == "interrupt":
+                raise KeyboardInterrupt
+            obs = {"nan_obs": obs * np.nan, "shape": obs[:2]}.get(self.fault, obs)
+            reward = {"inf_reward": np.inf, "huge_reward": 1e38}.get(self.fault, reward)
+        terminated = self.limit is not None and bool(abs(self.position[1]) > 1)
+        return obs, reward, terminated, self.steps == self.limit, {}
+
+
+class Unseeded(Drift):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=int(np.random.default_rng().integers(2**30)))
+
+
+class Sloppy(Drift):
+    """Leaves its declared space, on a large scale, with tiny rewards."""
+
+    observation_space = spaces.Box(-1, 1, (3,))
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        print("debugging")
+        return obs * 1e4, reward * 1e-5, *rest
+
+
+for kind in (Drift, Unseeded, Sloppy):
+    if f"{kind.__name__}-v0" not in gym.registry:
+        gym.register(f"{kind.__name__}-v0", kind)
