@@ -38,7 +38,7 @@ def main() -> None:
             seconds.append(time.perf_counter() - start)
         save = statistics.median(seconds)
         print(
-            f"A checkpoint of {size / 1e6:.0f} MB takes {save:.2f} s (slowest {max(seconds):.2f} s),"
+            f"A checkpoint of {size / 1e6:.0f} MB takes {save:.2f} s (at most {max(seconds):.2f}),"
         )
         print(f"which is {save / CHECKPOINT_SECONDS:.2%} of the default interval.")
         print(f"Saving raises peak memory by {resident_megabytes('VmHWM') - before:.1f} MB.")
