@@ -1,5 +1,7 @@
 """Tiny environments whose true values are known, and ones that misbehave on demand."""
 
+import copy
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -102,6 +104,64 @@ class Drift(gym.Env):
             reward = {"inf_reward": np.inf, "huge_reward": 1e38}.get(self.fault, reward)
         terminated = self.limit is not None and bool(abs(self.position[1]) > 1)
         return obs, reward, terminated, self.steps == self.limit, {}
+
+
+class Cue(gym.Env):
+    """The first observation shows which action will pay 1, three blank steps later."""
+
+    observation_space = spaces.Box(-1, 1, (2,))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.steps = int(self.np_random.integers(2)), 0
+        return np.float32([2 * self.cue - 1, 0]), {}
+
+    def step(self, action):
+        self.steps += 1
+        ended = self.steps == 4
+        return (
+            np.float32([0, self.steps / 3]),
+            float(ended and action == self.cue),
+            ended,
+            False,
+            {},
+        )
+
+
+class Sampler(gym.Env):
+    """Random members of any observation space. It checks each action against space and mask."""
+
+    def __init__(self, observation_space, action_space=None, masked=False):
+        self.observation_space = copy.deepcopy(observation_space)
+        self.action_space, self.masked = action_space or spaces.Discrete(3), masked
+
+    def _observe(self):
+        obs, self.mask = self.observation_space.sample(), None
+        if self.masked:
+            self.mask = np.roll(np.int8([1, self.steps % 2, 0]), self.np_random.integers(3))
+        if self.masked == "obs":
+            return obs | {"action_mask": self.mask}, {}
+        return obs, {"action_mask": self.mask} if self.masked else {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(seed)
+        self.steps = 0
+        return self._observe()
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        assert self.mask is None or self.mask[action]
+        self.steps += 1
+        obs, info = self._observe()
+        return (
+            obs,
+            0.1 * float(np.sum(action) > 0),
+            self.np_random.random() < 0.1,
+            self.steps == 9,
+            info,
+        )
 
 
 class Unseeded(Drift):

@@ -9,6 +9,7 @@ algo_kwargs:
   n_step: 3
   gamma: 0.99
   hidden_sizes: [64, 64]
-  learning_rate: 5e-4
   double: true
-  target_update_interval: 100
+  train_frequency: 2
+  target_update_interval: 200
+  buffer_capacity: 20_000

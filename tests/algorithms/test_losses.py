@@ -7,7 +7,7 @@ from torch import tensor
 
 from rl_training.agents.backends import TorchBackend
 from rl_training.algorithms import c51_loss, dqn_loss, project_distribution, td3_loss
-from rl_training.data.replay import AgentReplay
+from rl_training.data.agent_replay import AgentReplay
 from rl_training.errors import InputError
 from rl_training.experiment.registry import get_algorithm_spec
 
@@ -80,11 +80,12 @@ def test_c51_loss_survives_a_probability_that_underflows():
 def test_an_update_never_reads_from_its_device(algo):
     """Tensors on the meta device have no values, so reading one back would raise."""
     spec = get_algorithm_spec(algo)
-    settings = spec.settings(hidden_sizes=[4], batch_size=3, max_grad_norm=1)
+    settings = spec.settings(hidden_sizes=[4], batch_size=3, max_grad_norm=1, prioritized=False)
     learner = spec.learner_class()(settings, 2, 2, device="meta")
-    draw = AgentReplay(5, 2, (2,) if settings.continuous else ()).make_draw(3, learner.noise_size)
+    replay = AgentReplay(settings, learner.obs, 2)
+    draw = replay.make_draw(3, learner.noise_size, learner.layer_noise_size)
     for learner.updates in (1, 2):
-        TorchBackend(learner, 1).update(draw)(learner.updates)
+        TorchBackend(learner, 1).update(replay, draw)(learner.updates)
     assert all(part.params._version > 0 for part in learner.trainables.values())
     assert learner.stats.is_meta
 

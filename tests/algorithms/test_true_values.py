@@ -17,7 +17,7 @@ def learned(algo, backend, env, steps, num_envs=1, **kwargs):
     if is_continuous(algo):
         settings |= {"tau": 0.1, "batch_size": 64}
     else:
-        settings |= {"target_update_interval": 25, "epsilon_end": 1}
+        settings |= {"target_update_interval": 25, "epsilon_start": 1, "epsilon_end": 1}
     if has_setting(algo, "v_min"):
         settings |= {"v_min": -1, "v_max": 5, "n_atom": 25, "learning_rate": 1e-2}
     model = ManagedAlgorithm(

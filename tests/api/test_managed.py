@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rl_training
-from rl_training import C51, DQN, TD3, Callback, NStepDQN, TrainConfig
+from rl_training import C51, DQN, TD3, Callback, NStepDQN, Rainbow, TrainConfig
 from rl_training.data.n_step import NStepAccumulator
 from rl_training.errors import CheckpointError, InputError, TrainingWarning
 from tests.helpers import metric_lines, parameters, python, stored, stored_arrays
@@ -22,8 +22,8 @@ def test_every_export_exists(package):
 
 def test_the_top_level_exports_the_api_and_the_agents():
     assert set(rl_training.__all__) == {*rl_training.api.__all__, *rl_training.agents.__all__}
-    names = [kind.algo_name for kind in (DQN, NStepDQN, C51, TD3)]
-    assert names == ["dqn", "n_step_dqn", "c51", "td3"]
+    names = [kind.algo_name for kind in (DQN, NStepDQN, C51, Rainbow, TD3)]
+    assert names == ["dqn", "n_step_dqn", "c51", "rainbow", "td3"]
 
 
 def test_configs_and_the_registry_do_not_import_torch():

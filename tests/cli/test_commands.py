@@ -17,11 +17,14 @@ QUICK = ["--set", "eval_episodes=1", "--set", "algo_kwargs.learning_starts=50"]
 DQN = ["train", "dqn", "CartPole-v1", *QUICK]
 
 
+@pytest.mark.filterwarnings("ignore:An evaluation episode")
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_every_shipped_config_trains_and_evaluates(cli, path):
-    outcome = cli("train", "--config", path, *QUICK, "--total-timesteps", 70, "--output-dir", "out")
+    brief = ["eval_max_steps=20", "algo_kwargs.buffer_capacity=200", "algo_kwargs.gradient_steps=1"]
+    brief = [f"--set={assignment}" for assignment in (*brief, "total_timesteps=100")]
+    outcome = cli("train", "--config", path, *QUICK, *brief, "--output-dir", "out")
     assert outcome.status == 0, outcome.err
-    assert "warning" not in outcome.err
+    assert all("capped" in line for line in outcome.err.splitlines() if line.startswith("warning"))
     values = outcome.values
     assert list(values) == [
         "run_dir",
@@ -82,6 +85,13 @@ def test_list(cli):
                 ("env_kwargs.mass=3", "mass"),
                 ("wrappers=[RecordVideo]", "not an allowed wrapper"),
                 ("wrappers=[TimeLimit]", "max_episode_steps"),
+                ("atari.noop_max=3", "no Atari screen"),
+                ("atari.noop=3", "Did you mean 'noop_max'"),
+                ("algo_kwargs.encoder=nature", "for images"),
+                ("algo_kwargs.encoder=natur", "Did you mean 'nature'"),
+                ("algo_kwargs.recurrent=rnn", "gru"),
+                ("algo_kwargs.burn_in=4", "recurrent is not set"),
+                ("algo_kwargs.priority_alpha=0.5", "prioritized is false"),
                 ("eval_interval=0", "stop_return"),
             ]
         ],

@@ -3,8 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rl_training.algorithms import DQNSettings
 from rl_training.data import NStepAccumulator, ReplayBuffer
-from rl_training.data.replay import AgentReplay
+from rl_training.data.agent_replay import AgentReplay
+from rl_training.envs.layout import ObsLayout
 from rl_training.errors import InputError
 
 
@@ -28,9 +30,9 @@ def test_samples_are_whole_and_come_from_the_last_transitions(capacity, added):
 
 
 def test_an_agents_draws_are_uniform_over_the_filled_rows():
-    replay = AgentReplay(50, (2, 3), (), seed=0)
+    replay = AgentReplay(DQNSettings(buffer_capacity=50), ObsLayout(1), 9, seed=0)
     for t in range(7):
-        replay.add(**transition(t))
+        replay.store(transition(t) | {"obs": t, "next_obs": t})
     draw = replay.make_draw(70_000, 0)
     replay.redraw(draw)
     np.testing.assert_allclose(np.bincount(draw.indices), [10_000] * 7, rtol=0.04)

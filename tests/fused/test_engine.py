@@ -43,7 +43,7 @@ def test_the_moments_of_dead_units_never_become_denormal():
     agent = DQNAgent(2, 2, hidden_sizes=[4], seed=0, device="cpu")
     agent.add_transitions([[1, 1]], [0], [1], [[1, 1]], [True], [False])
     agent.update(5)
-    agent.networks["q"].layers[0].bias.data.fill_(-100)
+    agent.networks["q"].head.layers[0].bias.data.fill_(-100)
     part = agent._core.brain.learner.q
     for _ in range(30):
         agent.update(50)
@@ -59,7 +59,7 @@ def test_another_vector_width_without_a_writable_cache(tmp_path):
     script = (
         "from rl_training.fused.simd import LANES; print(LANES)\n"
         "from tests.fused.test_equivalence import *\n"
-        "for shape in SHAPES: test_gradients_and_parameters_match_autograd(*VARIANTS[5], shape)"
+        "for shape in SHAPES: test_gradients_and_parameters_match_autograd(*VARIANTS[9], shape)"
     )
     result = python("-c", script, env=environment)
     assert (result.returncode, result.stdout) == (0, "4\n"), result.stderr

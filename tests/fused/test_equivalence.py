@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from rl_training.agents.backends import FusedBackend, TorchBackend
-from rl_training.data.replay import AgentReplay
+from rl_training.data.agent_replay import AgentReplay
+from rl_training.envs.layout import ObsLayout
 from rl_training.experiment.registry import get_algorithm_spec
 
 # observation size, hidden sizes, actions, batch size, shards
@@ -15,7 +16,7 @@ SHAPES = [
     (1, (1,), 1, 1, 1),
     (17, (), 4, 100, 2),
     (33, (16, 130, 7), 7, 131, 3),
-    (3, (8,), 2, 5, 4),
+    (3, (8,), 26, 5, 4),
 ]
 VARIANTS = [
     ("dqn", {}),
@@ -27,31 +28,53 @@ VARIANTS = [
     ("td3", {"tau": 0.3}),
     ("td3", {"policy_delay": 1, "critic_hidden_sizes": (11, 5), "max_grad_norm": 0.05}),
     ("td3", {"policy_delay": 3, "target_noise_std": 2, "target_noise_clip": 1.5, "actor_lr": 3e-3}),
+    ("rainbow", {"n_atom": 11}),
+    ("td3", {"prioritized": True}),
+    ("dqn", {"dueling": True, "prioritized": True}),
+    ("dqn", {"noisy": True, "double": True}),
+    ("c51", {"noisy": True, "n_atom": 5}),
+    ("c51", {"dueling": True, "n_atom": 3}),
+    ("dqn", {"noisy": True, "dueling": True}),
 ]
 
 
 def twins(algo, kwargs, shape):
     obs_size, hidden_sizes, actions, batch_size, shards = shape
     spec, rng = get_algorithm_spec(algo), np.random.default_rng(0)
-    settings = spec.settings(hidden_sizes=hidden_sizes, batch_size=batch_size, **kwargs)
-    replay = AgentReplay(200, obs_size, (actions,) if settings.continuous else (), seed=1)
-    for _ in range(200):
+    sizes = {"hidden_sizes": hidden_sizes, "batch_size": batch_size, "buffer_capacity": 200}
+    settings = spec.settings(**sizes, **kwargs)
+    replay = AgentReplay(settings, ObsLayout(obs_size), actions, seed=1)
+    for row in range(200):
         action = rng.uniform(-1, 1, actions) if settings.continuous else rng.integers(actions)
         obs, next_obs = rng.normal(size=(2, obs_size))
-        replay.add(obs, action, rng.normal(), next_obs, rng.random() < 0.2, rng.uniform(0.5, 1))
+        allowed = (rng.random(actions) < 0.5) | (np.arange(actions) == row % actions)
+        transition = {"obs": obs, "actions": action, "rewards": rng.normal(), "next_obs": next_obs}
+        transition |= {"dones": rng.random() < 0.2, "discounts": rng.uniform(0.5, 1)}
+        replay.store(transition, None if settings.continuous or row % 2 else allowed)
+    if settings.prioritized:
+        replay._priorities.update(np.arange(200), rng.random(200, np.float32))
     fused, reference = (spec.learner_class()(settings, obs_size, actions, seed=3) for _ in "ab")
     for learner in (fused, reference):  # so that mixing up a network and its target shows
         for part in learner.trainables.values():
             for view in part.views(part.target_params).values():
                 view += 0.1 * torch.randn(view.shape, generator=torch.Generator().manual_seed(5))
-    draw = replay.make_draw(batch_size, fused.noise_size)
-    updates = FusedBackend(fused, shards).update(draw), TorchBackend(reference, 1).update(draw)
+    draw = replay.make_draw(batch_size, fused.noise_size, fused.layer_noise_size)
+    updates = [
+        FusedBackend(fused, shards).update(replay, draw),
+        TorchBackend(reference, 1).update(replay, draw),
+    ]
 
     def step(number):
-        replay.redraw(draw)
+        replay.redraw(draw, beta=0.7)
+        losses = []
         for learner, update in zip((fused, reference), updates, strict=True):
             learner.updates = number
             update(number)
+            losses.append(draw.losses.copy())
+        if settings.prioritized:
+            np.testing.assert_allclose(*losses, rtol=1e-3, atol=1e-5)
+            assert batch_size == 1 or draw.weights.min() < 1
+        replay.reprioritize(draw)
 
     return fused, reference, step, updates[0].plan
 
@@ -65,7 +88,8 @@ def test_gradients_and_parameters_match_autograd(algo, kwargs, shape):
         np.testing.assert_allclose(fused.stats, reference.stats, rtol=1e-4, atol=1e-5)
         for name, part in reference.trainables.items():
             tolerance = 1e-4 * float(part.grads.abs().max()) + 1e-7
-            np.testing.assert_allclose(getattr(plan, name).grads[0], part.grads, atol=tolerance)
+            mlp = plan.q.mlp if name == "q" else getattr(plan, name)
+            np.testing.assert_allclose(mlp.grads[0], part.grads, atol=tolerance)
     for name, part in reference.trainables.items():
         assert part.first_moment.any()
         for role, expected in part.buffers().items():
@@ -78,8 +102,10 @@ def test_gradients_and_parameters_match_autograd(algo, kwargs, shape):
 def test_acting_matches_torch(algo, kwargs, shape):
     learner, *_ = twins(algo, kwargs, shape)
     obs = np.random.default_rng(0).normal(size=(9, shape[0])).astype(np.float32) * 3
-    expected = TorchBackend(learner, 1).outputs()(obs)
-    np.testing.assert_allclose(learner.fused_outputs()(obs), expected, rtol=1e-4, atol=1e-5)
+    noise = np.random.default_rng(1).normal(size=(9, learner.layer_noise_size)).astype(np.float32)
+    for inputs in ((obs, None), (obs, noise if noise.size else None)):
+        expected, _ = TorchBackend(learner, 1).outputs()(*inputs, None)
+        np.testing.assert_allclose(learner.fused_outputs()(*inputs), expected, rtol=1e-4, atol=2e-5)
 
 
 def test_extreme_logits_give_a_finite_loss():

@@ -3,19 +3,21 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
-from rl_training.algorithms.learner import Batch, Learner
+from rl_training.agents.batches import TorchUpdate, send, send_inputs
+from rl_training.algorithms.learner import Learner
 from rl_training.config.train import AgentOptions
-from rl_training.data.replay import Draw
+from rl_training.data.agent_replay import AgentReplay, Draw
 from rl_training.errors import ConfigError
 from rl_training.machine import usable_cores
 
 # A thread pays for its coordination from about this much work, in parameters times samples.
 _WORK_PER_THREAD = 2_000_000
-_SAMPLES_PER_THREAD = 32
+_SAMPLES_PER_THREAD = 16
 
 
 @dataclass(frozen=True)
@@ -78,54 +80,48 @@ def torch_threads(threads: int) -> Iterator[None]:
         torch.set_num_threads(found)
 
 
+Memory = np.ndarray | None
+# Encoded observations, the noisy layers' noise and a memory, to outputs and the new memory.
+Outputs = Callable[[np.ndarray, np.ndarray | None, Memory], tuple[np.ndarray, Memory]]
+
+
 class TorchBackend:
     def __init__(self, learner: Learner, threads: int) -> None:
         self._learner, self._threads = learner, threads
 
-    def outputs(self) -> Callable[[np.ndarray], np.ndarray]:
-        learner = self._learner
+    def outputs(self, function: Callable[..., Any] | None = None) -> Outputs:
+        """The learner's `outputs` on arrays, or another function with its signature."""
+        learner, device = self._learner, self._learner.device
 
-        def outputs(obs: np.ndarray) -> np.ndarray:
+        def outputs(obs: np.ndarray, *others: np.ndarray | None) -> tuple[np.ndarray, Memory]:
             with torch_threads(self._threads), torch.no_grad():
-                return learner.outputs(torch.from_numpy(obs).to(learner.device)).cpu().numpy()
+                out, memory = (function or learner.outputs)(
+                    send_inputs(learner.obs.split(obs), device),
+                    *(None if other is None else send(other, device) for other in others),
+                )
+            return out.cpu().numpy(), None if memory is None else memory.cpu().numpy()
 
         return outputs
 
-    def update(self, draw: Draw) -> Callable[[int], None]:
+    def update(self, replay: AgentReplay, draw: Draw) -> Callable[[int], None]:
+        learn = TorchUpdate(self._learner, replay, draw)
+
         def update(number: int) -> None:
             with torch_threads(self._threads), torch.inference_mode(False), torch.enable_grad():
-                self._learner.learn(self._batch(draw))
+                learn()
 
         return update
-
-    def _batch(self, draw: Draw) -> Batch:
-        rows, noise = self._send(draw.rows[draw.indices]), self._send(draw.noise.T.copy())
-        at = draw.layout
-        actions = rows[:, at.action : at.next_obs]
-        return Batch(
-            obs=rows[:, at.obs : at.action],
-            actions=actions if self._learner.settings.continuous else actions[:, 0].long(),
-            rewards=rows[:, at.reward],
-            next_obs=rows[:, at.next_obs : at.reward],
-            discounts=rows[:, at.discount] * (1 - rows[:, at.done]),
-            noise=noise,
-        )
-
-    def _send(self, array: np.ndarray) -> torch.Tensor:
-        tensor, device = torch.from_numpy(array), self._learner.device
-        if device.type == "cuda":  # a copy from ordinary memory would wait for the device
-            return tensor.pin_memory().to(device, non_blocking=True)
-        return tensor.to(device)
 
 
 class FusedBackend:
     def __init__(self, learner: Learner, threads: int) -> None:
         self._learner, self._threads = learner, threads
 
-    def outputs(self) -> Callable[[np.ndarray], np.ndarray]:
-        return self._learner.fused_outputs()
+    def outputs(self) -> Outputs:
+        fused = self._learner.fused_outputs()
+        return lambda obs, noise, memory: (fused(obs, noise), None)
 
-    def update(self, draw: Draw) -> Callable[[int], None]:
+    def update(self, replay: AgentReplay, draw: Draw) -> Callable[[int], None]:
         return self._learner.fused_update(draw, self._threads)
 
 

@@ -3,15 +3,24 @@
 import math
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-import torch
 
-from rl_training.agents.backends import BACKENDS, choose_device, place, torch_threads
+from rl_training.agents.backends import (
+    BACKENDS,
+    Memory,
+    Outputs,
+    TorchBackend,
+    choose_device,
+    place,
+    torch_threads,
+)
 from rl_training.agents.recipe import Recipe
 from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
-from rl_training.data.replay import AgentReplay, Draw
+from rl_training.data.agent_replay import AgentReplay, Draw
+from rl_training.envs.layout import ObsLayout
 from rl_training.errors import TrainingError
 from rl_training.machine import require_memory
 
@@ -26,22 +35,26 @@ class Brain:
         recipe: Recipe,
         settings: Settings,
         options: AgentOptions,
-        obs_size: int,
+        obs: ObsLayout,
         action_size: int,
         seed: int,
     ) -> None:
         device = choose_device(options)
         with torch_threads(1):
             self.learner = recipe.learner_class()(
-                settings, obs_size, action_size, device=device, seed=seed, loss_fn=recipe.loss_fn
+                settings, obs, action_size, device=device, seed=seed, loss_fn=recipe.loss_fn
             )
         self.placement = place(options, self.learner)
         parameters = [
             p for part in self.learner.trainables.values() for p in part.online.parameters()
         ]
-        features = 3 * obs_size + sum(len(p) for p in parameters if p.ndim == 1)
+        features = 3 * obs.size + sum(len(p) for p in parameters if p.ndim == 1)
+        steps = getattr(settings, "sequence_length", 1) if self.learner.memory_size else 1
         require_memory(
-            12 * settings.batch_size * features,  # a value, its gradient and a copy, in float32
+            12
+            * settings.batch_size
+            * steps
+            * features,  # a value, its gradient and a copy, in float32
             f"A batch of {settings.batch_size:,} samples",
             "Lower batch_size.",
         )
@@ -52,17 +65,17 @@ class Brain:
         self._update: Callable[[int], None]
 
     @cached_property
-    def outputs(self) -> Callable[[np.ndarray], np.ndarray]:
-        """Encoded observations (N, features) to values or unit actions (N, action size)."""
+    def outputs(self) -> Outputs:
         return self._backend.outputs()
 
-    def update(self, replay: AgentReplay) -> None:
-        learner = self.learner
+    def update(self, replay: AgentReplay, step: int) -> None:
+        learner, settings = self.learner, self.learner.settings
         if replay is not self._replay:
-            self._draw = replay.make_draw(learner.settings.batch_size, learner.noise_size)
-            self._update = self._backend.update(self._draw)
+            noise_sizes = (learner.noise_size, learner.layer_noise_size)
+            self._draw = replay.make_draw(settings.batch_size, *noise_sizes)
+            self._update = self._backend.update(replay, self._draw)
             self._replay = replay
-        replay.redraw(self._draw)
+        replay.redraw(self._draw, settings.beta_at(step) if settings.prioritized else 1.0)
         learner.updates += 1
         self._update(learner.updates)
         if self._host_stats is not None:
@@ -70,6 +83,7 @@ class Brain:
                 self.losses()
         elif learner.updates % _DEVICE_CHECK_INTERVAL == 0:
             self.losses()
+        replay.reprioritize(self._draw)
 
     def losses(self) -> dict[str, float]:
         """The last update's figures."""
@@ -93,7 +107,9 @@ class Brain:
                     f"training diverged: the {name} network has NaN or infinite values. {_ADVICE}"
                 )
 
-    def probabilities(self, obs: np.ndarray) -> np.ndarray:
-        with torch_threads(self.placement.threads), torch.no_grad():
-            tensor = torch.from_numpy(obs).to(self.learner.device)
-            return self.learner.probabilities(tensor).cpu().numpy()  # type: ignore[attr-defined]
+    def probabilities(self, obs: np.ndarray, memory: Memory) -> np.ndarray:
+        def probabilities(*inputs: Any) -> Any:
+            return self.learner.raw_outputs(*inputs)[0].softmax(-1), None  # type: ignore[attr-defined]
+
+        on_torch = TorchBackend(self.learner, self.placement.threads)
+        return on_torch.outputs(probabilities)(obs, None, memory)[0]

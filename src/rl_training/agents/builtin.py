@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar, cast
 
+import gymnasium
 import numpy as np
 
 from rl_training.agents import recipe
@@ -12,16 +13,19 @@ from rl_training.config.fields import positive_count
 from rl_training.config.settings import C51Settings, DQNSettings, Settings, TD3Settings
 from rl_training.config.train import AgentOptions
 from rl_training.envs.actions import BoxActions, DiscreteActions
-from rl_training.envs.observations import BoxObservations
+from rl_training.envs.leaves import leaf_for_shape
+from rl_training.envs.observations import Observations, observations_for
 from rl_training.envs.values import as_numbers
 from rl_training.errors import ConfigError
 
 Initialiser = TypeVar("Initialiser", bound=Callable[..., None])
 
 
-def _observations(shape: Any, name: str) -> BoxObservations:
+def _observations(shape: Any, name: str) -> Observations:
+    if isinstance(shape, gymnasium.Space):
+        return observations_for(shape)
     sides = shape if isinstance(shape, Sequence) and not isinstance(shape, str) else [shape]
-    return BoxObservations(tuple(positive_count(side, name) for side in sides))
+    return Observations({(): leaf_for_shape(tuple(positive_count(side, name) for side in sides))})
 
 
 class _DiscreteAgent(Agent):
@@ -29,7 +33,7 @@ class _DiscreteAgent(Agent):
 
     def __init__(
         self,
-        state_shape: int | Sequence[int],
+        state_shape: int | Sequence[int] | gymnasium.Space,
         num_actions: int,
         *,
         seed: int | None = None,
@@ -52,13 +56,16 @@ class _DiscreteAgent(Agent):
 
 
 class DQNAgent(_DiscreteAgent):
-    """Step-wise DQN. `settings` are the `algo_kwargs` of `dqn`, `n_step` among them."""
+    """Step-wise DQN. `settings` are the `algo_kwargs` of `dqn`, `n_step` among them.
+
+    `state_shape` may be a Gymnasium space. A bare shape of an image means pixels from 0 to 255.
+    """
 
     _recipe = recipe.DQN
 
 
 class C51Agent(_DiscreteAgent):
-    """Step-wise C51. `settings` are the `algo_kwargs` of `c51`."""
+    """Step-wise C51. `settings` are the `algo_kwargs` of `c51`, Rainbow's among them."""
 
     _recipe = recipe.C51
 
@@ -152,7 +159,7 @@ class TD3Agent(Agent):
         high = _bound(action_high, 1, size, "action_high")
         self._set_up(
             recipe.TD3,
-            _td3_settings(arguments, self._named, settings),
+            _td3_settings(arguments, self._named, settings).scheduled_for(None),
             AgentOptions(
                 seed=seed, device=device, backend=backend, threads=threads, autoreset=autoreset
             ),

@@ -1,4 +1,4 @@
-"""The one agent core. It joins an explorer, the n-step queues, replay and a learner.
+"""The one agent core. It joins an explorer, experience and a learner, and keeps their clocks.
 
 Everything here is in the learner's units and has been checked. Each environment is a row. Steps
 are taken in one at a time, so every clock ticks the same way whatever the number of rows.
@@ -6,27 +6,35 @@ are taken in one at a time, so every clock ticks the same way whatever the numbe
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rl_training.agents.brain import Brain
+from rl_training.agents.experience import Experience, Row
 from rl_training.agents.exploration import explorer_for
 from rl_training.agents.recipe import Recipe
 from rl_training.agents.support import SupportWatch
 from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
-from rl_training.data.n_step import AgentAccumulator
-from rl_training.data.replay import AgentReplay
-from rl_training.envs.actions import Actions
+from rl_training.data.agent_replay import AgentReplay, fill_layer_noise
+from rl_training.envs.actions import Actions, Mask
+from rl_training.envs.layout import ObsLayout
 from rl_training.errors import TrainingError, warn
 from rl_training.machine import cpu_name, versions
-from rl_training.storage.tree import Tree, count, read, understanding
+from rl_training.storage.tree import Tree, count, understanding
 
-_LOGGED = -1  # the row under which `SupportWatch` sees logged steps
+
+class LoggedStep(NamedTuple):
+    obs: np.ndarray
+    action: Any
+    reward: float
+    next_obs: np.ndarray
+    next_allowed: Mask
+    terminated: bool
+    truncated: bool
 
 
 class Core:
@@ -35,14 +43,14 @@ class Core:
         recipe: Recipe,
         settings: Settings,
         options: AgentOptions,
-        obs_size: int,
+        obs: ObsLayout,
         actions: Actions,
     ) -> None:
         self.recipe, self.settings, self.options = recipe, settings, options
-        self._obs_size, self._actions = obs_size, actions
+        self._obs, self._actions = obs, actions
         seeds = np.random.SeedSequence(options.seed).spawn(4)
         names = ("networks", "replay", "acting", "predicting")
-        self._rngs = dict(zip(names, map(np.random.default_rng, seeds), strict=True))
+        self.rngs = dict(zip(names, map(np.random.default_rng, seeds), strict=True))
         self.explorer = explorer_for(settings, actions.size)
         self._target_interval = getattr(settings, "target_update_interval", 0)
         self.renew_networks()
@@ -51,94 +59,80 @@ class Core:
         self.forget()
 
     def renew_networks(self) -> None:
-        seed = int(self._rngs["networks"].integers(2**63))
-        sizes = (self._obs_size, self._actions.size)
+        seed = int(self.rngs["networks"].integers(2**63))
+        sizes = (self._obs, self._actions.size)
         self.brain = Brain(self.recipe, self.settings, self.options, *sizes, seed)
         self._since_target_copy = 0
 
     def forget(self) -> None:
         """Drop all experience, and turn the clocks back."""
         self.total_steps = 0
-        self.steps_in_replay = 0  # logged steps too, and those that are queued or overwritten
-        self._fill_replay: Callable[[AgentReplay], None] | None = None
-        vars(self).pop("replay", None)
-        self._make_rows(1)
-
-    @cached_property
-    def replay(self) -> AgentReplay:
-        """Made, or read from the checkpoint, on first use: acting alone needs none."""
-        shapes = (self._obs_size, self._actions.stored_shape)
-        replay = AgentReplay(self.settings.buffer_capacity, *shapes, seed=self._rngs["replay"])
-        if self._fill_replay is not None:
-            self._fill_replay(replay)
-            self._fill_replay = None
-        return replay
+        sizes = (self._obs, self._actions, self.brain.learner.memory_size)
+        self.experience = Experience(self.settings, *sizes, self.rngs["replay"])
 
     # Episodes
 
-    def _make_rows(self, rows: int) -> None:
-        self.obs: list[np.ndarray | None] = [None] * rows  # None between episodes
-        self.pending: list[Any] = [None] * rows  # the action last chosen
-        self._queues = AgentAccumulator(rows, self.settings.n_step, self.settings.gamma)
-
     def set_rows(self, rows: int) -> None:
         """Cut all unfinished episodes short, and make room for `rows` environments."""
-        for row in range(len(self.obs)):
+        experience = self.experience
+        for row in experience.rows:
             self.cut(row)
-        self._make_rows(rows)
+        del experience.rows[rows:]
+        experience.rows += [experience.new_row() for _ in range(len(experience.rows), rows)]
 
-    def cut(self, row: int) -> None:
-        """End the row's episode, if it has one, as truncated at its last stored step."""
-        replay = self.replay
-        for transition in self._queues.truncate(row):
-            replay.add(**transition)
-        self.obs[row] = None
+    def cut(self, row: Row) -> None:
+        self.experience.cut(row)
         if self._watch is not None:
-            self._watch.forget(row)
+            self._watch.forget(id(row))
 
-    def begin(self, row: int, obs: np.ndarray) -> None:
+    def begin(self, row: Row, obs: np.ndarray, allowed: Mask) -> None:
         self.cut(row)
-        self.obs[row] = obs
+        self.experience.begin(row, obs, allowed)
 
     def observe(
-        self, row: int, reward: float, next_obs: np.ndarray, terminated: bool, truncated: bool
+        self,
+        row: Row,
+        reward: float,
+        obs: np.ndarray,
+        allowed: Mask,
+        terminated: bool,
+        truncated: bool,
     ) -> None:
-        """Store what the row's pending action led to, and do whatever falls due."""
-        replay, settings = self.replay, self.settings
-        for transition in self._queues.add(
-            row, self.obs[row], self.pending[row], reward, next_obs, terminated, truncated=truncated
-        ):
-            replay.add(**transition)
-        self.obs[row] = None if terminated or truncated else next_obs
+        """Store what the row's action led to, and do whatever falls due."""
+        experience, settings = self.experience, self.settings
+        experience.store(row, reward, obs, allowed, terminated, truncated)
         self.total_steps += 1
-        self.steps_in_replay += 1
         if settings.train_frequency:
-            ready = self.steps_in_replay >= settings.learning_starts
-            if ready and self.total_steps % settings.train_frequency == 0 and len(replay):
+            ready = experience.steps >= settings.learning_starts
+            if (
+                ready
+                and self.total_steps % settings.train_frequency == 0
+                and experience.replay.added
+            ):
                 for _ in range(settings.gradient_steps):
-                    self.brain.update(replay)
+                    self.brain.update(experience.replay, self.total_steps)
             self._tick_target()
         if self._watch is not None:
-            self._watch.add(row, reward, terminated, truncated)
+            self._watch.add(id(row), reward, terminated, truncated)
 
-    def add_logged(self, steps: Sequence[tuple[Any, Any, float, Any, bool, bool]]) -> None:
-        """Store (obs, action, reward, next_obs, terminated, truncated), apart from every row."""
-        replay, queue = self.replay, AgentAccumulator(1, self.settings.n_step, self.settings.gamma)
-        for obs, action, reward, next_obs, terminated, truncated in steps:
-            for transition in queue.add(
-                0, obs, action, reward, next_obs, terminated, truncated=truncated
-            ):
-                replay.add(**transition)
-        self.steps_in_replay += len(steps)
-        if self._watch is not None:
-            for _, _, reward, _, terminated, truncated in steps:
-                self._watch.add(_LOGGED, reward, terminated, truncated)
+    def add_logged(self, steps: Sequence[LoggedStep]) -> None:
+        """Store steps apart from every running episode. The last must end its episode."""
+        row = self.experience.new_row()
+        for obs, action, *outcome in steps:
+            if row.obs is None:
+                self.experience.begin(row, obs, None)
+            if row.memory is not None:
+                self.choose([row], obs[None], deterministic=True)
+            row.action = action
+            self.experience.store(row, *outcome)  # type: ignore[arg-type]
+        for step in steps if self._watch is not None else ():
+            self._watch.add(id(row), step.reward, step.terminated, step.truncated)  # type: ignore[union-attr]
 
     # Learning and acting
 
     def update_now(self) -> None:
         """An update that no step made due. It counts as a step for the target's clock."""
-        self.brain.update(self.replay)
+        self.brain.update(self.experience.replay, self.total_steps)
         self._tick_target()
 
     def _tick_target(self) -> None:
@@ -147,17 +141,43 @@ class Core:
             self._since_target_copy = 0
             self.brain.learner.sync_targets()
 
-    def choose(self, obs: np.ndarray, deterministic: bool, rng: str = "acting") -> Sequence[Any]:
-        outputs = self.brain.outputs(obs)
+    def act(
+        self,
+        obs: np.ndarray,
+        masks: Iterable[Mask],
+        memory: np.ndarray | None,
+        rng: np.random.Generator | None,
+    ) -> tuple[Sequence[Any], np.ndarray | None]:
+        """Actions for (N, size) observations, greedy if there is no `rng`, and the new memory."""
+        noise, noise_size = None, self.brain.learner.layer_noise_size
+        if noise_size and rng is not None:
+            noise = fill_layer_noise(rng, np.empty((len(obs), noise_size), np.float32))
+        outputs, memory = self.brain.outputs(obs, noise, memory)
         if not math.isfinite(outputs.item(0)):
             self.brain.require_finite()
             raise TrainingError("the network's output is not finite. Scale the observations down.")
-        if deterministic:
-            return self.explorer.greedy(outputs)
-        return self.explorer.explore(outputs, self.total_steps, self._rngs[rng])
+        for row, allowed in enumerate(masks):
+            if allowed is not None:
+                outputs[row, ~allowed] = -np.inf
+        if rng is None:
+            return self.explorer.greedy(outputs), memory
+        return self.explorer.explore(outputs, self.total_steps, rng), memory
 
-    def choose_uniformly(self, rows: int) -> Sequence[Any]:
-        return self.explorer.uniform(rows, self._rngs["acting"])
+    def choose(self, rows: list[Row], obs: np.ndarray, deterministic: bool) -> None:
+        """Set each row's next action."""
+        memory = None if rows[0].memory is None else np.array([row.memory for row in rows])
+        rng = None if deterministic else self.rngs["acting"]
+        actions, memory = self.act(obs, [row.allowed for row in rows], memory, rng)
+        for index, row in enumerate(rows):
+            row.action = actions[index]
+            if memory is not None:
+                row.next_memory = memory[index]
+
+    def choose_uniformly(self, rows: list[Row], obs: np.ndarray) -> None:
+        if rows[0].memory is not None:
+            self.choose(rows, obs, deterministic=True)  # replay needs the memory all the same
+        for row in rows:
+            row.action = self.explorer.uniform(row.allowed, self.rngs["acting"])
 
     # Saving
 
@@ -169,32 +189,15 @@ class Core:
 
     def state(self, with_experience: bool) -> Tree:
         self.brain.require_finite()
-        experience = None
-        if with_experience:
-            experience = {
-                "steps": self.steps_in_replay,
-                "replay": self.replay.state(),
-                "rows": [self._row_state(row) for row in range(len(self.obs))],
-            }
         return {
             "surroundings": self.surroundings(),
             "total_steps": self.total_steps,
             "since_target_copy": self._since_target_copy,
             "warned_of_support": self._watch is not None and self._watch.warned,
-            "rngs": {name: rng.bit_generator.state for name, rng in self._rngs.items()},
+            "rngs": {name: rng.bit_generator.state for name, rng in self.rngs.items()},
             "learner": self.brain.learner.state(),
-            "experience": experience,
+            "experience": self.experience.state() if with_experience else None,
         }
-
-    def _row_state(self, row: int) -> Tree:
-        def stored(action: Any) -> np.ndarray | None:
-            return None if action is None else np.array([action], np.float32)
-
-        queue = [
-            {"obs": obs, "action": stored(action), "reward": reward, "next_obs": next_obs}
-            for obs, action, reward, next_obs in self._queues.queued(row)
-        ]
-        return {"obs": self.obs[row], "action": stored(self.pending[row]), "queue": queue}
 
     def restore(self, state: Tree, path: Path, expect_exact: bool) -> None:
         """Take a saved state into a new core. Replay is read when it is first needed."""
@@ -202,7 +205,7 @@ class Core:
         self._since_target_copy = count(state["since_target_copy"])
         if self._watch is not None:
             self._watch.warned = bool(state["warned_of_support"])
-        for name, rng in self._rngs.items():
+        for name, rng in self.rngs.items():
             rng.bit_generator.state = state["rngs"][name]
         self.brain.learner.restore(state["learner"])
         experience = state["experience"]
@@ -212,10 +215,7 @@ class Core:
             if state["surroundings"].get(name) != now
         )
         if experience is not None:
-            self.steps_in_replay = count(experience["steps"])
-            self._make_rows(len(experience["rows"]))
-            for row, saved in enumerate(experience["rows"]):
-                self._restore_row(row, saved)
+            self.experience.restore_rows(experience)
 
         def fill_replay(replay: AgentReplay) -> None:
             if experience is None:
@@ -226,19 +226,4 @@ class Core:
             if changes and expect_exact:
                 warn(f"Training goes on from {path} whole, but not bit for bit: {changes}.")
 
-        self._fill_replay = fill_replay
-
-    def _restore_row(self, row: int, saved: Tree) -> None:
-        def obs(array: Any) -> np.ndarray:
-            return read(array, (self._obs_size,))
-
-        def action(array: Any) -> Any:
-            return self._actions.from_stored(read(array, (1, *self._actions.stored_shape)))[0]
-
-        self.obs[row] = None if saved["obs"] is None else obs(saved["obs"])
-        self.pending[row] = None if saved["action"] is None else action(saved["action"])
-        count(len(saved["queue"]), self.settings.n_step - 1)
-        self._queues.queued(row).extend(
-            (obs(step["obs"]), action(step["action"]), float(step["reward"]), obs(step["next_obs"]))
-            for step in saved["queue"]
-        )
+        self.experience.fill_replay = fill_replay

@@ -1,4 +1,7 @@
-"""From a network's outputs (N, action size) to N actions in the learner's units."""
+"""From a network's outputs (N, action size) to N actions in the learner's units.
+
+An action that a mask forbids has the value minus infinity.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +11,7 @@ import numpy as np
 from numpy.random import Generator
 
 from rl_training.config.settings import DQNSettings, Settings, TD3Settings
+from rl_training.envs.actions import Mask
 
 
 class Explorer(Protocol):
@@ -15,7 +19,7 @@ class Explorer(Protocol):
 
     def explore(self, outputs: np.ndarray, step: int, rng: Generator) -> Sequence[Any]: ...
 
-    def uniform(self, rows: int, rng: Generator) -> Sequence[Any]: ...
+    def uniform(self, allowed: Mask, rng: Generator) -> Any: ...
 
     def metrics(self, step: int) -> dict[str, float]: ...
 
@@ -27,8 +31,11 @@ class _Discrete:
     def greedy(self, outputs: np.ndarray) -> list[int]:
         return outputs.argmax(1).tolist()
 
-    def uniform(self, rows: int, rng: Generator) -> list[int]:
-        return [int(rng.random() * self._actions) for _ in range(rows)]
+    def uniform(self, allowed: Mask, rng: Generator) -> int:
+        if allowed is None:
+            return int(rng.random() * self._actions)
+        choices = allowed.nonzero()[0]
+        return choices.item(int(rng.random() * len(choices)))
 
     def metrics(self, step: int) -> dict[str, float]:
         return {}
@@ -43,11 +50,11 @@ class EpsilonGreedy(_Discrete):
         return settings.epsilon_end + (settings.epsilon_start - settings.epsilon_end) * remaining
 
     def explore(self, outputs: np.ndarray, step: int, rng: Generator) -> list[int]:
-        epsilon, draw = self.epsilon(step), rng.random
-        return [
-            int(draw() * self._actions) if draw() < epsilon else best
-            for best in self.greedy(outputs)
-        ]
+        epsilon, actions = self.epsilon(step), self.greedy(outputs)
+        for row in range(len(actions)):
+            if rng.random() < epsilon:
+                actions[row] = self.uniform(outputs[row] != -np.inf, rng)
+        return actions
 
     def metrics(self, step: int) -> dict[str, float]:
         return {"epsilon": self.epsilon(step)}
@@ -71,8 +78,8 @@ class GaussianNoise:
         noisy = outputs + self._std * rng.standard_normal(outputs.shape, np.float32)
         return self.greedy(np.minimum(np.maximum(noisy, self._low), self._high))
 
-    def uniform(self, rows: int, rng: Generator) -> list[np.ndarray]:
-        return self.greedy(2 * rng.random((rows, self._size), np.float32) - 1)
+    def uniform(self, allowed: Mask, rng: Generator) -> np.ndarray:
+        return 2 * rng.random(self._size, np.float32) - 1
 
     def metrics(self, step: int) -> dict[str, float]:
         return {}

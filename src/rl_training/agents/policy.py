@@ -8,13 +8,13 @@ import numpy as np
 from torch import nn
 
 from rl_training.agents.backends import device_problem
-from rl_training.agents.core import Core
+from rl_training.agents.core import Core, LoggedStep
 from rl_training.agents.recipe import Recipe
 from rl_training.config.fields import positive_count
 from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
 from rl_training.data.replay import ReplayBuffer
-from rl_training.envs.actions import Actions, actions_from
+from rl_training.envs.actions import Actions, Mask, actions_from
 from rl_training.envs.observations import Observations, observations_from
 from rl_training.envs.values import flags_of, rewards_of
 from rl_training.errors import CallOrderError, CheckpointError, InputError, warn
@@ -25,7 +25,14 @@ Self = TypeVar("Self", bound="Policy")
 FilePath = str | os.PathLike[str]
 
 # Settings that decide the shapes of the networks.
-_ARCHITECTURE = ("hidden_sizes", "critic_hidden_sizes", "n_atom")
+_ARCHITECTURE: tuple[str, ...] = (
+    "hidden_sizes",
+    "critic_hidden_sizes",
+    "n_atom",
+    "dueling",
+    "noisy",
+)
+_ARCHITECTURE += ("recurrent", "encoder")
 
 
 def writable(path: FilePath) -> Path:
@@ -41,6 +48,7 @@ class Policy:
     _observations: Observations
     _actions: Actions
     _started: bool  # whether `start` has been called since the last `end` or `reset`
+    _memory: np.ndarray | None = None  # a recurrent network's, in `predict`
 
     def _set_up(
         self,
@@ -50,7 +58,7 @@ class Policy:
         observations: Observations,
         actions: Actions,
     ) -> None:
-        self._core = Core(recipe, settings, options, observations.size, actions)
+        self._core = Core(recipe, settings, options, observations.layout, actions)
         self._observations, self._actions, self._started = observations, actions, False
 
     @classmethod
@@ -82,7 +90,7 @@ class Policy:
     @property
     def replay(self) -> ReplayBuffer:
         """The stored transitions, in the learner's units. Sampling it changes what is learned."""
-        return self._core.replay
+        return self._core.experience.replay
 
     @property
     def networks(self) -> dict[str, nn.Module]:
@@ -92,18 +100,54 @@ class Policy:
             modules |= {name: part.online, f"{name}_target": part.target}
         return modules
 
-    def predict(self, state: Any, deterministic: bool = True) -> Any:
-        """The action for a state, or actions for a batch. Nothing is stored or learned."""
+    def _masks(self, states: Any, given: Any, ended: list[bool]) -> list[Mask]:
+        """Each row's allowed actions, from the masks that were given or are in the states."""
+        masks = self._observations.mask_in(states, given)
+        if masks is None:
+            return [None] * len(ended)
+        rows = self._actions.rows_of(masks)
+        if len(rows) != len(ended):
+            raise InputError(f"action_mask has {len(rows)} rows, but N is {len(ended)}.")
+        return [self._actions.allowed(*pair) for pair in zip(rows, ended, strict=True)]
+
+    def _memory_for(self, rows: int) -> np.ndarray | None:
+        """`predict`'s memory, if it belongs to this many rows."""
+        return self._memory if self._memory is not None and len(self._memory) == rows else None
+
+    def predict(
+        self,
+        state: Any,
+        deterministic: bool = True,
+        *,
+        action_mask: Any = None,
+        episode_start: Any = False,
+    ) -> Any:
+        """The action for a state, or actions for a batch. Nothing is stored or learned.
+
+        A recurrent agent remembers the states of earlier calls, apart from those of training.
+        `episode_start`, one flag or one for each row, clears that memory.
+        """
         obs, is_batch = self._observations.encode_any(state)
-        actions = self._core.choose(obs, deterministic, rng="predicting")
+        mask = self._observations.mask_in(state, action_mask)
+        masks = self._masks(state, mask if is_batch or mask is None else [mask], [False] * len(obs))
+        memory = self._memory_for(len(obs))
+        if episode_start is not False:
+            rows = len(obs) if np.ndim(episode_start) else 1
+            starts = np.array(flags_of(episode_start, rows, "episode_start"))
+            memory = None if memory is None else memory * ~starts[:, None]
+        rng = None if deterministic else self._core.rngs["predicting"]
+        actions, self._memory = self._core.act(obs, masks, memory, rng)
         return self._actions.decode_batch(actions) if is_batch else self._actions.decode(actions[0])
 
     def q_values(self, state: Any) -> np.ndarray:
-        """Each action's expected return: (num_actions,), or (N, num_actions) for a batch."""
+        """Each action's expected return: (num_actions,), or (N, num_actions) for a batch.
+
+        A recurrent agent reads `predict`'s memory, and leaves it as it is.
+        """
         if self._actions.continuous:
             raise InputError(f"{self._core.recipe.name} has continuous actions, so no q_values.")
         obs, is_batch = self._observations.encode_any(state)
-        values = self._core.brain.outputs(obs)
+        values = self._core.brain.outputs(obs, None, self._memory_for(len(obs)))[0]
         return values if is_batch else values[0]
 
     def return_distribution(self, state: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -112,35 +156,47 @@ class Policy:
         if support is None:
             raise InputError(f"{self._core.recipe.name} learns no return distribution. Use c51.")
         obs, is_batch = self._observations.encode_any(state)
-        probabilities = self._core.brain.probabilities(obs)
+        probabilities = self._core.brain.probabilities(obs, self._memory_for(len(obs)))
         return support.cpu().numpy().copy(), probabilities if is_batch else probabilities[0]
 
     def add_transitions(
-        self, obs: Any, actions: Any, rewards: Any, next_obs: Any, terminated: Any, truncated: Any
+        self,
+        obs: Any,
+        actions: Any,
+        rewards: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        action_mask: Any = None,
     ) -> None:
         """Put logged steps into replay, in time order and in the environment's units.
 
         An episode also counts as truncated at the last step given, and wherever the next row's
         `obs` is not this row's `next_obs`, so no n-step window spans a gap in the log.
+        `action_mask` marks the actions that each `next_obs` allows.
         """
         before = self._observations.encode_batch(obs, "obs")
         rows = len(before)
         after = self._observations.encode_batch(next_obs, "next_obs", rows)
         gaps = np.append((after[:-1] != before[1:]).any(axis=1), True)
+        ends = np.array(flags_of(terminated, rows, "terminated"))
+        cuts = gaps | flags_of(truncated, rows, "truncated")
         columns = (
             before,
             self._actions.encode_batch(actions, rows, "actions"),
             rewards_of(rewards, rows),
             after,
-            flags_of(terminated, rows, "terminated"),
-            (gaps | flags_of(truncated, rows, "truncated")).tolist(),
+            self._masks(next_obs, action_mask, (ends | cuts).tolist()),
+            ends.tolist(),
+            cuts.tolist(),
         )
-        self._core.add_logged(list(zip(*columns, strict=True)))
+        self._core.add_logged(list(map(LoggedStep, *columns)))
 
     def update(self, n: int = 1) -> dict[str, float]:
         """Make `n` updates now, and return the last one's losses."""
         n = positive_count(n, "n")
-        if not len(self._core.replay):
+        if not len(self._core.experience.replay):
             raise CallOrderError("Replay is empty. Call step or add_transitions before update.")
         for _ in range(n):
             self._core.update_now()
@@ -155,6 +211,7 @@ class Policy:
     def reset_nets_and_opts(self) -> None:
         """New networks, targets and optimizer state. Replay and `total_steps` stay."""
         self._core.renew_networks()
+        self._memory = None
 
     def save(self, filepath: FilePath) -> None:
         """Write everything, replay included, to one file at exactly this path."""
@@ -179,7 +236,7 @@ class Policy:
         theirs = loaded.settings.active() | {"autoreset": options.autoreset}
         if changes := [f"{key}={value}" for key, value in theirs.items() if ours.get(key) != value]:
             warn(f"The settings saved in {filepath} replace this agent's: {', '.join(changes)}.")
-        self._core, self._started = loaded._core, loaded._started
+        self._core, self._started, self._memory = loaded._core, loaded._started, None
 
     def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
         # Copied piece by piece, the modules and the kernels would stop sharing their buffers.

@@ -9,6 +9,7 @@ from rl_training.config.settings import (
     C51Settings,
     DQNSettings,
     NStepDQNSettings,
+    RainbowSettings,
     Settings,
     TD3Settings,
 )
@@ -34,6 +35,7 @@ _HOME = "rl_training.algorithms"
 DQN = Recipe("dqn", DQNSettings, f"{_HOME}:DQNLearner", "Deep Q-learning")
 N_STEP_DQN = Recipe("n_step_dqn", NStepDQNSettings, DQN.learner, "DQN with multi-step returns")
 C51 = Recipe("c51", C51Settings, f"{_HOME}:C51Learner", "Categorical (distributional) DQN")
+RAINBOW = Recipe("rainbow", RainbowSettings, C51.learner, "C51 with all its extensions on")
 TD3 = Recipe(
     "td3", TD3Settings, f"{_HOME}:TD3Learner", "Twin delayed deterministic policy gradient"
 )

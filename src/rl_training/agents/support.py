@@ -53,7 +53,7 @@ class SupportWatch:
         # Early episodes can be short: allow for the typical reward going on for ever.
         endless = self._gamma < 1 and len(rewards) > 2
         steady = statistics.median(rewards) / (1 - self._gamma) if endless else 0.0
-        low, high = _outward(min(lowest, steady, 0)), _outward(max(highest, steady, 0))
+        low, high = _outward(min(lowest, steady, v_min)), _outward(max(highest, steady, v_max))
         warn(
             f"A discounted return of {lowest if too_low else highest:.4g} lies outside "
             f"[v_min, v_max] = [{v_min:g}, {v_max:g}], so values are clipped and learning "

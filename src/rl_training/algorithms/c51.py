@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_training.algorithms.dqn import pick
-from rl_training.algorithms.learner import Batch, Learner
+from rl_training.algorithms.learner import Batch
+from rl_training.algorithms.value import ValueLearner
 from rl_training.config.settings import C51Settings
-from rl_training.data.replay import Draw
+from rl_training.data.agent_replay import Draw
+from rl_training.envs.layout import ObsLayout
 from rl_training.errors import InputError
-from rl_training.networks.mlp import CategoricalQ
 
 __all__ = ["C51Learner", "c51_loss", "project_distribution"]
 
@@ -49,39 +49,24 @@ def c51_loss(
     return -(target * logits.log_softmax(1)).sum(1)
 
 
-class C51Learner(Learner[C51Settings]):
-    stat_names = ("loss", "q_mean")
+class C51Learner(ValueLearner[C51Settings]):
     default_loss = c51_loss
     support: Tensor
 
-    def build(self, obs_size: int, action_size: int) -> None:
+    def build(self, obs: ObsLayout, action_size: int) -> None:
         settings = self.settings
-        network = CategoricalQ(obs_size, settings.hidden_sizes, action_size, settings.n_atom)
-        self.q = self.trainable("q", network, None)
+        self.build_q(obs, action_size, settings.n_atom)
         atoms = np.linspace(settings.v_min, settings.v_max, settings.n_atom, dtype=np.float32)
         self.support = torch.from_numpy(atoms).to(self.device)
 
-    def probabilities(self, obs: Tensor) -> Tensor:
-        return self.q.online(obs).softmax(-1)
+    def expected(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(-1) @ self.support
 
-    def outputs(self, obs: Tensor) -> Tensor:
-        return self.probabilities(obs) @ self.support
-
-    def learn(self, batch: Batch) -> None:
-        with torch.no_grad():
-            next_probs = self.q.target(batch.next_obs).softmax(-1)
-            ranking = self.probabilities(batch.next_obs) if self.settings.double else next_probs
-            next_probs = pick(next_probs, (ranking @ self.support).argmax(1))
-        logits = pick(self.q.online(batch.obs), batch.actions)
-        loss = self.loss_fn(logits, batch.rewards, batch.discounts, next_probs, self.support).mean()
-        self.q.descend(loss, self.updates)
-        q = logits.detach().softmax(1) @ self.support
-        self.stats.copy_(torch.stack([loss.detach(), q.mean()]))
-
-    def fused_outputs(self) -> Callable[[np.ndarray], np.ndarray]:
-        from rl_training.fused.acting import EXPECTED, make_actor
-
-        return make_actor(self.q.weights(), EXPECTED, self.support.numpy())
+    def learn(self, batch: Batch) -> Tensor:
+        logits, next_logits = self.taken_and_best_next(batch)
+        next_probs = next_logits.softmax(-1)
+        losses = self.loss_fn(logits, batch.rewards, batch.discounts, next_probs, self.support)
+        return self.descend(losses, batch, logits)
 
     def fused_update(self, draw: Draw, shards: int) -> Callable[[int], None]:
         from rl_training.fused.c51 import make_update

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from rl_training.algorithms.trainable import Trainable
 from rl_training.config.settings import Settings
-from rl_training.data.replay import Draw
+from rl_training.data.agent_replay import Draw
+from rl_training.envs.layout import ObsLayout
+from rl_training.networks.encoders import Inputs
 from rl_training.storage.tree import Tree, count, read
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
@@ -19,32 +21,48 @@ AnySettings = TypeVar("AnySettings", bound=Settings)
 _SEEDING = threading.Lock()
 
 
+class SequenceBatch(NamedTuple):
+    obs: Inputs  # (T, sequences, ...), with the observation after the last step
+    memory: Tensor  # (sequences, memory size): as it was stored, before the first observation
+    burn_in: Inputs | None  # (burn-in, sequences, ...): the steps before those
+    burned: Tensor  # (sequences,): which sequences have such steps
+    burn_in_memory: Tensor | None
+    positions: Tensor  # (B,): where each sample's observation is among the T * sequences
+    next_positions: Tensor
+
+
 class Batch(NamedTuple):
-    obs: Tensor  # (B, features)
+    obs: Inputs  # (B, ...); empty if there are `sequences`
     actions: Tensor  # (B,) from 0 to A - 1, or (B, action size) in [-1, 1]
     rewards: Tensor  # (B,)
-    next_obs: Tensor
+    next_obs: Inputs
+    next_allowed: Tensor | None  # (B, A), if there are action masks
     discounts: Tensor  # (B,), 0 where the episode terminated
+    weights: Tensor  # (B,): the loss is the mean of these times the samples' losses
     noise: Tensor  # (B, `noise_size`), standard normal
+    layer_noise: tuple[Tensor | None, ...]  # for the noisy layers of a network, and of its target
+    sequences: SequenceBatch | None = None
 
 
 class Learner(ABC, Generic[AnySettings]):
     """The reference implementation of an algorithm, on any torch device.
 
-    `action_size` is the number of discrete actions, or the length of a continuous one.
-    `loss_fn` replaces the algorithm's per-sample loss.
+    `obs` may be a number of features. `action_size` is the number of discrete actions, or
+    the length of a continuous one. `loss_fn` replaces the algorithm's per-sample loss.
     """
 
     stat_names: ClassVar[tuple[str, ...]]  # what `stats` holds, the main loss first
     default_loss: ClassVar[Callable[..., Tensor]]
 
     noise_size = 0  # normal draws that an update needs for each sample
+    layer_noise_size = 0  # numbers that its noisy layers need for one pass
+    memory_size = 0  # of its recurrent state
     support: Tensor | None = None  # the atoms of a categorical value distribution
 
     def __init__(
         self,
         settings: AnySettings,
-        obs_size: int,
+        obs: ObsLayout | int,
         action_size: int,
         *,
         device: str | torch.device = "cpu",
@@ -53,13 +71,14 @@ class Learner(ABC, Generic[AnySettings]):
     ) -> None:
         self.settings, self.device = settings, torch.device(device)
         self.loss_fn = loss_fn or type(self).default_loss
+        self.obs = obs if isinstance(obs, ObsLayout) else ObsLayout(obs)
         self.updates = 0
         self.stats = torch.zeros(len(self.stat_names), dtype=torch.float32, device=self.device)
         self.trainables: dict[str, Trainable] = {}
         # Torch's layers initialise from its global generator, which is put back as it was found.
         with _SEEDING, torch.random.fork_rng(devices=[]), torch.inference_mode(False):
             torch.default_generator.manual_seed(seed)
-            self.build(obs_size, action_size)
+            self.build(self.obs, action_size)
 
     def trainable(self, name: str, network: nn.Module, learning_rate: float | None) -> Trainable:
         rate = learning_rate or self.settings.learning_rate
@@ -68,19 +87,24 @@ class Learner(ABC, Generic[AnySettings]):
         return trainable
 
     @abstractmethod
-    def build(self, obs_size: int, action_size: int) -> None:
+    def build(self, obs: ObsLayout, action_size: int) -> None:
         """Make the networks, each through `trainable`."""
 
     @abstractmethod
-    def outputs(self, obs: Tensor) -> Tensor:
-        """Each action's value, or the policy's action in [-1, 1]: (B, action_size)."""
+    def outputs(
+        self, obs: Inputs, noise: Tensor | None, memory: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Each action's value or the action in [-1, 1], (B, action_size), and the new memory."""
 
     @abstractmethod
-    def learn(self, batch: Batch) -> None:
-        """Make update number `self.updates` and fill `stats`, without waiting for the device."""
+    def learn(self, batch: Batch) -> Tensor:
+        """Make update number `self.updates`, fill `stats`, and return each sample's loss.
+
+        Nothing here may wait for the device.
+        """
 
     @abstractmethod
-    def fused_outputs(self) -> Callable[[np.ndarray], np.ndarray]:
+    def fused_outputs(self) -> Callable[[np.ndarray, np.ndarray | None], np.ndarray]:
         """The fused twin of `outputs`."""
 
     @abstractmethod

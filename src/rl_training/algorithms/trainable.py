@@ -1,7 +1,7 @@
 """A network with its target copy and its Adam state, all in flat buffers that both backends use."""
 
 import copy
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -27,23 +27,25 @@ class Trainable:
         max_grad_norm: float | None,
     ) -> None:
         self.learning_rate, self.max_grad_norm = learning_rate, max_grad_norm
-        self.online = network.to(device)
-        self.target = copy.deepcopy(self.online).requires_grad_(False).eval()
-        self._parameters = list(self.online.parameters())
+        self.online: Any = network.to(device)
+        self.target: Any = copy.deepcopy(self.online).requires_grad_(False).eval()
+        self._named = {name: p for name, p in network.named_parameters() if p.requires_grad}
+        self._parameters = list(self._named.values())
         self._size = sum(parameter.numel() for parameter in self._parameters)
         length = (self._size // _VECTOR + 2) * _VECTOR
         self.params, self.target_params, self.first_moment, self.second_moment, self.grads = (
             torch.zeros(length, dtype=torch.float32, device=device) for _ in range(5)
         )
         for module, flat in ((self.online, self.params), (self.target, self.target_params)):
-            for parameter, view in zip(module.parameters(), self.views(flat).values(), strict=True):
+            for name, view in self.views(flat).items():
+                parameter = module.get_parameter(name)
                 parameter.data = view.copy_(parameter.detach())
         self._step = torch.zeros((), dtype=torch.float32, device=device)
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         """A flat buffer's parts, with the names and shapes of the parameters."""
         parts = flat[: self._size].split([parameter.numel() for parameter in self._parameters])
-        named = zip(self.online.named_parameters(), parts, strict=True)
+        named = zip(self._named.items(), parts, strict=True)
         return {name: part.view(parameter.shape) for (name, parameter), part in named}
 
     def descend(self, loss: Tensor, step: int) -> None:
@@ -88,6 +90,7 @@ class Trainable:
         return Weights(
             sizes=members[0].sizes,
             members=len(members),
+            noisy_layers=len(members[0].scales),
             params=self.params.numpy(),
             target=self.target_params.numpy(),
             first_moment=self.first_moment.numpy(),
@@ -104,16 +107,24 @@ class Trainable:
             "second_moment": self.second_moment,
         }
 
+    def _fixed(self, module: nn.Module) -> dict[str, Tensor]:
+        """What a user's encoder holds but does not train: frozen parameters and buffers."""
+        tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+        return {name: tensor.data for name, tensor in tensors.items() if name not in self._named}
+
     def state(self) -> Tree:
+        parts = {role: self.views(flat.cpu()) for role, flat in self.buffers().items()}
         return {
-            role: {name: view.numpy() for name, view in self.views(flat.cpu()).items()}
-            for role, flat in self.buffers().items()
+            role: {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+            for role, tensors in (parts | {"fixed": self._fixed(self.online)}).items()
         }
 
     def restore(self, state: Tree) -> None:
-        for role, flat in self.buffers().items():
-            on_host = flat.cpu()
-            for name, view in self.views(on_host).items():
-                read_into(view.numpy(), state[role][name])
-            if not flat.is_cpu:
-                flat.copy_(on_host)
+        parts = [(role, self.views(flat)) for role, flat in self.buffers().items()]
+        parts += [("fixed", self._fixed(module)) for module in (self.online, self.target)]
+        for role, tensors in parts:
+            for name, tensor in tensors.items():
+                on_host = tensor.cpu().contiguous()
+                read_into(on_host.numpy(), state[role][name])
+                if on_host is not tensor:
+                    tensor.copy_(on_host)

@@ -49,8 +49,14 @@ class _Play:
     """What random play showed."""
 
     episodes: list[Episode] = field(default_factory=list)
-    obs: list[np.ndarray] = field(default_factory=list)
+    obs: list[tuple[float, float]] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
+
+    def see(self, episode: Episode, observations: Observations) -> None:
+        """Keep the range of an observation, as a network gets it."""
+        features, *images = observations.layout.split(episode.obs)
+        parts = [part for part in (features, *(image / 255 for image in images)) if part.size]
+        self.obs.append((min(part.min() for part in parts), max(part.max() for part in parts)))
 
 
 def _play(env: gymnasium.Env, observations: Observations, actions: Actions, play: _Play) -> None:
@@ -59,14 +65,15 @@ def _play(env: gymnasium.Env, observations: Observations, actions: Actions, play
         episode = Episode(observations, actions, record=True)
         episode.env = env
         episode.reset(len(play.episodes))
-        play.obs.append(episode.obs)
+        play.see(episode, observations)
         while not episode.ended and episode.steps < _STEPS:
             if actions.continuous:
                 action: Any = rng.uniform(-1, 1, actions.size).astype(np.float32)
             else:
-                action = int(rng.integers(actions.size))
+                allowed = np.ones(actions.size) if episode.allowed is None else episode.allowed
+                action = int(rng.choice(np.flatnonzero(allowed)))
             play.rewards.append(episode.step(action)[0])
-            play.obs.append(episode.obs)
+            play.see(episode, observations)
         play.episodes.append(episode)
 
 
@@ -136,6 +143,8 @@ def examine(config: TrainConfig) -> list[Finding]:
                 Finding("spaces", "error", str(error)),
                 Finding("algorithms", "error", "none fit"),
             ]
+        if actions.continuous and observations.layout.images:
+            return [Finding("algorithms", "error", "none takes images with continuous actions")]
         findings = [Finding("algorithms", "ok", ", ".join(algorithms_for(actions)))]
         play = _Play()
         try:
@@ -148,7 +157,7 @@ def examine(config: TrainConfig) -> list[Finding]:
     if env.outsider is None:
         inside = Finding("observations", "ok", f"all {len(play.obs)} were in the declared space")
     else:
-        shown = reprlib.repr(np.asarray(env.outsider).tolist())
+        shown = " ".join(reprlib.repr(np.asarray(env.outsider).tolist()).split())
         space = " ".join(str(env.observation_space).split())
         inside = Finding("observations", "warning", f"{shown} is outside the space {space}")
     return [

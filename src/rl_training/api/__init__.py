@@ -1,6 +1,6 @@
 """Managed algorithms: the library owns the loop."""
 
-from rl_training.api.managed import C51, DQN, TD3, ManagedAlgorithm, NStepDQN, load
+from rl_training.api.managed import C51, DQN, TD3, ManagedAlgorithm, NStepDQN, Rainbow, load
 from rl_training.config.train import TrainConfig
 from rl_training.runtime.callbacks import Callback
 from rl_training.runtime.training import TrainResult
@@ -12,6 +12,7 @@ __all__ = [
     "Callback",
     "ManagedAlgorithm",
     "NStepDQN",
+    "Rainbow",
     "TrainConfig",
     "TrainResult",
     "load",

@@ -97,6 +97,12 @@ class C51(ManagedAlgorithm):
     algo_name = "c51"
 
 
+class Rainbow(ManagedAlgorithm):
+    """C51 with prioritized replay, a dueling head, noisy layers, double and 3-step returns."""
+
+    algo_name = "rainbow"
+
+
 class TD3(ManagedAlgorithm):
     """Twin delayed deterministic policy gradient, for continuous actions."""
 

@@ -11,7 +11,7 @@ from rl_training.config.fields import positive_count
 from rl_training.config.reading import ConfigSource, read_config, to_yaml
 from rl_training.config.shipped import shipped_config, shipped_configs
 from rl_training.config.train import TrainConfig
-from rl_training.envs.making import resolve_env_id
+from rl_training.envs.making import resolve_env_id, with_environment_resolved
 from rl_training.errors import InputError
 from rl_training.experiment import registry
 from rl_training.experiment.resolving import resolve
@@ -140,10 +140,10 @@ def show_algorithms(out: TextIO) -> None:
 def doctor(out: TextIO, env_id: str, sets: list[str] | None) -> None:
     from rl_training.analysis.doctor import examine
 
-    source = ConfigSource("", {"algo": "any", "env_id": resolve_env_id(env_id, may_import=True)})
+    source = ConfigSource("", {"algo": "any", "env_id": env_id})
     for assignment in sets or []:
         source.set(assignment)
-    findings = examine(TrainConfig(**source.values))
+    findings = examine(with_environment_resolved(TrainConfig(**source.values), may_import=True))
     for finding in findings:
         print(f"{finding.topic}={finding.verdict}: {finding.detail}", file=out)
     if any(finding.verdict == "error" for finding in findings):

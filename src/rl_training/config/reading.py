@@ -80,7 +80,9 @@ class ConfigSource:
 
 def _spelling(name: str, parents: tuple[str, ...]) -> str:
     """Our own keys have one spelling. Keys meant for an environment stay as they are."""
-    ours = not parents or (len(parents) == 1 and _spelling(parents[0], ()) == "algo_kwargs")
+    ours = not parents or (
+        len(parents) == 1 and _spelling(parents[0], ()) in ("algo_kwargs", "atari")
+    )
     return next(iter(by_name({name: None}))) if ours else name
 
 

@@ -1,8 +1,8 @@
 """Each algorithm's settings: the keys under `algo_kwargs`. Intervals count environment steps."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from rl_training.config.fields import (
     Count,
@@ -15,10 +15,13 @@ from rl_training.config.fields import (
     PositiveCount,
     Real,
     Section,
-    Self,
     Sizes,
 )
 from rl_training.errors import suggest
+
+Self = TypeVar("Self", bound="Settings")
+
+_STEP_WISE_SCHEDULE = 100_000  # a step-wise agent has no total to anneal over
 
 
 class Settings(Section):
@@ -37,10 +40,18 @@ class Settings(Section):
     gradient_steps: PositiveCount = 1
     hidden_sizes: Sizes = (64, 64)
     max_grad_norm: Positive | None = None
+    prioritized: bool = False
+    priority_alpha: Fraction = 0.3  # of a squared error, so 0.6 of the error itself
+    priority_beta: Fraction = 0.4
+    schedule_steps: PositiveCount | None = None
 
     def _unused(self) -> dict[str, str]:
         """The keys that have no effect beside the others, each with the reason."""
-        return {} if self.train_frequency else {"gradient_steps": "train_frequency is null"}
+        unused = {} if self.train_frequency else {"gradient_steps": "train_frequency is null"}
+        if not self.prioritized:
+            keys = ("priority_alpha", "priority_beta", "schedule_steps")
+            unused |= dict.fromkeys(keys, "prioritized is false")
+        return unused
 
     def _check(self) -> None:
         for name, reason in self._unused().items():
@@ -58,11 +69,22 @@ class Settings(Section):
 
     def scheduled_for(self: Self, total_timesteps: int | None) -> Self:
         """These settings with every schedule fixed in steps, for a run of this length."""
+        if self.prioritized and self.schedule_steps is None:
+            return self.replace(schedule_steps=total_timesteps or _STEP_WISE_SCHEDULE)
         return self
+
+    def beta_at(self, step: int) -> float:
+        """The importance weights' exponent, which reaches 1 at `schedule_steps`."""
+        progress = min(1.0, step / (self.schedule_steps or _STEP_WISE_SCHEDULE))
+        return self.priority_beta + (1 - self.priority_beta) * progress
 
     def active(self) -> dict[str, Any]:
         """Every key that has an effect, as JSON values that give these settings again."""
         return self.model_dump(mode="json", exclude=set(self._unused()))
+
+
+def _off_as_none(value: Any) -> Any:
+    return None if str(value).lower() in ("false", "none") else value
 
 
 class DQNSettings(Settings):
@@ -73,6 +95,14 @@ class DQNSettings(Settings):
     max_grad_norm: Positive | None = 10.0
     target_update_interval: PositiveCount = 250
     double: bool = False
+    dueling: bool = False
+    noisy: bool = False
+    encoder: Annotated[str, IsName] = "auto"
+    recurrent: Annotated[Literal["lstm", "gru"] | None, IsName, BeforeValidator(_off_as_none)] = (
+        None
+    )
+    sequence_length: Annotated[int, Field(ge=1, le=10_000), IsWhole] = 16
+    burn_in: Annotated[int, Field(ge=0, le=10_000), IsWhole] = 8
     exploration: Annotated[Literal["epsilon_greedy", "multinomial"], IsName] = "epsilon_greedy"
     epsilon_start: Fraction = 1.0
     epsilon_end: Fraction = 0.05
@@ -82,25 +112,36 @@ class DQNSettings(Settings):
     temperature: Positive = 1.0
 
     def _unused(self) -> dict[str, str]:
+        unused = super()._unused()
+        if not self.recurrent:
+            unused |= dict.fromkeys(("sequence_length", "burn_in"), "recurrent is not set")
         if self.exploration == "multinomial":
             keys = ["epsilon_start", "epsilon_end", "epsilon_schedule"]
             keys += ["exploration_steps", "exploration_fraction"]
-            return super()._unused() | dict.fromkeys(keys, "exploration is multinomial")
-        unused = super()._unused() | {"temperature": "exploration is epsilon_greedy"}
+            return unused | dict.fromkeys(keys, "exploration is multinomial")
+        unused["temperature"] = "exploration is epsilon_greedy"
         if self.exploration_fraction is None:
             return unused | {"exploration_fraction": "it is null"}
         return unused | {"exploration_steps": "exploration_fraction is also set"}
 
+    def _check(self) -> None:
+        super()._check()
+        if self.recurrent and not self.hidden_sizes:
+            raise self.error(
+                "hidden_sizes", "is empty, but its last entry sizes the recurrent core."
+            )
+
     def scheduled_for(self, total_timesteps: int | None) -> "DQNSettings":
+        settings = super().scheduled_for(total_timesteps)
         if self.exploration_fraction is None:
-            return self
+            return settings
         if total_timesteps is None:
             raise self.error(
                 "exploration_fraction",
                 "needs a total, which a step-wise agent does not have. Use exploration_steps.",
             )
         steps = round(self.exploration_fraction * total_timesteps)
-        return self.replace(exploration_fraction=None, exploration_steps=steps)
+        return settings.replace(exploration_fraction=None, exploration_steps=steps)
 
 
 class NStepDQNSettings(DQNSettings):
@@ -112,6 +153,7 @@ class NStepDQNSettings(DQNSettings):
 class C51Settings(DQNSettings):
     """Settings of `c51`."""
 
+    priority_alpha: Fraction = 0.5
     n_atom: Annotated[int, Field(ge=2), IsWhole] = 51
     v_min: Real = -10.0
     v_max: Real = 10.0
@@ -123,6 +165,28 @@ class C51Settings(DQNSettings):
             raise self.error(
                 name,
                 f"is out of range: v_min ({self.v_min:g}) must be below v_max ({self.v_max:g}).",
+            )
+
+
+class RainbowSettings(C51Settings):
+    """Settings of `rainbow`: C51 with its extensions on. Its noisy layers do the exploring."""
+
+    n_step: Annotated[int, Field(ge=1, le=10_000), IsWhole] = 3
+    prioritized: bool = True
+    double: bool = True
+    dueling: bool = True
+    noisy: bool = True
+    epsilon_start: Fraction = 0.0
+    epsilon_end: Fraction = 0.0
+
+    def _check(self) -> None:
+        super()._check()
+        explores = self.noisy or self.epsilon_start or self.exploration == "multinomial"
+        if not explores and "epsilon_start" not in self.model_fields_set:
+            raise self.error(
+                "noisy",
+                "is false, and rainbow's epsilon is 0, so nothing would explore. "
+                "Set epsilon_start and epsilon_end too, such as 1.0 and 0.05.",
             )
 
 

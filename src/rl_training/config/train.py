@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from rl_training.config.fields import (
     Count,
+    Fraction,
     IsName,
     IsWhole,
     Keywords,
@@ -92,6 +93,29 @@ def _algo_kwargs(value: Any) -> Any:
     return by_name(copy.deepcopy(value), Settings.prefix) if isinstance(value, Mapping) else value
 
 
+class AtariSettings(Section):
+    """The keys under `atari`. Life loss and reward clipping apply to training alone."""
+
+    prefix = ("atari",)
+
+    noop_max: Annotated[int, Field(ge=0, le=10_000), IsWhole] = 30
+    frame_skip: Annotated[int, Field(ge=1, le=100), IsWhole] = 4
+    screen_size: Annotated[int, Field(ge=8, le=256), IsWhole] = 84
+    frame_stack: Annotated[int, Field(ge=1, le=32), IsWhole] = 4
+    fire_on_reset: bool = True
+    sticky_actions: Fraction | None = None  # by default, what the environment's id says
+    terminal_on_life_loss: bool = True
+    clip_rewards: bool = True
+
+
+def _atari(value: Any) -> Any:
+    return (
+        AtariSettings(**by_name(value, AtariSettings.prefix))
+        if isinstance(value, Mapping)
+        else value
+    )
+
+
 class TrainConfig(Section):
     """A run: the algorithm, the environment and the schedule around them.
 
@@ -115,10 +139,12 @@ class TrainConfig(Section):
     checkpoint_interval: Count | None = None
     stop_return: Real | None = None
     restore_env: bool = True
+    subprocess_envs: bool = False
     env_kwargs: Annotated[Keywords, AfterValidator(_plain)] = Field(default_factory=dict)
     wrappers: Annotated[list[dict[str, Any]], BeforeValidator(_wrappers)] = Field(
         default_factory=list
     )
+    atari: Annotated[AtariSettings | None, BeforeValidator(_atari)] = None
     algo_kwargs: Annotated[Keywords, BeforeValidator(_algo_kwargs)] = Field(default_factory=dict)
 
     def _check(self) -> None:

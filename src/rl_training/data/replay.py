@@ -8,7 +8,6 @@ import numpy as np
 
 from rl_training.errors import InputError
 from rl_training.machine import require_memory
-from rl_training.storage.tree import Tree, count, read_into
 
 __all__ = ["ReplayBuffer"]
 
@@ -22,15 +21,7 @@ class RowLayout(NamedTuple):
     reward: int
     discount: int
     done: int
-
-
-class Draw(NamedTuple):
-    """All that one update reads. `indices` and `noise` are refilled in place before each."""
-
-    rows: np.ndarray
-    layout: RowLayout
-    indices: np.ndarray  # (batch,)
-    noise: np.ndarray  # (numbers per sample, batch), standard normal
+    mask: int  # an agent's replay has more columns from here
 
 
 def _shape(shape: int | Sequence[int]) -> tuple[int, ...]:
@@ -39,6 +30,8 @@ def _shape(shape: int | Sequence[int]) -> tuple[int, ...]:
 
 class ReplayBuffer:
     """The last `capacity` transitions. An `action_shape` of `()` means integer actions."""
+
+    _mask_words = 0
 
     def __init__(
         self,
@@ -55,17 +48,17 @@ class ReplayBuffer:
         obs_size = math.prod(self.obs_shape)
         next_obs = obs_size + math.prod(self.action_shape)
         reward = next_obs + obs_size
-        self._layout = RowLayout(0, obs_size, next_obs, reward, reward + 1, reward + 2)
+        self._layout = RowLayout(0, obs_size, next_obs, reward, *range(reward + 1, reward + 4))
         require_memory(
             4 * self.capacity * (reward + 3),
             f"A replay of {capacity:,} transitions",
             "Lower buffer_capacity.",
         )
-        self._rows = rows = np.zeros((self.capacity, reward + 3), np.float32)
+        self._rows = rows = np.zeros((self.capacity, reward + 3 + self._mask_words), np.float32)
         self._obs = rows[:, :obs_size].reshape(capacity, *self.obs_shape)
         self._actions = rows[:, obs_size:next_obs].reshape(capacity, *self.action_shape)
         self._next_obs = rows[:, next_obs:reward].reshape(capacity, *self.obs_shape)
-        self._rewards, self._discounts, self._dones = rows[:, reward:].T
+        self._rewards, self._discounts, self._dones = rows[:, reward : reward + 3].T
         self._added = 0
         self._rng = np.random.default_rng(seed)
 
@@ -111,7 +104,9 @@ class ReplayBuffer:
         """Copies of `batch_size` transitions, drawn with replacement, under `add`'s names."""
         if not self._added:
             raise InputError("The replay buffer is empty. Add transitions before sampling.")
-        indices = self._rng.integers(len(self), size=batch_size)
+        return self._transitions(self._rng.integers(len(self), size=batch_size))
+
+    def _transitions(self, indices: np.ndarray) -> dict[str, Any]:
         actions = self._actions[indices]
         return {
             "obs": self._obs[indices],
@@ -121,32 +116,3 @@ class ReplayBuffer:
             "dones": self._dones[indices],
             "discounts": self._discounts[indices],
         }
-
-
-class AgentReplay(ReplayBuffer):
-    """For an agent, which has checked what it adds, reads the rows in place and must save them."""
-
-    def add(
-        self, obs: Any, actions: Any, rewards: Any, next_obs: Any, dones: Any, discounts: Any
-    ) -> None:
-        self._store(obs, actions, rewards, next_obs, dones, discounts)
-
-    def make_draw(self, batch_size: int, noise_size: int) -> Draw:
-        room = np.zeros(noise_size * batch_size + 16, np.float32)  # kernels read whole vectors
-        noise = room[: noise_size * batch_size].reshape(noise_size, batch_size)
-        return Draw(self._rows, self._layout, np.zeros(batch_size, np.intp), noise)
-
-    def redraw(self, draw: Draw) -> None:
-        # Several times quicker than Generator.integers at these sizes.
-        uniform = self._rng.random(len(draw.indices))
-        uniform *= len(self)
-        draw.indices[:] = uniform
-        if len(draw.noise):
-            self._rng.standard_normal(dtype=np.float32, out=draw.noise)
-
-    def state(self) -> Tree:
-        return {"added": self._added, "rows": self._rows[: len(self)]}
-
-    def restore(self, state: Tree) -> None:
-        self._added = count(state["added"])
-        read_into(self._rows[: len(self)], state["rows"])

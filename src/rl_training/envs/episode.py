@@ -11,14 +11,16 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rl_training.envs.actions import Actions
-from rl_training.envs.observations import Observations
+from rl_training.envs.actions import Actions, Mask
+from rl_training.envs.observations import MASK_KEY, Observations
 from rl_training.envs.values import one_flag, one_reward
 from rl_training.errors import InputError, TrainingError, describe
 from rl_training.storage.tree import Tree, count, read
 
 # Past this, an episode is not recorded, so that memory stays flat when episodes never end.
 MAX_RECORDED_STEPS = 200_000
+
+LIFE_LOST = "life_lost"  # a key of `info` in Atari games
 
 _pack = struct.Struct("f").pack
 
@@ -35,7 +37,9 @@ class Episode:
         self._observations, self._actions, self._record = observations, actions, record
         self._seed = 0
         self._log: bytearray | None = bytearray()  # the learner's actions, as float32
-        self.obs = np.zeros(observations.size, np.float32)
+        self.obs: np.ndarray = np.zeros(observations.layout.size, observations.layout.dtype)
+        self.allowed: Mask = None
+        self.info: Any = None
         self.steps = 0
         self.total_reward = 0.0
         self.ended = True
@@ -49,7 +53,7 @@ class Episode:
         if not isinstance(result, tuple) or len(result) != 2:
             raise EnvironmentFault("the environment's reset must return (observation, info).")
         try:
-            self.obs = self._observations.encode(result[0])
+            self.obs, self.allowed = self._see(*result, ended=False)
         except InputError as error:
             raise EnvironmentFault(f"the environment's reset gave bad data. {error}") from None
         self._seed, self._log = seed, bytearray() if self._record else None
@@ -67,12 +71,12 @@ class Episode:
                 "(observation, reward, terminated, truncated, info)."
             )
         try:
-            obs, reward = self._observations.encode(result[0]), one_reward(result[1])
-            terminated = one_flag(result[2], "terminated")
+            reward, terminated = one_reward(result[1]), one_flag(result[2], "terminated")
             truncated = one_flag(result[3], "truncated")
+            self.obs, self.allowed = self._see(result[0], result[4], terminated or truncated)
         except InputError as error:
             raise EnvironmentFault(f"the environment's step gave bad data. {error}") from None
-        self.obs, self.ended = obs, terminated or truncated
+        self.info, self.ended = result[4], terminated or truncated
         self.steps += 1
         self.total_reward += reward
         if self.steps > MAX_RECORDED_STEPS:
@@ -80,6 +84,19 @@ class Episode:
         elif self._log is not None:
             self._log += _pack(action) if type(action) is int else action.tobytes()
         return reward, terminated, truncated
+
+    def _see(self, raw: Any, info: Any, ended: bool) -> tuple[np.ndarray, Mask]:
+        obs = self._observations.encode(raw)
+        if self._actions.continuous:
+            return obs, None
+        mask = self._observations.mask_in(
+            raw, info.get(MASK_KEY) if isinstance(info, dict) else None
+        )
+        return obs, None if mask is None else self._actions.allowed(mask, ended)
+
+    def begin_step(self, action: Any) -> None:
+        """Let an environment in another process start on the action that `step` will get."""
+        self.env.begin_step(self._actions.decode(action))  # type: ignore[union-attr]
 
     def replay(self) -> bool:
         """Bring a new `env` to the recorded point, and say whether it arrived there.
@@ -122,7 +139,7 @@ class Episode:
     def restore(self, state: Tree) -> None:
         self._seed, self.steps = count(state["seed"]), count(state["steps"])
         self.total_reward, self.ended = float(state["total_reward"]), bool(state["ended"])
-        self.obs = read(state["obs"], self.obs.shape)
+        self.obs = read(state["obs"], self.obs.shape, self.obs.dtype)
         self._log = None
         if state["actions"] is not None:
             actions = read(state["actions"], (self.steps, *self._actions.stored_shape))

@@ -1,20 +1,26 @@
 """Environments from an id or from the user's own function."""
 
+import functools
 import importlib
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
-from rl_training.config.train import TrainConfig
-from rl_training.envs.wrappers import wrap
+from rl_training.config.train import AtariSettings, TrainConfig
+from rl_training.envs.remote import RemoteEnv
+from rl_training.envs.suites import FreshMinAtar, is_atari, missing_extra, register_suite_of
+from rl_training.envs.wrappers import Wrapper, look_up, wrap
 from rl_training.errors import ConfigError, InputError, describe, suggest
 
 EnvFactory = Callable[[], gymnasium.Env]
 
 _ENV_ID = ("env_id",)
-_EXTRAS = {"mujoco": "mujoco"}  # a word in Gymnasium's complaint, and the extra that ends it
+# A word in the complaint of a missing package, and the extra that has it.
+_EXTRAS = {"mujoco": "mujoco", "box2d": "box2d", "pygame": "box2d", "cv2": "atari"}
 
 
 def import_module(name: str, key: tuple[str, ...] = ()) -> None:
@@ -22,6 +28,13 @@ def import_module(name: str, key: tuple[str, ...] = ()) -> None:
         importlib.import_module(name)
     except Exception as error:
         raise ConfigError(f"Cannot import the module {name!r}. {describe(error)}", key) from error
+
+
+def _matches(name: str) -> list[str]:
+    """The ids that are `name` in another letter case or with a version, the newest first."""
+    specs, name = gymnasium.registry, name.lower()
+    found = [known for known in specs if name in (known.lower(), known.lower().rpartition("-v")[0])]
+    return sorted(found, key=lambda known: specs[known].version or 0, reverse=True)
 
 
 def resolve_env_id(env_id: str, *, may_import: bool) -> str:
@@ -35,13 +48,9 @@ def resolve_env_id(env_id: str, *, may_import: bool) -> str:
                 "(in Python, import it first)."
             )
         import_module(module, _ENV_ID)
-    specs = gymnasium.registry
-    matches = (
-        [name] if name in specs else [found for found in specs if found.lower() == name.lower()]
-    )
-    if not matches:
-        versions = [found for found in specs if found.lower().rpartition("-v")[0] == name.lower()]
-        matches = sorted(versions, key=lambda found: specs[found].version or 0, reverse=True)
+    if name not in gymnasium.registry and not _matches(name):
+        register_suite_of(name)
+    matches, specs = [name] if name in gymnasium.registry else _matches(name), gymnasium.registry
     if not matches:
         raise ConfigError(
             f"env_id: there is no environment {name!r}. {suggest(name, specs)} "
@@ -65,37 +74,83 @@ class EnvMaker:
                 f"{type(self.factory).__name__}. Write env=MyEnv or env=lambda: make(...)."
             )
 
-    def __call__(self) -> gymnasium.Env:
-        env = self._registered() if self.factory is None else self.factory()
-        if not isinstance(env, gymnasium.Env):
-            raise InputError(
-                f"The env function must return one gymnasium.Env, not a {type(env).__name__}."
-            )
-        for space in ("observation_space", "action_space"):
-            if not isinstance(getattr(env, space, None), gymnasium.Space):
-                raise InputError(f"The environment must set {space} to a Gymnasium space.")
-        return wrap(env, self.config.wrappers)
+    def __call__(self, remote: bool = False) -> gymnasium.Env:
+        """With `remote`, the environment lives in a new process."""
+        factory, config = self.factory, self.config
+        if factory is None:  # names are looked up here, where they have been registered
+            if config.env_id is None:
+                raise InputError(
+                    "This run's environment came from a Python function. Pass it again: "
+                    "rl_training.load(path, env=make_env)."
+                )
+            spec = spec_of(config.env_id)
+            factory = functools.partial(_registered, spec, config.env_kwargs, config.atari)
+        make = functools.partial(_wrapped, factory, look_up(config.wrappers))
+        return RemoteEnv(make) if remote else make()
 
-    def _registered(self) -> gymnasium.Env:
-        if self.config.env_id is None:
-            raise InputError(
-                "This run's environment came from a Python function. Pass it again: "
-                "rl_training.load(path, env=make_env)."
-            )
-        name = resolve_env_id(self.config.env_id, may_import=False).rpartition(":")[2]
-        try:
-            # Every step is checked by the run itself.
-            return gymnasium.make(name, **{"disable_env_checker": True, **self.config.env_kwargs})
-        except Exception as error:
-            if isinstance(error, gymnasium.error.DependencyNotInstalled):
-                for word, extra in _EXTRAS.items():
-                    if word in str(error).lower():
-                        raise ConfigError(
-                            f"{name} needs the {extra} extra. In a clone of rl-training, run: "
-                            f'pip install ".[{extra}]"'
-                        ) from error
-            key = ("env_kwargs",) if self.config.env_kwargs else _ENV_ID
-            raise ConfigError(f"Cannot make {name}. {describe(error)}", key) from error
+
+def _wrapped(factory: EnvFactory, wrappers: list[Wrapper]) -> gymnasium.Env:
+    env = factory()
+    if not isinstance(env, gymnasium.Env):
+        raise InputError(
+            f"The env function must return one gymnasium.Env, not a {type(env).__name__}."
+        )
+    for space in ("observation_space", "action_space"):
+        if not isinstance(getattr(env, space, None), gymnasium.Space):
+            raise InputError(f"The environment must set {space} to a Gymnasium space.")
+    return wrap(env, wrappers)
+
+
+def _registered(
+    spec: EnvSpec, kwargs: dict[str, Any], atari: AtariSettings | None
+) -> gymnasium.Env:
+    unchecked = {"disable_env_checker": True, **kwargs}  # the run checks every step itself
+    try:
+        if atari is not None:
+            from rl_training.envs.atari import AtariGame
+
+            raw: dict[str, Any] = {
+                "frameskip": 1,
+                "repeat_action_probability": 0.0,
+                "max_episode_steps": -1,
+            }
+            env: gymnasium.Env = AtariGame(gymnasium.make(spec, **unchecked | raw), atari)
+            limit = kwargs.get("max_episode_steps")
+            return gymnasium.wrappers.TimeLimit(env, limit) if limit else env
+        env = gymnasium.make(spec, **unchecked)
+    except Exception as error:
+        if isinstance(error, gymnasium.error.DependencyNotInstalled | ImportError):
+            for word, extra in _EXTRAS.items():
+                if word in str(error).lower():
+                    raise missing_extra(spec.id, extra) from error
+        key = ("env_kwargs",) if kwargs else _ENV_ID
+        raise ConfigError(f"Cannot make {spec.id}. {describe(error)}", key) from error
+    return FreshMinAtar(env) if str(spec.entry_point).startswith("minatar") else env
+
+
+def spec_of(env_id: str) -> EnvSpec:
+    return gymnasium.registry[resolve_env_id(env_id, may_import=False).rpartition(":")[2]]
+
+
+def with_environment_resolved(config: TrainConfig, *, may_import: bool) -> TrainConfig:
+    """`config` with `env_id` as it is registered, and with every `atari` key if it is a game."""
+    if not config.env_id:
+        raise config.error("env_id", "is required, such as `env_id: CartPole-v1`.")
+    env_id = resolve_env_id(config.env_id, may_import=may_import)
+    spec, atari = spec_of(env_id), config.atari
+    if is_atari(spec, config.env_kwargs):
+        for theirs, ours in (
+            ("frameskip", "frame_skip"),
+            ("repeat_action_probability", "sticky_actions"),
+        ):
+            if theirs in config.env_kwargs:
+                raise config.error("env_kwargs", f"has {theirs}. Set atari.{ours} in its place.")
+        atari = atari or AtariSettings()
+        if atari.sticky_actions is None:
+            atari = atari.replace(sticky_actions=spec.kwargs.get("repeat_action_probability", 0.25))
+    elif atari is not None:
+        raise config.error("atari", f"would be ignored, because {env_id} shows no Atari screen.")
+    return config.replace(env_id=env_id, atari=atari)
 
 
 def time_limit(env: gymnasium.Env) -> int | None:
@@ -103,5 +158,7 @@ def time_limit(env: gymnasium.Env) -> int | None:
     while isinstance(env, gymnasium.Wrapper):
         if isinstance(env, gymnasium.wrappers.TimeLimit):
             return env._max_episode_steps
+        if limit := vars(env).get("max_episode_steps"):
+            return limit
         env = env.env
     return None

@@ -1,92 +1,102 @@
-"""Observations as an environment gives them, to the float32 vectors that learners see."""
+"""Observations as an environment gives them, to the flat arrays that agents keep."""
 
-import math
-from abc import ABC, abstractmethod
+import reprlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
-from rl_training.envs.values import as_numbers, finite_copy, indices_of, require_shape
+from rl_training.envs.layout import ObsLayout
+from rl_training.envs.leaves import Leaf, Numbers, Pixels, leaf_for, leaf_from
+from rl_training.envs.values import as_numbers, finite_copy, require_shape
 from rl_training.errors import ConfigError, InputError
-from rl_training.storage.tree import Tree, count
+from rl_training.storage.tree import Tree
+
+Place = tuple[str | int, ...]  # the keys that lead to a part of a Dict or Tuple observation
+
+MASK_KEY = "action_mask"
 
 
-class Observations(ABC):
+class Observations:
     """Every encoded observation is checked, and shares no memory with the input."""
 
-    shape: tuple[int, ...]  # of one raw observation
-    size: int  # of one encoded observation
+    def __init__(self, leaves: dict[Place, Leaf]) -> None:
+        self._leaves = leaves
+        images = tuple(leaf.image for leaf in leaves.values() if isinstance(leaf, Pixels))
+        features = sum(leaf.size for leaf in leaves.values() if not isinstance(leaf, Pixels))
+        if not images and features < 1:
+            raise ConfigError("The observation space is empty, so there is nothing to learn from.")
+        self.layout = ObsLayout(features, images)
+        self.has_mask = any(place[:1] == (MASK_KEY,) for place in leaves)
+        whole = leaves.get(())
+        self._vector = whole.shape if isinstance(whole, Numbers) and len(whole.shape) == 1 else None
 
-    @abstractmethod
-    def _encode(self, values: Any, what: str) -> np.ndarray:
-        """Encode values whose shape ends in `shape`."""
+    def _parts(self, obs: Any, what: str) -> Iterator[tuple[Leaf, np.ndarray, str]]:
+        for place, leaf in self._leaves.items():
+            part, name = obs, what
+            for key in place:
+                try:
+                    part, name = part[key], f"{name}[{key!r}]"
+                except (LookupError, TypeError):
+                    raise InputError(f"{name} has no part {key!r}: {reprlib.repr(part)}.") from None
+            yield leaf, as_numbers(part, name), name
 
-    @abstractmethod
-    def describe(self) -> Tree: ...
+    def _joined(self, parts: list[tuple[Leaf, np.ndarray, str]]) -> np.ndarray:
+        features = [np.empty((len(parts[0][1]), 0), np.float32)]
+        images: list[np.ndarray] = []
+        for leaf, values, name in parts:
+            (images if isinstance(leaf, Pixels) else features).append(leaf.encode(values, name))
+        return self.layout.join(np.concatenate(features, axis=1), images)
 
     def encode(self, obs: Any, what: str = "The observation") -> np.ndarray:
-        array = obs if type(obs) is np.ndarray else as_numbers(obs, what)
-        if array.shape != self.shape and not (array.ndim == 0 and self.shape == (1,)):
-            require_shape(array, self.shape, what)
-        return self._encode(array, what).reshape(-1)
+        if type(obs) is np.ndarray and obs.shape == self._vector:  # the common case, quickly
+            return finite_copy(obs, what)
+        parts = []
+        for leaf, values, name in self._parts(obs, what):
+            if values.ndim or leaf.shape != (1,):
+                require_shape(values, leaf.shape, name)
+            parts.append((leaf, values.reshape(1, *leaf.shape), name))
+        return self._joined(parts)[0]
 
     def encode_batch(self, batch: Any, what: str, rows: int | None = None) -> np.ndarray:
-        array = as_numbers(batch, what)
-        if not array.ndim or not len(array) or array.shape[1:] != self.shape:
-            wanted = ", ".join(["N", *map(str, self.shape)])
-            raise InputError(f"{what} has shape {array.shape}, but must have shape ({wanted}).")
-        if rows is not None and len(array) != rows:
-            raise InputError(f"{what} has {len(array)} rows, but N is {rows}.")
-        return self._encode(array, what).reshape(len(array), self.size)
+        """A batch of Dict or Tuple observations has N rows in each part, as in Gymnasium."""
+        parts = list(self._parts(batch, what))
+        for leaf, values, name in parts:
+            if not values.ndim or not len(values) or values.shape[1:] != leaf.shape:
+                wanted = ", ".join(["N", *map(str, leaf.shape)])
+                raise InputError(
+                    f"{name} has shape {values.shape}, but must have shape ({wanted})."
+                )
+            if len(values) != (rows := rows or len(values)):
+                raise InputError(f"{name} has {len(values)} rows, but N is {rows}.")
+        return self._joined(parts)
 
     def encode_any(self, obs: Any) -> tuple[np.ndarray, bool]:
         """One observation or a batch, as (N, size), and whether it was a batch."""
-        array = obs if type(obs) is np.ndarray else as_numbers(obs, "The observation")
-        if array.ndim > len(self.shape):
-            return self.encode_batch(array, "The batch of observations"), True
-        return self.encode(array)[None], False
+        leaf, values, _ = next(self._parts(obs, "The observation"))
+        if values.ndim > len(leaf.shape):
+            return self.encode_batch(obs, "The batch of observations"), True
+        return self.encode(obs)[None], False
+
+    def mask_in(self, obs: Any, given: Any) -> Any:
+        """The action mask that was given, or else the one inside a Dict observation, or None."""
+        return obs[MASK_KEY] if given is None and self.has_mask else given
+
+    def describe(self) -> list[Tree]:
+        return [{"at": list(place), **leaf.describe()} for place, leaf in self._leaves.items()]
 
 
-class BoxObservations(Observations):
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.shape, self.size = shape, math.prod(shape)
-
-    def _encode(self, values: Any, what: str) -> np.ndarray:
-        return finite_copy(values, what)
-
-    def describe(self) -> Tree:
-        return {"type": "Box", "shape": list(self.shape)}
-
-
-class DiscreteObservations(Observations):
-    """One-hot."""
-
-    def __init__(self, size: int, start: int) -> None:
-        self.shape, self.size, self._start = (), size, start
-
-    def _encode(self, values: Any, what: str) -> np.ndarray:
-        indices = indices_of(values, self._start, self.size, what)
-        return (indices[..., None] == np.arange(self.size)).astype(np.float32)
-
-    def describe(self) -> Tree:
-        return {"type": "Discrete", "n": self.size, "start": self._start}
+def _leaves_of(space: Space, place: Place = ()) -> dict[Place, Leaf]:
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return {place: leaf_for(space)}
+    parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+    return {at: leaf for key, part in parts for at, leaf in _leaves_of(part, (*place, key)).items()}
 
 
 def observations_for(space: Space) -> Observations:
-    if isinstance(space, spaces.Discrete):
-        return DiscreteObservations(int(space.n), int(space.start))
-    if isinstance(space, spaces.Box) and all(space.shape):
-        if len(space.shape) >= 3 and space.dtype == np.uint8:
-            raise ConfigError(f"Image observations ({space}) are not supported. Use vectors.")
-        return BoxObservations(space.shape)
-    raise ConfigError(
-        f"{type(space).__name__} observations are not supported. Use a Box or a Discrete space, "
-        "for example with `wrappers: [FlattenObservation]`."
-    )
+    return Observations(_leaves_of(space))
 
 
-def observations_from(description: Tree) -> Observations:
-    if description["type"] == "Discrete":
-        return DiscreteObservations(count(description["n"]), int(description["start"]))
-    return BoxObservations(tuple(count(side) for side in description["shape"]))
+def observations_from(description: list[Tree]) -> Observations:
+    return Observations({tuple(part["at"]): leaf_from(part) for part in description})

@@ -82,14 +82,15 @@ def _column(values: Any, rows: int, what: str) -> np.ndarray:
     return array.reshape(rows)
 
 
-def indices_of(values: Any, start: int, count: int, what: str) -> np.ndarray:
-    """Members of `range(start, start + count)`, counted from 0."""
+def indices_of(values: Any, start: Any, count: Any, what: str) -> np.ndarray:
+    """Members of `range(start, start + count)`, counted from 0. The limits may be arrays."""
     array = as_numbers(values, what)
-    with np.errstate(invalid="ignore"):
-        valid = (array >= start) & (array < start + count) & (array % 1 == 0)
+    valid = (array >= start) & (array < start + count)
+    if array.dtype.kind == "f":
+        valid &= array == np.floor(array)
     if not valid.all():
+        first, last = np.asarray(start).tolist(), np.asarray(start + count - 1).tolist()
         raise InputError(
-            f"{what} must be a whole number from {start} to {start + count - 1}, "
-            f"not {array[~valid].flat[0]}."
+            f"{what} must be a whole number from {first} to {last}, not {array[~valid].flat[0]}."
         )
     return array.astype(np.int64) - start

@@ -38,10 +38,12 @@ def register_wrapper(name: str, factory: Callable[..., gymnasium.Env]) -> None:
     _WRAPPERS[name] = factory
 
 
-def wrap(env: gymnasium.Env, wrappers: list[dict[str, Any]]) -> gymnasium.Env:
+Wrapper = tuple[str, Callable[..., gymnasium.Env], dict[str, Any]]
+
+
+def look_up(wrappers: list[dict[str, Any]]) -> list[Wrapper]:
     by_case = {name.lower(): factory for name, factory in _WRAPPERS.items()}
-    for wrapper in wrappers:
-        name = wrapper["name"]
+    for name in (wrapper["name"] for wrapper in wrappers):
         if name.lower() not in by_case:
             raise ConfigError(
                 f"wrappers: {name!r} is not an allowed wrapper. {suggest(name, _WRAPPERS)} "
@@ -49,8 +51,13 @@ def wrap(env: gymnasium.Env, wrappers: list[dict[str, Any]]) -> gymnasium.Env:
                 "and add --import MODULE.",
                 ("wrappers",),
             )
+    return [(each["name"], by_case[each["name"].lower()], each["kwargs"]) for each in wrappers]
+
+
+def wrap(env: gymnasium.Env, wrappers: list[Wrapper]) -> gymnasium.Env:
+    for name, factory, kwargs in wrappers:
         try:
-            env = by_case[name.lower()](env, **wrapper["kwargs"])
+            env = factory(env, **kwargs)
         except Exception as error:
             problem = f"wrappers: {name} cannot be applied. {describe(error)}"
             raise ConfigError(problem, ("wrappers",)) from error

@@ -87,9 +87,21 @@ class Model:
         """
         return self._run.evaluate(num_episodes, seed)
 
-    def predict(self, obs: Any, *, deterministic: bool = True) -> Any:
-        """An action that `env.step` takes, or actions for a batch of observations."""
-        return self.agent.predict(obs, deterministic)
+    def predict(
+        self,
+        obs: Any,
+        *,
+        deterministic: bool = True,
+        action_mask: Any = None,
+        episode_start: Any = False,
+    ) -> Any:
+        """An action that `env.step` takes, or actions for a batch of observations.
+
+        A recurrent model remembers earlier calls until `episode_start`, apart from training.
+        """
+        return self.agent.predict(
+            obs, deterministic, action_mask=action_mask, episode_start=episode_start
+        )
 
     def q_values(self, obs: Any) -> np.ndarray:
         """For discrete actions, the expected return of each: (num_actions,)."""

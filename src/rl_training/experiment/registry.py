@@ -58,7 +58,7 @@ class AlgorithmSpec(recipe.Recipe):
 
 _SPECS: dict[str, AlgorithmSpec] = {
     built_in.name: AlgorithmSpec(**vars(built_in))
-    for built_in in (recipe.DQN, recipe.N_STEP_DQN, recipe.C51, recipe.TD3)
+    for built_in in (recipe.DQN, recipe.N_STEP_DQN, recipe.C51, recipe.RAINBOW, recipe.TD3)
 }
 
 

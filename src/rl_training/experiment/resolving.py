@@ -2,7 +2,7 @@
 
 from rl_training.config.train import TrainConfig
 from rl_training.envs.actions import Actions
-from rl_training.envs.making import resolve_env_id
+from rl_training.envs.making import with_environment_resolved
 from rl_training.errors import ConfigError, suggest
 from rl_training.experiment.registry import get_algorithm_spec, list_algorithms
 
@@ -13,15 +13,12 @@ def resolve(config: TrainConfig, *, own_env: bool = False, may_import: bool = Tr
     if settings.train_frequency is None:
         raise settings.error("train_frequency", "is null, so the run would never learn.")
     config = config.replace(algo_kwargs=settings.scheduled_for(config.total_timesteps).active())
-    if own_env:
-        if config.env_kwargs:
-            raise config.error(
-                "env_kwargs", "would be ignored, because env= makes the environment."
-            )
-        return config
-    if not config.env_id:
-        raise config.error("env_id", "is required, such as `env_id: CartPole-v1`.")
-    return config.replace(env_id=resolve_env_id(config.env_id, may_import=may_import))
+    if not own_env:
+        return with_environment_resolved(config, may_import=may_import)
+    for key in ("env_kwargs", "atari"):
+        if getattr(config, key):
+            raise config.error(key, "would be ignored, because env= makes the environment.")
+    return config
 
 
 def algorithms_for(actions: Actions) -> list[str]:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
+from rl_training.compiling import Entry, kernel
 from rl_training.fused.buffers import aligned
-from rl_training.fused.jit import Entry
 from rl_training.fused.mlp import Weights, layer_table
-from rl_training.fused.simd import LANES, load, splat, store, total
+from rl_training.fused.simd import LANES, exp, load, splat, store, total, where
 
 # What is made of the last layer.
 VALUES = 0  # nothing
@@ -16,60 +17,100 @@ SQUASHED = 1  # its tanh
 EXPECTED = 2  # for each action, the mean of `support` under the softmax of its atoms
 
 
-@Entry
-def act(
-    layers: np.ndarray,
-    params: np.ndarray,
-    head: int,
-    support: np.ndarray,
-    room: np.ndarray,
-    obs: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    for sample in range(len(obs)):
-        x, y = room[0], room[1]
-        for feature in range(obs.shape[1]):
-            x[feature] = obs[sample, feature]
-        for depth in range(len(layers)):
-            layer = layers[depth]
-            store(x, layer.n_in, 0.0)  # cancels what is read past the end of a weight's row
-            for unit in range(layer.n_out):
-                sums = splat(0.0)
-                for at in range(0, layer.n_in, LANES):
-                    sums += load(params, layer.weight + unit * layer.n_in + at) * load(x, at)
-                value = total(sums) + params[layer.bias + unit]
-                y[unit] = 0.0 if value < 0 and depth < len(layers) - 1 else value
-            x, y = y, x
+class Actor(NamedTuple):
+    layers: np.ndarray
+    params: np.ndarray
+    noisy_layers: int
+    dueling: bool
+    head: int
+    support: np.ndarray  # of length 1 unless the head is EXPECTED
+    room: np.ndarray  # (3, the widest layer and a vector)
 
-        for action in range(out.shape[1]):
-            if head == EXPECTED:
-                logits = x[action * len(support) : (action + 1) * len(support)]
-                peak = logits[0]
-                for logit in logits:
-                    peak = max(peak, logit)
-                mass = moment = 0.0
-                for atom in range(len(support)):
-                    weight = math.exp(logits[atom] - peak)
-                    mass += weight
-                    moment += weight * support[atom]
-                out[sample, action] = moment / mass
+
+@kernel
+def _dot(params: np.ndarray, start: int, x: np.ndarray, length: int) -> float:
+    """`x` must end in a vector of zeros, which cancels what is read past the row."""
+    sums = splat(0.0)
+    for at in range(0, length, LANES):
+        sums += load(params, start + at) * load(x, at)
+    return total(sums)
+
+
+@kernel
+def _forward(actor: Actor, noise: np.ndarray) -> None:
+    """From `room[0]` to `room[depth % 2]`. `noise` is empty, or as for `networks.mlp.Mlp`."""
+    layers, params, noised = actor.layers, actor.params, actor.room[2]
+    first_noisy = len(layers) - actor.noisy_layers if len(noise) else len(layers)
+    for depth in range(len(layers)):
+        layer, x, y = layers[depth], actor.room[depth % 2], actor.room[1 - depth % 2]
+        n_in, n_out = layer.n_in, layer.n_out
+        store(x, n_in, 0.0)
+        for unit in range(n_out):
+            y[unit] = _dot(params, layer.weight + unit * n_in, x, n_in) + params[layer.bias + unit]
+        if depth >= first_noisy:
+            scales = params[layers[-1].bias + layers[-1].n_out - layers[first_noisy].weight :]
+            for feature in range(n_in):
+                noised[feature] = x[feature] * noise[feature]
+            store(noised, n_in, 0.0)
+            for unit in range(n_out):
+                scale = _dot(scales, layer.weight + unit * n_in, noised, n_in)
+                y[unit] += (scale + scales[layer.bias + unit]) * noise[n_in + unit]
+            noise = noise[n_in + n_out :]
+        if depth < len(layers) - 1:
+            for at in range(0, n_out, LANES):
+                store(y, at, where(load(y, at) < 0, 0.0, load(y, at)))
+
+
+@kernel
+def _expected(logits: np.ndarray, support: np.ndarray, weights: np.ndarray) -> float:
+    top = logits[0]
+    for atom in range(len(support)):
+        top = max(top, logits[atom])
+    for at in range(0, len(support), LANES):
+        store(weights, at, exp(load(logits, at) - top))
+    mass = moment = 0.0
+    for atom in range(len(support)):
+        mass += weights[atom]
+        moment += weights[atom] * support[atom]
+    return moment / mass
+
+
+@Entry
+def act(actor: Actor, obs: np.ndarray, noise: np.ndarray, out: np.ndarray) -> None:
+    x, actions, atoms = actor.room[len(actor.layers) % 2], out.shape[1], len(actor.support)
+    for sample in range(len(obs)):
+        for feature in range(obs.shape[1]):
+            actor.room[0, feature] = obs[sample, feature]
+        _forward(actor, noise[sample if noise.shape[1] else 0])
+        for atom in range(atoms if actor.dueling else 0):
+            shift = x[actions * atoms + atom]
+            for action in range(actions):
+                shift -= x[action * atoms + atom] / actions
+            for action in range(actions):
+                x[action * atoms + atom] += shift
+        for action in range(actions):
+            if actor.head == EXPECTED:
+                out[sample, action] = _expected(x[action * atoms :], actor.support, actor.room[2])
             else:
-                out[sample, action] = math.tanh(x[action]) if head == SQUASHED else x[action]
+                out[sample, action] = math.tanh(x[action]) if actor.head == SQUASHED else x[action]
 
 
 def make_actor(
-    weights: Weights, head: int, support: np.ndarray | None = None
-) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from contiguous float32 observations (N, features) to outputs (N, actions)."""
+    weights: Weights, head: int, support: np.ndarray | None = None, dueling: bool = False
+) -> Callable[[np.ndarray, np.ndarray | None], np.ndarray]:
+    """A function from contiguous float32 observations (N, features), and the noisy layers' noise
+    (N, numbers) or None, to outputs (N, actions).
+    """
     support = np.zeros(1, np.float32) if support is None else support
-    actions = weights.sizes[-1] // len(support)
-    room = aligned(2, max(weights.sizes) + LANES)
-    fixed = (layer_table(weights)[0], weights.params, head, support, room)
-    compiled = act.compile_for(*fixed, room, room)
+    actions = weights.sizes[-1] // len(support) - dueling
+    room, quiet = aligned(3, max(weights.sizes) + LANES), np.zeros((1, 0), np.float32)
+    layers = layer_table(weights)[0]
+    actor = Actor(layers, weights.params, weights.noisy_layers, dueling, head, support, room)
+    compiled = act.compile_for(actor, room, room, room)
 
-    def outputs(obs: np.ndarray) -> np.ndarray:
+    def outputs(obs: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
         out = np.empty((len(obs), actions), np.float32)
-        compiled(*fixed, obs, out)
+        compiled(actor, obs, quiet if noise is None else noise, out)
         return out
 
     return outputs

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rl_training.compiling import kernel
 from rl_training.fused.buffers import LINE, aligned, split
-from rl_training.fused.jit import kernel
 from rl_training.fused.mlp import Mlp, Weights
 from rl_training.fused.simd import LANES, absolute, load, splat, sqrt, store, total, where
 

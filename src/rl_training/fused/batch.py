@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl_training.data.replay import Draw, RowLayout
+from rl_training.compiling import kernel
+from rl_training.data.agent_replay import Draw
+from rl_training.data.replay import RowLayout
 from rl_training.fused.buffers import LINE, aligned, split, stride_for
-from rl_training.fused.jit import kernel
 from rl_training.fused.simd import prefetch
 
 
@@ -14,9 +15,12 @@ class Batch(NamedTuple):
     replay: np.ndarray  # (capacity, row): one transition in each row
     layout: RowLayout  # where a field is in a replay row, and so in `fields`
     indices: np.ndarray  # (batch,): the rows that were drawn
+    weights: np.ndarray  # (batch,): their importance weights
+    losses: np.ndarray  # (batch,): for the update to fill
     bounds: np.ndarray  # (shards + 1,): the samples of each shard
     fields: np.ndarray  # (shards, row, samples): the drawn rows, transposed
-    shares: np.ndarray  # (shards, samples): each sample's share of the loss; 0 for padding
+    shares: np.ndarray  # (shards, samples): each sample's share of a mean; 0 for padding
+    weighted: np.ndarray  # `shares` times the importance weights
     stats: np.ndarray  # (shards, a cache line): each shard's part of the reported means
 
 
@@ -31,9 +35,12 @@ def make_batch(draw: Draw, shards: int) -> Batch:
         replay=draw.rows,
         layout=draw.layout,
         indices=draw.indices,
+        weights=draw.weights,
+        losses=draw.losses,
         bounds=bounds,
         fields=aligned(shards, draw.rows.shape[1], stride),
         shares=shares,
+        weighted=aligned(shards, stride),
         stats=aligned(shards, LINE),
     )
 
@@ -57,6 +64,8 @@ def gather(batch: Batch, shard: int) -> None:
         for field in range(len(row)):
             fields[field, sample] = row[field]
         fields[layout.discount, sample] *= 1 - row[layout.done]
+        weight = batch.weights[batch.bounds[shard] + sample]
+        batch.weighted[shard, sample] = weight * batch.shares[shard, sample]
 
 
 @kernel

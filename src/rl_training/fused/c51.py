@@ -1,24 +1,27 @@
-"""The fused twin of `algorithms/c51.py`. Output row `action * n_atom + atom` holds a logit."""
+"""The fused twin of `algorithms/c51.py`."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from rl_training.compiling import Entry, kernel
 from rl_training.config.settings import C51Settings
-from rl_training.data.replay import Draw
+from rl_training.data.agent_replay import Draw
 from rl_training.fused.adam import Adam, adam_step, make_adam, sum_gradients
 from rl_training.fused.batch import Batch, gather, make_batch, report, samples_in
 from rl_training.fused.buffers import aligned
 from rl_training.fused.crew import LEADER, NO_STAGE, Crew, claim, finish, make_board, open_stages
-from rl_training.fused.jit import Entry, kernel
-from rl_training.fused.mlp import (
-    Mlp,
-    Weights,
-    backward,
-    copy_rows,
-    forward,
-    make_mlp,
-    parameter_gradients,
+from rl_training.fused.mlp import Weights, copy_rows
+from rl_training.fused.qnet import (
+    ONLINE,
+    TARGET,
+    QNet,
+    if_allowed,
+    make_qnet,
+    perturb,
+    q_backward,
+    q_forward,
+    set_gradient,
 )
 from rl_training.fused.simd import LANES, Vector, exp, floor, load, log, splat, store, total, where
 
@@ -29,7 +32,7 @@ LOSS, Q_MEAN = range(2)
 class Plan(NamedTuple):
     board: np.ndarray
     batch: Batch
-    q: Mlp
+    q: QNet
     adam: Adam
     support: np.ndarray  # (n_atom,)
     next_actions: np.ndarray  # (shards, samples)
@@ -100,51 +103,48 @@ def _project(plan: Plan, shard: int, column: int) -> None:
 
 @kernel
 def _gradients(plan: Plan, shard: int) -> None:
-    batch, mlp, at, support = plan.batch, plan.q, plan.batch.layout, plan.support
-    layers, values, deltas = mlp.layers[0], mlp.values[shard], mlp.deltas[shard]
-    fields, samples = batch.fields[shard], samples_in(batch, shard)
+    batch, q, at, samples = plan.batch, plan.q, plan.batch.layout, samples_in(plan.batch, shard)
+    fields, inputs, obs_size = batch.fields[shard], q.mlp.values[shard], q.mlp.layers[0, 0].n_in
     logits, probs, targets = plan.logits[shard], plan.probs[shard], plan.targets[shard]
-    outputs, obs_size, n_atom = values[mlp.output :], layers[0].n_in, len(support)
-    actions = layers[-1].n_out // n_atom
+    outputs, support = inputs[q.mlp.output :], plan.support
     gather(batch, shard)
+    perturb(q, shard)
 
-    copy_rows(values, fields[at.next_obs :], obs_size, samples)
-    forward(layers, mlp.params if plan.double else mlp.target, values, samples)
+    copy_rows(inputs, fields[at.next_obs :], obs_size, samples)
+    q_forward(q, ONLINE if plan.double else TARGET, shard, samples)
     for column in range(0, samples, LANES):
         best, best_value = splat(0.0), splat(-np.inf)
-        for action in range(actions):
-            value, _, _ = _softmax(probs, outputs[action * n_atom :], column, support)
+        for action in range(q.actions):
+            value, _, _ = _softmax(probs, outputs[action * q.atoms :], column, support)
+            value = if_allowed(value, fields[at.mask :], action, column)
             best = where(value > best_value, action, best)
             best_value = where(value > best_value, value, best_value)
         store(plan.next_actions, (shard, column), best)
     if plan.double:
-        forward(layers, mlp.target, values, samples)
+        q_forward(q, TARGET, shard, samples)
     for column in range(0, samples, LANES):
-        _logits_of(logits, load(plan.next_actions, (shard, column)), outputs, actions, column)
+        _logits_of(logits, load(plan.next_actions, (shard, column)), outputs, q.actions, column)
         _softmax(probs, logits, 0, support)
         _project(plan, shard, column)
 
-    copy_rows(values, fields[at.obs :], obs_size, samples)
-    forward(layers, mlp.params, values, samples)
+    copy_rows(inputs, fields[at.obs :], obs_size, samples)
+    q_forward(q, ONLINE, shard, samples)
     loss, q_mean = splat(0.0), splat(0.0)
     for column in range(0, samples, LANES):
-        taken, share = load(fields, (at.action, column)), load(batch.shares, (shard, column))
-        _logits_of(logits, taken, outputs, actions, column)
+        taken, weight = load(fields, (at.action, column)), load(batch.weighted, (shard, column))
+        _logits_of(logits, taken, outputs, q.actions, column)
         value, top, mass = _softmax(probs, logits, 0, support)
-        log_mass = log(mass)
-        for atom in range(n_atom):
+        log_mass, losses = log(mass), splat(0.0)
+        for atom in range(q.atoms):
             target = load(targets, (atom, column))
-            loss -= share * target * (load(logits, (atom, 0)) - top - log_mass)
-            gradient = share * (load(probs, (atom, 0)) - target)
-            for action in range(actions):
-                row = mlp.output + action * n_atom + atom
-                store(deltas, (row, column), where(taken == action, gradient, 0.0))
-        q_mean += share * value
+            losses -= target * (load(logits, (atom, 0)) - top - log_mass)
+            set_gradient(q, shard, atom, column, taken, weight * (load(probs, (atom, 0)) - target))
+        store(batch.losses, batch.bounds[shard] + column, losses)
+        loss += weight * losses
+        q_mean += load(batch.shares, (shard, column)) * value
     batch.stats[shard, LOSS] = total(loss)
     batch.stats[shard, Q_MEAN] = total(q_mean)
-
-    backward(layers, mlp.params, values, deltas, samples, False)
-    parameter_gradients(mlp, 0, shard, samples)
+    q_backward(q, shard, samples)
 
 
 @Entry
@@ -158,9 +158,9 @@ def update(plan: Plan, worker: int, number: int) -> None:
         if stage == GRADIENTS:
             _gradients(plan, shard)
         elif stage == SUM:
-            sum_gradients(plan.adam, plan.q.grads, shard)
+            sum_gradients(plan.adam, plan.q.mlp.grads, shard)
         else:
-            adam_step(plan.adam, plan.q, shard, number, 0.0)
+            adam_step(plan.adam, plan.q.mlp, shard, number, 0.0)
         finish(plan.board)
     if worker == LEADER:
         report(plan.batch, plan.stats)
@@ -179,7 +179,7 @@ def make_update(
     plan = Plan(
         board=make_board(shards),
         batch=batch,
-        q=make_mlp(q, shards, samples),
+        q=make_qnet(settings, q, len(support), draw, batch),
         adam=make_adam(q, shards),
         support=support,
         next_actions=aligned(shards, samples),

@@ -18,8 +18,8 @@ import numpy as np
 from llvmlite import binding, ir
 from numba import types
 
+from rl_training.compiling import intrinsic, kernel
 from rl_training.fused.buffers import aligned
-from rl_training.fused.jit import intrinsic, kernel
 from rl_training.fused.simd import address_of
 from rl_training.machine import usable_cores
 

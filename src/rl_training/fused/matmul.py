@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from rl_training.fused.jit import intrinsic, kernel
+from rl_training.compiling import intrinsic, kernel
 from rl_training.fused.simd import LANES, REGISTERS, VECTOR, broadcast, read, shuffle, write
 
 # What happens to a product before it is stored. `extra` is `matmul`'s argument of that name.

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rl_training.compiling import kernel
 from rl_training.fused.buffers import aligned, stride_for
-from rl_training.fused.jit import kernel
 from rl_training.fused.matmul import BIAS, BIAS_RELU, GATED, PLAIN, matmul, matrix, transpose
 from rl_training.fused.simd import LANES, load, padded, splat, store, total
 
@@ -24,6 +24,7 @@ class Weights(NamedTuple):
 
     sizes: Sequence[int]  # input, hidden layers, output
     members: int  # networks of these sizes, one after another: 2 for twin critics
+    noisy_layers: int  # the last ones. Their scales follow the parameters, laid out alike
     params: np.ndarray
     target: np.ndarray
     first_moment: np.ndarray

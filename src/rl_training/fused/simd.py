@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from rl_training.fused.jit import intrinsic, kernel
+from rl_training.compiling import intrinsic, kernel
 
 _features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 _FEATURES = set(_features.split(","))

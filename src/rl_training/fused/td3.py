@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rl_training.compiling import Entry, kernel
 from rl_training.config.settings import TD3Settings
-from rl_training.data.replay import Draw
+from rl_training.data.agent_replay import Draw
 from rl_training.fused.adam import Adam, adam_step, make_adam, sum_gradients
 from rl_training.fused.batch import Batch, gather, make_batch, report, samples_in
 from rl_training.fused.buffers import aligned
 from rl_training.fused.crew import LEADER, NO_STAGE, Crew, claim, finish, make_board, open_stages
-from rl_training.fused.jit import Entry, kernel
 from rl_training.fused.mlp import (
     Mlp,
     Weights,
@@ -78,11 +78,17 @@ def _critic_gradients(plan: Plan, shard: int) -> None:
         layers = critics.layers[member]
         forward(layers, critics.params, values, samples)
         for column in range(0, samples, LANES):
-            q, share = load(values, (critics.output, column)), load(batch.shares, (shard, column))
+            q, weight = (
+                load(values, (critics.output, column)),
+                load(batch.weighted, (shard, column)),
+            )
             error = q - load(plan.targets, (shard, column))
-            store(deltas, (critics.output, column), 2 * share * error)
-            loss += share * error * error
-            q_mean += share * q
+            store(deltas, (critics.output, column), 2 * weight * error)
+            sample = batch.bounds[shard] + column
+            losses = load(batch.losses, sample) if member else splat(0.0)
+            store(batch.losses, sample, losses + error * error)
+            loss += weight * error * error
+            q_mean += load(batch.shares, (shard, column)) * q
         backward(layers, critics.params, values, deltas, samples, False)
         parameter_gradients(critics, member, shard, samples)
     batch.stats[shard, CRITIC_LOSS] = total(loss)

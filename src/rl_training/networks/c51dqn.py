@@ -7,26 +7,20 @@ import torch
 from torch import Tensor, nn
 
 from rl_training.errors import InputError
-from rl_training.networks.mlp import CategoricalQ, Mlp
-
-_KERNELS_AND_STRIDES = ((8, 4), (4, 2), (3, 1))
-_SMALLEST_IMAGE = 36
+from rl_training.networks.encoders import NATURE_KERNELS, NATURE_SMALLEST_SIDE, convolutions
+from rl_training.networks.mlp import Mlp
 
 
 def _image_encoder(shape: tuple[int, ...], sizes: Sequence[int]) -> nn.Sequential:
-    channels, height, width = shape
-    if min(height, width) < _SMALLEST_IMAGE or len(sizes) < len(_KERNELS_AND_STRIDES):
+    depth = len(NATURE_KERNELS)
+    if min(shape[1:]) < NATURE_SMALLEST_SIDE or len(sizes) < depth:
         raise InputError(
             f"An image needs the shape (channels, height, width) with sides of at least "
-            f"{_SMALLEST_IMAGE}, and three encoder sizes. Got {shape} and {tuple(sizes)}."
+            f"{NATURE_SMALLEST_SIDE}, and three encoder sizes. Got {shape} and {tuple(sizes)}."
         )
-    layers: list[nn.Module] = []
-    for size, (kernel, stride) in zip(sizes, _KERNELS_AND_STRIDES, strict=False):
-        layers += [nn.Conv2d(channels, size, kernel, stride), nn.ReLU()]
-        channels = size
-        height, width = ((side - kernel) // stride + 1 for side in (height, width))
-    dense = [channels * height * width, *(sizes[len(_KERNELS_AND_STRIDES) :] or sizes[-1:])]
-    return nn.Sequential(*layers, nn.Flatten(), Mlp(dense), nn.ReLU())
+    layers = convolutions(shape, sizes[:depth], NATURE_KERNELS)
+    features = layers(torch.zeros(1, *shape)).shape[1]
+    return nn.Sequential(layers, Mlp([features, *(sizes[depth:] or sizes[-1:])]), nn.ReLU())
 
 
 class C51DQN(nn.Module):
@@ -65,11 +59,12 @@ class C51DQN(nn.Module):
             self.encoder = _image_encoder(shape, sizes)
         else:
             self.encoder = nn.Sequential(Mlp([*shape, *sizes]), nn.ReLU())
-        self.head = CategoricalQ(sizes[-1], sizes[-1:], int(actions), n_atom)
+        self.head = Mlp([sizes[-1], sizes[-1], int(actions) * n_atom])
         self.register_buffer("support", torch.linspace(v_min, v_max, n_atom))
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         """`logit`: expected values (B, A). `distribution`: probabilities (B, A, n_atom)."""
         x = x / 255 if self._images and x.dtype == torch.uint8 else x
-        distribution = self.head(self.encoder(x.to(self.support.dtype))).softmax(-1)
+        logits = self.head(self.encoder(x.to(self.support.dtype)))
+        distribution = logits.unflatten(-1, (-1, len(self.support))).softmax(-1)
         return {"logit": distribution @ self.support, "distribution": distribution}

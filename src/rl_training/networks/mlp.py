@@ -12,45 +12,49 @@ from rl_training.machine import require_memory
 _BYTES_PER_PARAMETER = 24
 
 
-class Mlp(nn.Module):
-    """Linear layers of `sizes` (input, hidden layers, output) with a ReLU between each two."""
+def require_trainable(parameters: int) -> None:
+    what = f"Training a network of {parameters:,} parameters"
+    require_memory(parameters * _BYTES_PER_PARAMETER, what, "Use smaller hidden_sizes.")
 
-    def __init__(self, sizes: Sequence[int]) -> None:
+
+class Mlp(nn.Module):
+    """Linear layers of `sizes` (input, hidden layers, output) with a ReLU between each two.
+
+    The last `noisy_layers` also learn a scale for factorised noise on each weight and bias
+    (Fortunato et al., 2018).
+    """
+
+    def __init__(self, sizes: Sequence[int], noisy_layers: int = 0) -> None:
         super().__init__()
         self.sizes = tuple(sizes)
         shapes = list(itertools.pairwise(sizes))
-        parameters = sum((n_in + 1) * n_out for n_in, n_out in shapes)
-        require_memory(
-            parameters * _BYTES_PER_PARAMETER,
-            f"Training a network of {parameters:,} parameters",
-            "Use smaller hidden_sizes.",
-        )
+        noisy = shapes[len(shapes) - noisy_layers :]
+        require_trainable(sum((n_in + 1) * n_out for n_in, n_out in shapes + noisy))
         self.layers = nn.ModuleList(nn.Linear(n_in, n_out) for n_in, n_out in shapes)
+        self.scales = nn.ModuleList(nn.Linear(n_in, n_out) for n_in, n_out in noisy)
+        for scale, (n_in, _) in zip(self.scales, noisy, strict=True):
+            for parameter in scale.parameters():
+                nn.init.constant_(parameter, 0.5 / n_in**0.5)
+        self._noise_sizes = [size for shape in noisy for size in shape]
+        self.noise_size = sum(self._noise_sizes)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:
+        """`noise` is (noise_size,) or (B, noise_size): by layer, inputs and then outputs."""
+        first_noisy = len(self.layers) - len(self.scales)
+        factors = iter(() if noise is None else noise.split(self._noise_sizes, dim=-1))
         for depth, layer in enumerate(self.layers):
-            x = layer(x.relu() if depth else x)
+            inputs = x.relu() if depth else x
+            x = layer(inputs)
+            if noise is not None and depth >= first_noisy:
+                x = x + self.scales[depth - first_noisy](inputs * next(factors)) * next(factors)
         return x
-
-
-class CategoricalQ(Mlp):
-    """Observations (B, features) to logits (B, actions, atoms)."""
-
-    def __init__(
-        self, obs_size: int, hidden_sizes: Sequence[int], actions: int, atoms: int
-    ) -> None:
-        super().__init__([obs_size, *hidden_sizes, actions * atoms])
-        self._shape = (actions, atoms)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x).unflatten(-1, self._shape)
 
 
 class Actor(Mlp):
     """Observations (B, features) to actions (B, action size) in [-1, 1]."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x).tanh()
+    def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:
+        return super().forward(x, noise).tanh()
 
 
 class Critics(nn.Module):

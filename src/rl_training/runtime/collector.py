@@ -6,7 +6,7 @@ import numpy as np
 
 from rl_training.agents.core import Core
 from rl_training.config.train import TrainConfig
-from rl_training.envs.episode import MAX_RECORDED_STEPS, Episode
+from rl_training.envs.episode import LIFE_LOST, MAX_RECORDED_STEPS, Episode
 from rl_training.errors import warn
 from rl_training.runtime.callbacks import Metrics
 from rl_training.runtime.environments import Environments
@@ -22,6 +22,7 @@ class Collector:
 
     def __init__(self, config: TrainConfig, environments: Environments) -> None:
         self._environments, self._restore_env = environments, config.restore_env
+        self._atari, self._remote = config.atari, config.subprocess_envs
         self._episodes = [
             Episode(*environments.spaces, record=config.restore_env) for _ in range(config.num_envs)
         ]
@@ -29,6 +30,7 @@ class Collector:
         self._next_seed = self._draw_seed()
         self._turn = 0  # the environment that steps next
         self._chosen = False  # whether this round's actions have been chosen
+        self._begun = False  # and sent to the environments, if those are in other processes
         self._finished = 0
         self._recent: deque[tuple[float, int]] = deque(maxlen=_RECENT_EPISODES)
         self._core: Core
@@ -61,45 +63,61 @@ class Collector:
     def attach(self, core: Core) -> None:
         """End any episode that the agent and its environment are not both in."""
         self._core = core
-        if len(core.obs) != len(self._episodes):
+        if len(core.experience.rows) != len(self._episodes):
             core.set_rows(len(self._episodes))
-        for row, (episode, obs) in enumerate(zip(self._episodes, core.obs, strict=True)):
+        for row, episode in zip(core.experience.rows, self._episodes, strict=True):
+            obs = row.obs
             if (obs is None) != episode.ended or not (obs is None or (obs == episode.obs).all()):
                 episode.abandon()
                 core.cut(row)
                 self._turn, self._chosen = 0, False
+        if self._remote and not self._chosen and self._begun:  # they have stepped ahead of us
+            self.close()
+            self.open()
 
     def close(self) -> None:
         """Let the environments go. `open` replays their episodes in new ones."""
         for episode in self._episodes:
             self._environments.close(episode.env)
             episode.env = None
+        self._begun = False
 
     def _choose(self) -> None:
-        core, episodes = self._core, self._episodes
-        for row, episode in enumerate(episodes):
+        core, episodes, rows = self._core, self._episodes, self._core.experience.rows
+        for index, episode in enumerate(episodes):
             if episode.ended:
                 episode.reset(self._next_seed)
                 self._next_seed = self._draw_seed()
-                core.begin(row, episode.obs)
+                core.begin(rows[index], episode.obs, episode.allowed)
+        obs = episodes[0].obs[None] if len(rows) == 1 else np.array([e.obs for e in episodes])
         if core.total_steps < core.settings.learning_starts:
-            actions = core.choose_uniformly(len(episodes))
-        elif len(episodes) == 1:
-            actions = core.choose(episodes[0].obs[None], False)
+            core.choose_uniformly(rows, obs)
         else:
-            actions = core.choose(np.array([episode.obs for episode in episodes]), False)
-        core.pending, self._chosen = list(actions), True
+            core.choose(rows, obs, deterministic=False)
+        self._chosen = True
 
     def step(self) -> Metrics | None:
         """Take one step. If it ends an episode, return that episode's figures."""
         if not self._chosen:
             self._choose()
-        core, row = self._core, self._turn
-        episode = self._episodes[row]
-        reward, terminated, truncated = episode.step(core.pending[row])
-        self._turn = (row + 1) % len(self._episodes)
-        self._chosen = self._turn != 0
-        core.observe(row, reward, episode.obs, terminated, truncated)
+        core, index = self._core, self._turn
+        rows, episode = core.experience.rows, self._episodes[index]
+        if self._remote and not self._begun:
+            for later in range(index, len(rows)):
+                self._episodes[later].begin_step(rows[later].action)
+        row = rows[index]
+        reward, terminated, truncated = episode.step(row.action)
+        self._turn = (index + 1) % len(rows)
+        self._chosen = self._begun = self._turn != 0
+        life_lost = False
+        if (atari := self._atari) is not None:
+            reward = float((reward > 0) - (reward < 0)) if atari.clip_rewards else reward
+            life_lost = atari.terminal_on_life_loss and episode.info.get(LIFE_LOST, False)
+        core.observe(row, reward, episode.obs, episode.allowed, terminated or life_lost, truncated)
+        if life_lost and not episode.ended:  # the game goes on, and so does a recurrent memory
+            memory = row.memory
+            core.begin(row, episode.obs, episode.allowed)
+            row.memory = memory
         if not episode.ended:
             return None
         self._finished += 1
@@ -107,7 +125,7 @@ class Collector:
         return {
             "episode_return": episode.total_reward,
             "episode_length": episode.steps,
-            "env_index": row,
+            "env_index": index,
             "total_steps": core.total_steps,
         }
 

@@ -27,9 +27,13 @@ class Environments:
         self.spaces: tuple[Observations, Actions]
         weakref.finalize(self, _close_all, self._open)
 
+    def _new(self, role: str) -> gymnasium.Env:
+        maker = self._makers[role]
+        return maker(remote=role == "training" and maker.config.subprocess_envs)
+
     def discover_spaces(self) -> None:
         """Take the spaces from the first training environment."""
-        self._spare = env = self._makers["training"]()
+        self._spare = env = self._new("training")
         self._open.append(env)
         self.spaces = observations_for(env.observation_space), actions_for(env.action_space)
 
@@ -37,7 +41,7 @@ class Environments:
         if role == "training" and self._spare is not None:
             env, self._spare = self._spare, None
             return env
-        env = self._makers[role]()
+        env = self._new(role)
         if any(env.unwrapped is other.unwrapped for other in self._open):
             raise InputError(
                 "The env function returned the same environment twice, so episodes would disturb "

@@ -41,10 +41,12 @@ class Evaluator:
         for number in range(episodes):
             try:
                 episode.reset(first_seed + number)
+                memory = None
                 while not episode.ended and episode.steps < cap:
                     if halt.signal is not None:
                         return None
-                    episode.step(core.choose(episode.obs[None], True)[0])
+                    actions, memory = core.act(episode.obs[None], [episode.allowed], memory, None)
+                    episode.step(actions[0])
             except EnvironmentFault as fault:
                 self.close()
                 raise TrainingError(f"in evaluation, {fault}") from fault.__cause__

@@ -46,7 +46,11 @@ def _cache_folder() -> str | None:
     function that it calls has changed.
     """
     digest = hashlib.sha256()
-    for source in sorted(Path(__file__).parent.glob("*.py")):
+    package = Path(__file__).parent
+    for source in [
+        Path(__file__),
+        *sorted([*package.glob("fused/*.py"), *package.glob("data/*.py")]),
+    ]:
         digest.update(source.read_bytes())
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = os.environ.get("NUMBA_CACHE_DIR") or user_cache
@@ -81,7 +85,7 @@ class Entry:
             name = f"{self._function.__module__}.{self._function.__name__}"
             own_folder = Path(folder, name)
             if not any(own_folder.glob("*/*.nbc")):
-                _log.info("Compiling %s. This happens once on each machine.", name)
+                _log.info("Compiling %s, once for this installation.", name.partition(".")[2])
             found, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(own_folder)
             try:
                 return self._dispatcher(cache=True).compile(signature)

@@ -1,0 +1,104 @@
+"""What DQN and C51 share: one action-value network, on transitions or on sequences."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_training.algorithms.learner import Batch, Learner
+from rl_training.config.settings import DQNSettings
+from rl_training.envs.layout import ObsLayout
+from rl_training.networks.encoders import Inputs
+from rl_training.networks.q import QNetwork
+
+ValueSettings = TypeVar("ValueSettings", bound=DQNSettings)
+
+
+def _pick(outputs: Tensor, actions: Tensor) -> Tensor:
+    """Each sample's entry for its action: (B, A, ...) and (B,) to (B, ...)."""
+    return outputs[torch.arange(len(outputs), device=outputs.device), actions]
+
+
+def _unrolled(network: QNetwork, batch: Batch) -> Tensor:
+    """The head's input at every step of the batch's sequences, (T * B, features)."""
+    assert batch.sequences is not None
+    obs, memory, burn_in, burned, *_ = batch.sequences
+    if burn_in is not None:
+        with torch.no_grad():  # refreshes the stored memory, which an older network made
+            refreshed = network.features(burn_in, batch.sequences.burn_in_memory)[1]
+            assert refreshed is not None
+            memory = torch.where(burned[:, None], refreshed, memory)
+    return network.features(obs, memory)[0].flatten(0, 1)
+
+
+class ValueLearner(Learner[ValueSettings]):
+    stat_names = ("loss", "q_mean")
+
+    def build_q(self, obs: ObsLayout, actions: int, atoms: int = 0) -> None:
+        network = QNetwork(self.settings, obs, actions, atoms)
+        self.q = self.trainable("q", network, None)
+        self.layer_noise_size = network.head.noise_size
+        self.memory_size = 0 if network.core is None else network.core.memory_size
+
+    @abstractmethod
+    def expected(self, outputs: Tensor) -> Tensor:
+        """The network's outputs as expected returns."""
+
+    def raw_outputs(
+        self, obs: Inputs, noise: Tensor | None, memory: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        features, memory = self.q.online.features(obs, memory)
+        return self.q.online.values(features, noise), memory
+
+    def outputs(
+        self, obs: Inputs, noise: Tensor | None, memory: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        outputs, memory = self.raw_outputs(obs, noise, memory)
+        return self.expected(outputs), memory
+
+    def taken_and_best_next(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The network's output for the action taken, and the target's for the best next action.
+
+        With `double`, the network chooses that action (van Hasselt et al., 2016). It is always
+        one that the next state's mask allows.
+        """
+        online, target, double = self.q.online, self.q.target, self.settings.double
+        noise, target_noise = batch.layer_noise
+        if batch.sequences is None:
+            outputs = online(batch.obs, noise)
+            with torch.no_grad():
+                next_outputs = target(batch.next_obs, target_noise)
+                ranking = online(batch.next_obs, noise) if double else next_outputs
+        else:
+            features, following = _unrolled(online, batch), batch.sequences.next_positions
+            outputs = online.values(features[batch.sequences.positions], noise)
+            with torch.no_grad():
+                next_outputs = target.values(_unrolled(target, batch)[following], target_noise)
+                ranking = online.values(features[following], noise) if double else next_outputs
+        values = self.expected(ranking)
+        if batch.next_allowed is not None:
+            values = values.masked_fill(~batch.next_allowed, -torch.inf)
+        return _pick(outputs, batch.actions), _pick(next_outputs, values.argmax(1))
+
+    def descend(self, losses: Tensor, batch: Batch, taken: Tensor) -> Tensor:
+        loss = (batch.weights * losses).mean()
+        self.q.descend(loss, self.updates)
+        self.stats.copy_(torch.stack([loss.detach(), self.expected(taken.detach()).mean()]))
+        return losses
+
+    def fused_obstacle(self) -> str | None:
+        if self.settings.recurrent:
+            return "the network is recurrent"
+        if len(self.q.online.encoder.parts):
+            return "the network has an encoder"
+        return super().fused_obstacle()
+
+    def fused_outputs(self) -> Callable[[np.ndarray, np.ndarray | None], np.ndarray]:
+        from rl_training.fused.acting import EXPECTED, VALUES, make_actor
+
+        support = None if self.support is None else self.support.numpy()
+        head = VALUES if support is None else EXPECTED
+        return make_actor(self.q.weights(), head, support, self.settings.dueling)

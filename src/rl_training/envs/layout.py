@@ -1,0 +1,49 @@
+"""The form of an encoded observation: one flat array, whatever the space."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Image(NamedTuple):
+    shape: tuple[int, int, int]  # channels, height, width
+    stack: int = 1  # frames in it, of which a step brings one; only used to foresee memory
+
+
+@dataclass(frozen=True)
+class ObsLayout:
+    """Without images, float32 features. With them, bytes: the features', then each image's."""
+
+    features: int
+    images: tuple[Image, ...] = ()
+
+    @cached_property
+    def dtype(self) -> type:
+        return np.uint8 if self.images else np.float32
+
+    @cached_property
+    def size(self) -> int:
+        pixels = sum(math.prod(image.shape) for image in self.images)
+        return 4 * self.features + pixels if self.images else self.features
+
+    def join(self, features: np.ndarray, images: list[np.ndarray]) -> np.ndarray:
+        """(N, features) and each image's (N, channels, height, width) to (N, size)."""
+        if not images:
+            return features
+        flat = (image.reshape(len(image), -1) for image in images)
+        return np.concatenate([features.view(np.uint8), *flat], axis=1)
+
+    def split(self, obs: np.ndarray) -> list[np.ndarray]:
+        """The features and each image, with the leading dimensions of `obs`."""
+        if not self.images:
+            return [obs]
+        start = 4 * self.features
+        parts = [obs[..., :start].copy().view(np.float32)]
+        for image in self.images:
+            end = start + math.prod(image.shape)
+            parts.append(obs[..., start:end].reshape(*obs.shape[:-1], *image.shape))
+            start = end
+        return parts

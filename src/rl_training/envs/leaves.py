@@ -1,0 +1,131 @@
+"""Encoders for the spaces that have no parts. Each maps (N, *shape) to a checked copy."""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from rl_training.envs.layout import Image
+from rl_training.envs.values import finite_copy, indices_of
+from rl_training.errors import ConfigError, InputError
+from rl_training.storage.tree import Tree, count
+
+_SMALLEST_SIDE = 3  # of a bool or uint8 array with channels, for it to be an image
+_SURE_SIDE = 32  # of any other array
+
+
+class Numbers:
+    """To float32 features as they are."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape, self.size = shape, math.prod(shape)
+
+    def encode(self, values: np.ndarray, what: str) -> np.ndarray:
+        return finite_copy(values, what).reshape(len(values), self.size)
+
+    def describe(self) -> Tree:
+        return {"type": "Box", "shape": list(self.shape)}
+
+
+class Categories:
+    """To a one-hot vector for each entry."""
+
+    def __init__(self, counts: Any, starts: Any) -> None:
+        self._counts, self._starts = np.array(counts, np.int64), np.array(starts, np.int64)
+        self.shape, self.size = self._counts.shape, int(self._counts.sum())
+        self._offsets = np.cumsum(self._counts) - self._counts.ravel()
+
+    def encode(self, values: np.ndarray, what: str) -> np.ndarray:
+        indices = indices_of(values, self._starts, self._counts, what).reshape(len(values), -1)
+        features = np.zeros((len(values), self.size), np.float32)
+        features[np.arange(len(values))[:, None], indices + self._offsets] = 1
+        return features
+
+    def describe(self) -> Tree:
+        return {"type": "Discrete", "n": self._counts.tolist(), "start": self._starts.tolist()}
+
+
+class Pixels:
+    """To channels-first uint8, where 255 stands for `high`. A stack's frames become channels."""
+
+    def __init__(self, shape: tuple[int, ...], high: int) -> None:
+        self.shape, self._high = shape, high
+        self._last = _channels_last(shape)
+        height, width = _sides(shape)
+        channels = math.prod(shape) // (height * width)
+        stacked = len(shape) == 4 or (len(shape) == 3 and not self._last and channels != 3)
+        self.image = Image((channels, height, width), shape[0] if stacked else 1)
+
+    def encode(self, values: np.ndarray, what: str) -> np.ndarray:
+        if values.dtype == bool:
+            values = values * np.uint8(255)
+        elif values.dtype != np.uint8 or self._high != 255:
+            low, high = values.min(), values.max()
+            if not 0 <= low <= high <= self._high:
+                finite_copy(values, what)
+                raise InputError(
+                    f"{what} is an image with values from 0 to {self._high}, "
+                    f"but has some from {low:g} to {high:g}."
+                )
+            if self._high == 255 and 0 < high <= 1 and (values % 1).any():
+                raise InputError(f"{what} is an image with values from 0 to 255, not 0 to 1.")
+            values = np.rint(values * (255 / self._high)).astype(np.uint8)
+        if self._last:
+            values = np.moveaxis(values, -1, -3)
+        return values.reshape(len(values), *self.image.shape)
+
+    def describe(self) -> Tree:
+        return {"type": "Image", "shape": list(self.shape), "high": self._high}
+
+
+Leaf = Numbers | Categories | Pixels
+
+
+def _channels_last(shape: tuple[int, ...]) -> bool:
+    """Two equal sides are the height and width. Otherwise channels are at the shorter end."""
+    if len(shape) == 2:
+        return False
+    first, middle, last = shape[-3:]
+    return first == middle or (middle != last and last < first)
+
+
+def _sides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape[-3:-1] if _channels_last(shape) else shape[-2:]
+
+
+def leaf_for_shape(shape: tuple[int, ...]) -> Leaf:
+    """Where only a shape is known."""
+    is_image = len(shape) in (3, 4) and min(_sides(shape)) >= 8
+    return Pixels(shape, 255) if is_image else Numbers(shape)
+
+
+def leaf_for(space: Space) -> Leaf:
+    if isinstance(space, spaces.Discrete):
+        return Categories(space.n, space.start)
+    if isinstance(space, spaces.MultiDiscrete):
+        return Categories(space.nvec, space.start)
+    if isinstance(space, spaces.MultiBinary):
+        return Numbers(space.shape)
+    if not isinstance(space, spaces.Box):
+        raise ConfigError(
+            f"{type(space).__name__} observations are not supported. Use Box, Discrete, "
+            "MultiDiscrete or MultiBinary, alone or inside Tuple and Dict."
+        )
+    if 2 <= len(space.shape) <= 4 and all(space.shape) and not space.low.any():
+        side, high = min(_sides(space.shape)), float(space.high.max())
+        is_bytes = space.dtype in (np.uint8, bool)
+        if is_bytes and len(space.shape) > 2 and side >= _SMALLEST_SIDE:
+            return Pixels(space.shape, max(1, int(high)))
+        if side >= _SURE_SIDE and high in (1, 255):
+            return Pixels(space.shape, int(high))
+    return Numbers(space.shape)
+
+
+def leaf_from(description: Tree) -> Leaf:
+    if description["type"] == "Discrete":
+        return Categories(description["n"], description["start"])
+    shape = tuple(count(side) for side in description["shape"])
+    if description["type"] == "Image":
+        return Pixels(shape, max(1, count(description["high"], 255)))
+    return Numbers(shape)

@@ -1,0 +1,133 @@
+"""The fused twin of `networks/q.py`: an MLP with noisy layers and a dueling head.
+
+Output row `action * atoms + atom` holds a value or a logit. A dueling head's state value follows.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rl_training.compiling import kernel
+from rl_training.config.settings import DQNSettings
+from rl_training.data.agent_replay import MASK_BITS, Draw
+from rl_training.fused.batch import Batch
+from rl_training.fused.buffers import aligned
+from rl_training.fused.mlp import Mlp, Weights, backward, forward, make_mlp, parameter_gradients
+from rl_training.fused.simd import LANES, Vector, floor, load, splat, store, where
+
+ONLINE, TARGET = range(2)
+
+
+class QNet(NamedTuple):
+    mlp: Mlp
+    actions: int
+    atoms: int
+    dueling: bool
+    noisy_layers: int
+    noise: np.ndarray  # (2, numbers): for each noisy layer its inputs' noise, then its outputs'
+    perturbed: np.ndarray  # (shards, 2, parameters): with this update's noise in them
+
+
+def make_qnet(
+    settings: DQNSettings, weights: Weights, atoms: int, draw: Draw, batch: Batch
+) -> QNet:
+    shards, samples = batch.shares.shape
+    return QNet(
+        mlp=make_mlp(weights, shards, samples),
+        actions=weights.sizes[-1] // atoms - settings.dueling,
+        atoms=atoms,
+        dueling=settings.dueling,
+        noisy_layers=weights.noisy_layers,
+        noise=draw.layer_noise,
+        perturbed=aligned(shards, 2, len(weights.params) if weights.noisy_layers else 0),
+    )
+
+
+@kernel
+def _times_noise(q: QNet, role: int, out: np.ndarray, source: np.ndarray) -> None:
+    """`out = source * noise` over the noisy layers, where both begin at the first of those."""
+    noise, at, start = q.noise[role], 0, 0
+    for layer in q.mlp.layers[0, -q.noisy_layers :]:
+        outputs = start + layer.n_in
+        for unit in range(layer.n_out):
+            for column in range(0, layer.n_in, LANES):  # what overruns a row is written again
+                factor = load(noise, start + column) * noise[outputs + unit]
+                store(out, at + column, load(source, at + column) * factor)
+            at += layer.n_in
+        for unit in range(layer.n_out):
+            out[at + unit] = source[at + unit] * noise[outputs + unit]
+        at, start = at + layer.n_out, outputs + layer.n_out
+    store(out, at, 0.0)
+
+
+@kernel
+def _noisy_span(q: QNet) -> tuple[int, int]:
+    """Where the noisy layers' parameters begin, and where they end and their scales begin."""
+    last = q.mlp.layers[0, -1]
+    return q.mlp.layers[0, -q.noisy_layers].weight, last.bias + last.n_out
+
+
+@kernel
+def perturb(q: QNet, shard: int) -> None:
+    """Put this update's noise into copies of the network and its target."""
+    if not q.noisy_layers:
+        return
+    first, scales = _noisy_span(q)
+    for role in range(2):
+        params, out = q.mlp.target if role == TARGET else q.mlp.params, q.perturbed[shard, role]
+        for at in range(0, first, LANES):
+            store(out, at, load(params, at))
+        _times_noise(q, role, out[first:], params[scales:])
+        for at in range(first, scales, LANES):
+            store(out, at, load(out, at) + load(params, at))
+
+
+@kernel
+def q_forward(q: QNet, role: int, shard: int, samples: int) -> None:
+    params = q.mlp.target if role == TARGET else q.mlp.params
+    if q.noisy_layers:
+        params = q.perturbed[shard, role]
+    forward(q.mlp.layers[0], params, q.mlp.values[shard], samples)
+    if not q.dueling:
+        return
+    out, rows = q.mlp.values[shard, q.mlp.output :], q.actions * q.atoms
+    for atom in range(q.atoms):
+        for column in range(0, samples, LANES):
+            shift = load(out, (rows + atom, column))
+            for row in range(atom, rows, q.atoms):
+                shift -= load(out, (row, column)) * (1 / q.actions)
+            for row in range(atom, rows, q.atoms):
+                store(out, (row, column), load(out, (row, column)) + shift)
+
+
+@kernel
+def set_gradient(
+    q: QNet, shard: int, atom: int, column: int, taken: Vector, gradient: Vector
+) -> None:
+    """Give the loss's gradient for one atom of the actions taken."""
+    out, others = q.mlp.deltas[shard, q.mlp.output :], splat(0.0)
+    if q.dueling:
+        store(out, (q.actions * q.atoms + atom, column), gradient)
+        others -= gradient * (1 / q.actions)
+    for action in range(q.actions):
+        store(
+            out, (action * q.atoms + atom, column), where(taken == action, gradient, 0.0) + others
+        )
+
+
+@kernel
+def q_backward(q: QNet, shard: int, samples: int) -> None:
+    mlp = q.mlp
+    params = q.perturbed[shard, ONLINE] if q.noisy_layers else mlp.params
+    backward(mlp.layers[0], params, mlp.values[shard], mlp.deltas[shard], samples, False)
+    parameter_gradients(mlp, 0, shard, samples)
+    if q.noisy_layers:
+        first, scales = _noisy_span(q)
+        _times_noise(q, ONLINE, mlp.grads[shard, scales:], mlp.grads[shard, first:])
+
+
+@kernel
+def if_allowed(value: Vector, masks: np.ndarray, action: int, column: int) -> Vector:
+    """`value`, or minus infinity where the next state's mask forbids `action`."""
+    shifted = floor(load(masks, (action // MASK_BITS, column)) * (1 / (1 << action % MASK_BITS)))
+    return where(shifted > 2 * floor(shifted * 0.5), -np.inf, value)

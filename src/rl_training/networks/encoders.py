@@ -1,0 +1,113 @@
+"""From observations to feature vectors: convolutions for images, or the user's own module."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from rl_training.envs.layout import ObsLayout
+from rl_training.errors import ConfigError, InputError, describe, suggest
+
+Inputs = Tensor | Sequence[Tensor]  # features, or features and then each uint8 image
+EncoderFactory = Callable[[tuple[int, ...]], nn.Module]
+
+NATURE_KERNELS = ((8, 4), (4, 2), (3, 1))  # size and stride
+NATURE_SMALLEST_SIDE = 36
+
+_KEY = ("algo_kwargs", "encoder")
+
+
+def convolutions(
+    shape: tuple[int, ...], widths: Sequence[int], kernels: Sequence[tuple[int, int]]
+) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for n_in, n_out, (size, stride) in zip([shape[0], *widths], widths, kernels, strict=False):
+        layers += [nn.Conv2d(n_in, n_out, size, stride), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers, nn.Flatten())
+
+
+def _nature(shape: tuple[int, ...]) -> nn.Module:
+    return convolutions(shape, (32, 64, 64), NATURE_KERNELS)
+
+
+def _wide(shape: tuple[int, ...]) -> nn.Module:
+    return convolutions(shape, (128, 128, 512), NATURE_KERNELS)
+
+
+def _small(shape: tuple[int, ...]) -> nn.Module:
+    if min(shape[1:]) >= 25:
+        return convolutions(shape, (32, 64), ((5, 5), (5, 5)))
+    return convolutions(shape, (16,), ((3, 1),))
+
+
+def _auto(shape: tuple[int, ...]) -> nn.Module:
+    return (_nature if min(shape[1:]) >= NATURE_SMALLEST_SIDE else _small)(shape)
+
+
+_FOR_IMAGES: dict[str, EncoderFactory] = {
+    "auto": _auto,
+    "nature": _nature,
+    "small": _small,
+    "wide": _wide,
+    "flatten": lambda shape: nn.Flatten(),
+}
+_REGISTERED: dict[str, EncoderFactory] = {}
+
+
+def register_encoder(name: str, factory: EncoderFactory) -> None:
+    """Let `algo_kwargs.encoder` name `factory(shape)`, a module from (B, *shape) to (B, features).
+
+    It gets each image, as (channels, height, width) floats from 0 to 1. If there are no images it
+    gets the feature vector. It stays in eval mode, so that runs repeat.
+    """
+    if not isinstance(name, str) or not callable(factory):
+        raise InputError("register_encoder takes a name, and a function from a shape to a module.")
+    key = name.strip().lower().replace("-", "_")
+    if key in _FOR_IMAGES or _REGISTERED.setdefault(key, factory) is not factory:
+        raise InputError(f"An encoder named {name!r} is registered already.")
+
+
+class Encoder(nn.Module):
+    """Inputs with any leading dimensions to (..., size): encoded images beside plain features."""
+
+    def __init__(self, obs: ObsLayout, name: str) -> None:
+        super().__init__()
+        factories = _FOR_IMAGES | _REGISTERED
+        if name not in factories:
+            raise ConfigError(
+                f"algo_kwargs.encoder: there is no encoder {name!r}. {suggest(name, factories)} "
+                "If a module of yours registers it, add --import MODULE.",
+                _KEY,
+            )
+        if not obs.images and name in _FOR_IMAGES and name != "auto":
+            raise ConfigError(
+                f"algo_kwargs.encoder: {name} is for images, and there are none.", _KEY
+            )
+        shapes: list[tuple[int, ...]] = [image.shape for image in obs.images]
+        self._built_in = name in _FOR_IMAGES
+        self._of_features = not shapes and not self._built_in
+        self.size = 0 if self._of_features else obs.features
+        self.parts = nn.ModuleList()
+        for shape in [(obs.features,)] if self._of_features else shapes:
+            try:
+                self.parts.append(factories[name](shape).eval())
+                with torch.no_grad():
+                    self.size += self.parts[-1](torch.zeros(2, *shape)).flatten(1).shape[1]
+            except Exception as error:
+                problem = (
+                    f"algo_kwargs.encoder: {name} fails on the shape {shape}. {describe(error)}"
+                )
+                raise ConfigError(problem, _KEY) from error
+
+    def forward(self, obs: Inputs) -> Tensor:
+        features, *images = [obs] if isinstance(obs, Tensor) else obs
+        leading = features.shape[:-1]
+        if self._of_features:
+            return self.parts[0](features.flatten(0, -2)).reshape(*leading, -1)
+        encoded = [features] if features.shape[-1] else []
+        for part, image in zip(self.parts, images, strict=True):
+            pixels = image.flatten(0, -4)
+            if self._built_in:  # quicker, but a `view` in a user's module would not take it
+                pixels = pixels.contiguous(memory_format=torch.channels_last)
+            encoded.append(part(pixels.float().div_(255)).reshape(*leading, -1))
+        return encoded[0] if len(encoded) == 1 else torch.cat(encoded, dim=-1)

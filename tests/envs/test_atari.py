@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+
+from rl_training import Callback, TrainConfig
+from rl_training.envs.making import EnvMaker, time_limit
+from rl_training.experiment.resolving import resolve
+from tests.helpers import stored
+
+
+def game(env_id, env_kwargs=None, **atari):
+    config = TrainConfig(algo="dqn", env_id=env_id, atari=atari, env_kwargs=env_kwargs)
+    return EnvMaker(resolve(config))()
+
+
+@pytest.mark.parametrize(("env_id", "sticky"), [("PongNoFrameskip-v4", 0), ("ALE/Pong-v5", 0.25)])
+def test_a_step_is_four_frames_under_either_id(env_id, sticky):
+    env = game(env_id)
+    first, _ = env.reset(seed=0)
+    before = env.unwrapped.ale.getEpisodeFrameNumber()
+    obs = env.step(2)[0]
+    assert env.unwrapped.ale.getEpisodeFrameNumber() == before + 4
+    assert (obs.shape, obs.dtype, time_limit(env)) == ((4, 84, 84), np.uint8, 27_000)
+    np.testing.assert_array_equal(obs[:3], first[1:])
+    assert env._settings.sticky_actions == sticky
+
+
+def test_preprocessing_is_adjustable():
+    env = game(
+        "ALE/Pong-v5", frame_skip=2, frame_stack=3, screen_size=42, noop_max=0, fire_on_reset=False
+    )
+    env.reset(seed=0)
+    assert env.step(0)[0].shape == (3, 42, 42)
+    assert env.unwrapped.ale.getEpisodeFrameNumber() == 2
+
+
+def test_a_seed_decides_a_game_whatever_was_played_before():
+    def play(env, seed):
+        env.reset(seed=seed)
+        return [env.step(t % 6)[0].tobytes() for t in range(60)]
+
+    used = game("ALE/SpaceInvaders-v5")
+    assert play(used, 1) != play(used, 2) == play(game("ALE/SpaceInvaders-v5"), 2)
+
+
+def test_a_game_that_ends_during_the_no_ops_is_reset_cleanly():
+    env = game("BreakoutNoFrameskip-v4", {"max_num_frames_per_episode": 3})
+    for seed in range(5):
+        env.reset(seed=seed)
+        assert not env.unwrapped.ale.game_over()
+
+
+def test_training_sees_lives_and_signs_but_scores_are_raw_and_for_whole_games(small):
+    games = []
+
+    class Games(Callback):
+        def on_episode_end(self, model, metrics):
+            games.append(metrics)
+            model.stop()
+
+    settings = {"n_step": 1, "learning_starts": 5000, "buffer_capacity": 5000, "encoder": "small"}
+    model = small(
+        env_id="QbertNoFrameskip-v4", algo_kwargs=settings, eval_interval=0, log_interval=0
+    )
+    model.learn(5000, callbacks=[Games()])
+    replay = stored(model.agent)
+    assert games[0]["episode_length"] == len(replay["dones"])
+    assert (replay["dones"].sum(), set(replay["rewards"])) == (4, {0, 1})
+    assert games[0]["episode_return"] >= 25 * replay["rewards"].sum()
