@@ -16,35 +16,40 @@ import gymnasium
 from benchmarks.workloads import LEARNING_STARTS, WORKLOADS
 
 _WARM_UP_SECONDS = 1.0  # after the first updates, which include any compiling
+_UPDATED_BY = LEARNING_STARTS + 10  # the step by which every library has made an update
 
 
 class Stopwatch(gymnasium.Wrapper):
-    """Counts steps for `seconds` once training is warm, then prints the rate and exits."""
+    """Counts steps for `seconds` once training is warm, then prints its figures and exits."""
 
-    def __init__(self, env: gymnasium.Env, seconds: float) -> None:
+    def __init__(self, env: gymnasium.Env, seconds: float, launched: float) -> None:
         super().__init__(env)
-        self._seconds, self._steps = seconds, 0
-        self._warm_at = self._end_at = float("inf")
+        self._seconds, self._launched, self._steps = seconds, launched, 0
+        self._warm_at = self._end_at = self._first_update = float("inf")
         self._start: tuple[float, int] | None = None
 
     def step(self, action: Any) -> Any:
         self._steps += 1
         now = time.perf_counter()
-        if self._steps == LEARNING_STARTS + 20:
-            self._warm_at = now + _WARM_UP_SECONDS
+        if self._steps == _UPDATED_BY:
+            self._warm_at, self._first_update = now + _WARM_UP_SECONDS, time.time() - self._launched
         elif self._start is None and now >= self._warm_at:
             self._start, self._end_at = (now, self._steps), now + self._seconds
         elif self._start is not None and now >= self._end_at:
-            rate = (self._steps - self._start[1]) / (now - self._start[0])
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            megabytes = peak / (2**20 if sys.platform == "darwin" else 2**10)
-            print(json.dumps({"steps_per_second": rate, "megabytes": megabytes}), flush=True)
+            figures = {
+                "steps_per_second": (self._steps - self._start[1]) / (now - self._start[0]),
+                "first_update": self._first_update,
+                "megabytes": peak / (2**20 if sys.platform == "darwin" else 2**10),
+            }
+            print("\n" + json.dumps(figures), flush=True)
             os._exit(0)
         return self.env.step(action)
 
 
 if __name__ == "__main__":
-    library, name, threads, seconds = sys.argv[1:]
-    workload = WORKLOADS[name]
+    library, name, threads, seconds, launched = sys.argv[1:]
     train = importlib.import_module(f"benchmarks.libraries.{library}").train
-    train(workload, Stopwatch(gymnasium.make(workload.env_id), float(seconds)), int(threads))
+    train(
+        WORKLOADS[name], lambda env: Stopwatch(env, float(seconds), float(launched)), int(threads)
+    )

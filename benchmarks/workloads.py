@@ -1,6 +1,9 @@
 """The speed workloads. Every library gets the same networks, batch, update ratio and warm-up."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+import gymnasium
 
 LEARNING_STARTS = 500
 LEARNING_RATE = 1e-3
@@ -8,6 +11,9 @@ GAMMA = 0.99
 EPSILON = 0.05
 TARGET_INTERVAL = 500
 MAX_GRAD_NORM = 10.0  # DQN only: SB3 always clips it
+BUFFER_CAPACITY = 100_000
+
+Watch = Callable[[gymnasium.Env], gymnasium.Env]  # wraps the environment that an agent steps
 
 
 @dataclass(frozen=True)
@@ -18,13 +24,78 @@ class Workload:
     hidden_sizes: tuple[int, ...]
     batch_size: int
     peers: tuple[str, ...]
+    macs: tuple[int, ...]  # multiply-adds of each layer for one sample; for TD3, of the actor
     n_step: int = 1
-    buffer_capacity: int = 100_000
+    train_frequency: int = 1
+    encoder: str = "auto"
+
+    def flops_per_step(self) -> float:
+        """The arithmetic that the updates cannot do without. Acting is left out."""
+
+        def trained(macs: tuple[int, ...]) -> int:  # forward, and both gradients but the input's
+            return 3 * sum(macs) - macs[0]
+
+        if self.algo == "td3":
+            first, *middle, last = self.macs
+            critic = (first + last, *middle, self.hidden_sizes[-1])
+            critics = sum(self.macs) + 2 * sum(critic) + 2 * trained(critic)
+            macs = critics + (trained(self.macs) + 2 * sum(critic) - first) / 2
+        else:
+            macs = trained(self.macs) + (2 if self.algo == "c51" else 1) * sum(self.macs)
+        return 2 * macs * self.batch_size / self.train_frequency
 
 
 WORKLOADS = {
-    "A": Workload("small DQN", "dqn", "CartPole-v1", (64, 64), 64, ("sb3",)),
-    "B": Workload("small C51", "c51", "CartPole-v1", (64, 64), 64, ("tianshou",), n_step=3),
-    "C": Workload("small TD3", "td3", "Pendulum-v1", (64, 64), 100, ("sb3",)),
-    "D": Workload("large TD3", "td3", "HalfCheetah-v5", (256, 256), 256, ("sb3",)),
+    "A": Workload(
+        "small DQN", "dqn", "CartPole-v1", (64, 64), 64, ("sb3", "sbx"), (4 * 64, 64 * 64, 64 * 2)
+    ),
+    "B": Workload(
+        "small C51",
+        "c51",
+        "CartPole-v1",
+        (64, 64),
+        64,
+        ("tianshou",),
+        (4 * 64, 64 * 64, 64 * 102),
+        n_step=3,
+    ),
+    "C": Workload(
+        "small TD3",
+        "td3",
+        "Pendulum-v1",
+        (64, 64),
+        100,
+        ("sb3", "sbx", "rltools"),
+        (3 * 64, 64 * 64, 64),
+    ),
+    "D": Workload(
+        "large TD3",
+        "td3",
+        "HalfCheetah-v5",
+        (256, 256),
+        256,
+        ("sb3", "sbx", "rltools"),
+        (17 * 256, 256 * 256, 256 * 6),
+    ),
+    "E": Workload(
+        "Atari DQN",
+        "dqn",
+        "PongNoFrameskip-v4",
+        (512,),
+        32,
+        ("sb3", "sbx"),
+        (400 * 256 * 32, 81 * 512 * 64, 49 * 576 * 64, 3136 * 512, 512 * 6),
+        train_frequency=4,
+        encoder="nature",
+    ),
+    "F": Workload(
+        "MinAtar C51",
+        "c51",
+        "MinAtar/Breakout-v1",
+        (128,),
+        32,
+        ("tianshou",),
+        (64 * 36 * 16, 1024 * 128, 128 * 153),
+        encoder="small",
+    ),
 }

@@ -1,1 +1,1 @@
-"""A `train(workload, env, threads)` for each library. It runs until the stopwatch exits."""
+"""A `train(workload, watch, threads)` for each library. It runs until the stopwatch exits."""

@@ -1,0 +1,28 @@
+import itertools
+
+from benchmarks.libraries.managed import settings_for
+from benchmarks.workloads import Watch, Workload
+from rl_training import C51Agent, DQNAgent, TD3Agent, TrainConfig
+from rl_training.envs.making import EnvMaker, with_environment_resolved
+
+
+def train(workload: Workload, watch: Watch, threads: int) -> None:
+    config = TrainConfig(algo=workload.algo, env_id=workload.env_id)
+    env = watch(EnvMaker(with_environment_resolved(config, may_import=False))())
+    settings = {"seed": 0, "device": "cpu", "threads": threads or None, **settings_for(workload)}
+    observations, actions = env.observation_space, env.action_space
+    if workload.algo == "td3":
+        bounds = {"action_low": actions.low, "action_high": actions.high}
+        agent = TD3Agent(observations.shape, len(actions.low), **bounds, **settings)
+    else:
+        agent = (C51Agent if workload.algo == "c51" else DQNAgent)(
+            observations, actions.n, **settings
+        )
+    for episode in itertools.count():
+        action = agent.start(env.reset(seed=episode)[0])
+        while True:
+            state, reward, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                agent.end(reward) if terminated else agent.truncate(reward, state)
+                break
+            action = agent.step(reward, state)
