@@ -5,6 +5,7 @@ import hashlib
 import logging
 import os
 import tempfile
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -68,22 +69,24 @@ class Entry:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._compiled: Callable[..., Any] | None = None
+        self._compiled: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
     def compile_for(self, *arguments: Any) -> Callable[..., Any]:
         """The machine code itself, which skips Numba's type dispatch on every call.
 
-        Every caller must pass arguments of the same types, as nothing checks them again.
+        It must be given arguments of these same types, as nothing checks them again.
         """
-        if self._compiled is None:
-            self._compiled = self._compile(tuple(numba.typeof(value) for value in arguments))
-        return self._compiled
+        signature = tuple(numba.typeof(value) for value in arguments)
+        if signature not in self._compiled:
+            self._compiled[signature] = self._compile(signature)
+        return self._compiled[signature]
 
     def _compile(self, signature: tuple[Any, ...]) -> Callable[..., Any]:
         folder = _cache_folder()
         if folder is not None:
             name = f"{self._function.__module__}.{self._function.__name__}"
-            own_folder = Path(folder, name)
+            # Processes that add different signatures to one folder at once can mix up its index.
+            own_folder = Path(folder, f"{name}-{zlib.crc32(str(signature).encode()):08x}")
             if not any(own_folder.glob("*/*.nbc")):
                 _log.info("Compiling %s, once for this installation.", name.partition(".")[2])
             found, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(own_folder)

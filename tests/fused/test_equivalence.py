@@ -6,7 +6,7 @@ import torch
 
 from rl_training.agents.backends import FusedBackend, TorchBackend
 from rl_training.data.agent_replay import AgentReplay
-from rl_training.envs.layout import ObsLayout
+from rl_training.envs.layout import Image, ObsLayout
 from rl_training.experiment.registry import get_algorithm_spec
 
 # observation size, hidden sizes, actions, batch size, shards
@@ -38,27 +38,35 @@ VARIANTS = [
 ]
 
 
+def observations(layout, count, rng):
+    images = [rng.integers(256, size=(count, *i.shape), dtype=np.uint8) for i in layout.images]
+    return layout.join(rng.normal(size=(count, layout.features)).astype(np.float32), images)
+
+
 def twins(algo, kwargs, shape):
     obs_size, hidden_sizes, actions, batch_size, shards = shape
+    layout = obs_size if isinstance(obs_size, ObsLayout) else ObsLayout(obs_size)
     spec, rng = get_algorithm_spec(algo), np.random.default_rng(0)
     sizes = {"hidden_sizes": hidden_sizes, "batch_size": batch_size, "buffer_capacity": 200}
     settings = spec.settings(**sizes, **kwargs)
-    replay = AgentReplay(settings, ObsLayout(obs_size), actions, seed=1)
+    replay = AgentReplay(settings, layout, actions, seed=1)
     for row in range(200):
         action = rng.uniform(-1, 1, actions) if settings.continuous else rng.integers(actions)
-        obs, next_obs = rng.normal(size=(2, obs_size))
+        obs, next_obs = observations(layout, 2, rng)
         allowed = (rng.random(actions) < 0.5) | (np.arange(actions) == row % actions)
         transition = {"obs": obs, "actions": action, "rewards": rng.normal(), "next_obs": next_obs}
         transition |= {"dones": rng.random() < 0.2, "discounts": rng.uniform(0.5, 1)}
         replay.store(transition, None if settings.continuous or row % 2 else allowed)
     if settings.prioritized:
         replay._priorities.update(np.arange(200), rng.random(200, np.float32))
-    fused, reference = (spec.learner_class()(settings, obs_size, actions, seed=3) for _ in "ab")
+    fused, reference = (spec.learner_class()(settings, layout, actions, seed=3) for _ in "ab")
     for learner in (fused, reference):  # so that mixing up a network and its target shows
         for part in learner.trainables.values():
             for view in part.views(part.target_params).values():
                 view += 0.1 * torch.randn(view.shape, generator=torch.Generator().manual_seed(5))
     draw = replay.make_draw(batch_size, fused.noise_size, fused.layer_noise_size)
+    plans, make = [], fused.fused_update
+    fused.fused_update = lambda *arguments: plans.append(make(*arguments)) or plans[0]
     updates = [
         FusedBackend(fused, shards).update(replay, draw),
         TorchBackend(reference, 1).update(replay, draw),
@@ -76,7 +84,7 @@ def twins(algo, kwargs, shape):
             assert batch_size == 1 or draw.weights.min() < 1
         replay.reprioritize(draw)
 
-    return fused, reference, step, updates[0].plan
+    return fused, reference, step, plans[0].plan
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -101,11 +109,28 @@ def test_gradients_and_parameters_match_autograd(algo, kwargs, shape):
 @pytest.mark.parametrize(("algo", "kwargs"), VARIANTS[::3], ids=str)
 def test_acting_matches_torch(algo, kwargs, shape):
     learner, *_ = twins(algo, kwargs, shape)
-    obs = np.random.default_rng(0).normal(size=(9, shape[0])).astype(np.float32) * 3
+    obs = observations(learner.obs, 9, np.random.default_rng(2))
     noise = np.random.default_rng(1).normal(size=(9, learner.layer_noise_size)).astype(np.float32)
     for inputs in ((obs, None), (obs, noise if noise.size else None)):
         expected, _ = TorchBackend(learner, 1).outputs()(*inputs, None)
         np.testing.assert_allclose(learner.fused_outputs()(*inputs), expected, rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("algo", "kwargs", "shape"),
+    [
+        ("dqn", {}, (ObsLayout(0, (Image((4, 84, 84)),)), (32,), 3, 8, 1)),
+        ("dqn", {"double": True}, (ObsLayout(3, (Image((3, 7, 11)),)), (9,), 3, 37, 2)),
+        ("dqn", {"encoder": "wide"}, (ObsLayout(0, (Image((1, 36, 45)),)), (), 2, 3, 1)),
+        ("rainbow", {"n_atom": 5}, (ObsLayout(0, (Image((1, 3, 3)),)), (8,), 2, 19, 1)),
+        ("c51", {"encoder": "small"}, (ObsLayout(1, (Image((2, 33, 52)),)), (8, 8), 2, 33, 3)),
+    ],
+    ids=str,
+)
+def test_convolutions_match_torch(algo, kwargs, shape):
+    # Adam's first steps are +-lr whatever a gradient's size, so a small rate keeps rounding small.
+    test_gradients_and_parameters_match_autograd(algo, kwargs | {"learning_rate": 1e-5}, shape)
+    test_acting_matches_torch(algo, kwargs, shape)
 
 
 def test_extreme_logits_give_a_finite_loss():

@@ -15,7 +15,7 @@ from rl_training.data.agent_replay import AgentReplay, Draw
 from rl_training.errors import ConfigError
 from rl_training.machine import usable_cores
 
-# A thread pays for its coordination from about this much work, in parameters times samples.
+# A thread pays for its coordination from about this much work, in multiply-adds of one pass.
 _WORK_PER_THREAD = 2_000_000
 _SAMPLES_PER_THREAD = 16
 
@@ -59,9 +59,9 @@ def place(options: AgentOptions, learner: Learner) -> Placement:
     if options.backend != "auto":
         backend, reason = options.backend, "as asked"
     else:
-        backend, reason = ("torch", obstacle) if obstacle else ("fused", "MLPs on a CPU")
+        backend, reason = ("torch", obstacle) if obstacle else ("fused", "built-in layers on a CPU")
     samples = learner.settings.batch_size
-    work = samples * sum(len(part.params) for part in learner.trainables.values())
+    work = samples * learner.multiply_adds()
     worthwhile = min(usable_cores(), work // _WORK_PER_THREAD, samples // _SAMPLES_PER_THREAD)
     return Placement(str(learner.device), backend, reason, options.threads or max(1, worthwhile))
 
@@ -122,7 +122,13 @@ class FusedBackend:
         return lambda obs, noise, memory: (fused(obs, noise), None)
 
     def update(self, replay: AgentReplay, draw: Draw) -> Callable[[int], None]:
-        return self._learner.fused_update(draw, self._threads)
+        fused = self._learner.fused_update(draw, self._threads)
+
+        def with_images(number: int) -> None:
+            replay.draw_images(draw)
+            fused(number)
+
+        return with_images if draw.images else fused
 
 
 BACKENDS: dict[str, type[TorchBackend | FusedBackend]] = {

@@ -72,4 +72,4 @@ class C51Learner(ValueLearner[C51Settings]):
         from rl_training.fused.c51 import make_update
 
         support, stats = self.support.numpy(), self.stats.numpy()
-        return make_update(self.settings, self.q.weights(), support, draw, stats, shards)
+        return make_update(self.settings, self.weights(), support, draw, stats, shards)

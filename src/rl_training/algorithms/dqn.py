@@ -41,4 +41,4 @@ class DQNLearner(ValueLearner[DQNSettings]):
     def fused_update(self, draw: Draw, shards: int) -> Callable[[int], None]:
         from rl_training.fused.dqn import make_update
 
-        return make_update(self.settings, self.q.weights(), draw, self.stats.numpy(), shards)
+        return make_update(self.settings, self.weights(), draw, self.stats.numpy(), shards)

@@ -1,5 +1,6 @@
 """What every algorithm's learner has: networks, and one step of learning from a batch."""
 
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -110,6 +111,11 @@ class Learner(ABC, Generic[AnySettings]):
     @abstractmethod
     def fused_update(self, draw: Draw, shards: int) -> Callable[[int], None]:
         """The fused twin of `learn`. It reads `draw` and is passed the update's number."""
+
+    def multiply_adds(self) -> int:
+        """Roughly, the work of passing one sample through every network."""
+        dense = sum(len(part.params) for part in self.trainables.values())
+        return dense + 100 * sum(math.prod(image.shape) for image in self.obs.images)
 
     def fused_obstacle(self) -> str | None:
         """Why the fused twins would not do what this learner does, if they would not."""

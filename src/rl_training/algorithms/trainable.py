@@ -82,12 +82,16 @@ class Trainable:
         else:
             self.target_params.copy_(self.params)
 
-    def weights(self) -> "Weights":
-        """The same memory, for the fused engine. The network must consist of like MLPs."""
+    def weights(self, image_shape: tuple[int, ...] = ()) -> "Weights":
+        """The same memory, for the fused engine: any convolutions, then MLPs that are alike."""
         from rl_training.fused.mlp import Weights
 
         members = [module for module in self.online.modules() if isinstance(module, Mlp)]
+        convs = [module for module in self.online.modules() if isinstance(module, nn.Conv2d)]
         return Weights(
+            image_shape=image_shape,
+            convolutions=tuple((c.out_channels, c.kernel_size[0], c.stride[0]) for c in convs),
+            offset=sum(p.numel() for conv in convs for p in conv.parameters()),
             sizes=members[0].sizes,
             members=len(members),
             noisy_layers=len(members[0].scales),

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ from rl_training.config.settings import DQNSettings
 from rl_training.envs.layout import ObsLayout
 from rl_training.networks.encoders import Inputs
 from rl_training.networks.q import QNetwork
+
+if TYPE_CHECKING:
+    from rl_training.fused.mlp import Weights
 
 ValueSettings = TypeVar("ValueSettings", bound=DQNSettings)
 
@@ -92,13 +95,28 @@ class ValueLearner(Learner[ValueSettings]):
     def fused_obstacle(self) -> str | None:
         if self.settings.recurrent:
             return "the network is recurrent"
-        if len(self.q.online.encoder.parts):
-            return "the network has an encoder"
+        if not self.q.online.encoder.built_in or self.settings.encoder == "flatten":
+            return f"the encoder is {self.settings.encoder}"
+        if len(self.obs.images) > 1:
+            return "there are several images"
         return super().fused_obstacle()
+
+    def weights(self) -> "Weights":
+        return self.q.weights(*(image.shape for image in self.obs.images))
 
     def fused_outputs(self) -> Callable[[np.ndarray, np.ndarray | None], np.ndarray]:
         from rl_training.fused.acting import EXPECTED, VALUES, make_actor
+        from rl_training.fused.conv import ImageEncoder
 
         support = None if self.support is None else self.support.numpy()
         head = VALUES if support is None else EXPECTED
-        return make_actor(self.q.weights(), head, support, self.settings.dueling)
+        actor = make_actor(self.weights(), head, support, self.settings.dueling)
+        if not self.obs.images:
+            return actor
+        encoder = ImageEncoder(self.weights())
+
+        def outputs(obs: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+            features, image = self.obs.split(obs)
+            return actor(np.concatenate([features, encoder(image)], axis=1), noise)
+
+        return outputs

@@ -27,6 +27,7 @@ class Draw(NamedTuple):
     weights: np.ndarray  # (batch,): importance weights
     noise: np.ndarray  # (numbers per sample, batch), standard normal
     layer_noise: np.ndarray  # (2, numbers): for the noisy layers of a network, and of its target
+    images: tuple[np.ndarray, ...]  # each (2, batch, *shape): filled by `draw_images`
     losses: np.ndarray  # (batch,): written by the update
 
 
@@ -123,6 +124,9 @@ class AgentReplay(ReplayBuffer):
             weights=np.ones(batch_size, np.float32),
             noise=_with_room(noise_size, batch_size),
             layer_noise=_with_room(2, layer_noise_size),
+            images=tuple(
+                np.zeros((2, batch_size, *i.shape), np.uint8) for i in self._obs_layout.images
+            ),
             losses=_with_room(batch_size),
         )
 
@@ -137,6 +141,10 @@ class AgentReplay(ReplayBuffer):
             self._rng.standard_normal(dtype=np.float32, out=draw.noise)
         if draw.layer_noise.size:
             fill_layer_noise(self._rng, draw.layer_noise)
+
+    def draw_images(self, draw: Draw) -> None:
+        for store, images in zip(self._stores, draw.images, strict=True):
+            store.get_both(draw.indices, images)
 
     def reprioritize(self, draw: Draw) -> None:
         if self._priorities is not None:

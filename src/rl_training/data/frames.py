@@ -54,6 +54,10 @@ class FrameStore:
         """The rows' `obs`, or their `next_obs`: (*rows.shape, channels, height, width)."""
         return self._frames[self._slots[rows, int(following)]]
 
+    def get_both(self, rows: np.ndarray, out: np.ndarray) -> None:
+        """Fill `out[0]` with the rows' `obs`, and `out[1]` with their `next_obs`."""
+        self._frames.take(self._slots[rows].swapaxes(0, 1), axis=0, out=out, mode="clip")
+
     def _slot_for(self, frame: np.ndarray) -> int:
         content = frame.tobytes()
         key = hash(content)

@@ -11,7 +11,7 @@ from rl_training.fused.adam import Adam, adam_step, make_adam, sum_gradients
 from rl_training.fused.batch import Batch, gather, make_batch, report, samples_in
 from rl_training.fused.buffers import aligned
 from rl_training.fused.crew import LEADER, NO_STAGE, Crew, claim, finish, make_board, open_stages
-from rl_training.fused.mlp import Weights, copy_rows
+from rl_training.fused.mlp import Weights
 from rl_training.fused.qnet import (
     ONLINE,
     TARGET,
@@ -21,6 +21,7 @@ from rl_training.fused.qnet import (
     perturb,
     q_backward,
     q_forward,
+    q_input,
     set_gradient,
 )
 from rl_training.fused.simd import LANES, Vector, exp, floor, load, log, splat, store, total, where
@@ -104,14 +105,14 @@ def _project(plan: Plan, shard: int, column: int) -> None:
 @kernel
 def _gradients(plan: Plan, shard: int) -> None:
     batch, q, at, samples = plan.batch, plan.q, plan.batch.layout, samples_in(plan.batch, shard)
-    fields, inputs, obs_size = batch.fields[shard], q.mlp.values[shard], q.mlp.layers[0, 0].n_in
+    fields, outputs = batch.fields[shard], q.mlp.values[shard, q.mlp.output :]
     logits, probs, targets = plan.logits[shard], plan.probs[shard], plan.targets[shard]
-    outputs, support = inputs[q.mlp.output :], plan.support
+    support = plan.support
     gather(batch, shard)
     perturb(q, shard)
 
-    copy_rows(inputs, fields[at.next_obs :], obs_size, samples)
-    q_forward(q, ONLINE if plan.double else TARGET, shard, samples)
+    q_input(q, q.conv, batch, True, shard)
+    q_forward(q, q.conv, ONLINE if plan.double else TARGET, shard, samples)
     for column in range(0, samples, LANES):
         best, best_value = splat(0.0), splat(-np.inf)
         for action in range(q.actions):
@@ -121,14 +122,14 @@ def _gradients(plan: Plan, shard: int) -> None:
             best_value = where(value > best_value, value, best_value)
         store(plan.next_actions, (shard, column), best)
     if plan.double:
-        q_forward(q, TARGET, shard, samples)
+        q_forward(q, q.conv, TARGET, shard, samples)
     for column in range(0, samples, LANES):
         _logits_of(logits, load(plan.next_actions, (shard, column)), outputs, q.actions, column)
         _softmax(probs, logits, 0, support)
         _project(plan, shard, column)
 
-    copy_rows(inputs, fields[at.obs :], obs_size, samples)
-    q_forward(q, ONLINE, shard, samples)
+    q_input(q, q.conv, batch, False, shard)
+    q_forward(q, q.conv, ONLINE, shard, samples)
     loss, q_mean = splat(0.0), splat(0.0)
     for column in range(0, samples, LANES):
         taken, weight = load(fields, (at.action, column)), load(batch.weighted, (shard, column))
@@ -144,7 +145,7 @@ def _gradients(plan: Plan, shard: int) -> None:
         q_mean += load(batch.shares, (shard, column)) * value
     batch.stats[shard, LOSS] = total(loss)
     batch.stats[shard, Q_MEAN] = total(q_mean)
-    q_backward(q, shard, samples)
+    q_backward(q, q.conv, shard, samples)
 
 
 @Entry

@@ -10,7 +10,7 @@ from rl_training.data.agent_replay import Draw
 from rl_training.fused.adam import Adam, adam_step, make_adam, sum_gradients
 from rl_training.fused.batch import Batch, gather, make_batch, report, samples_in
 from rl_training.fused.crew import LEADER, NO_STAGE, Crew, claim, finish, make_board, open_stages
-from rl_training.fused.mlp import Weights, copy_rows
+from rl_training.fused.mlp import Weights
 from rl_training.fused.qnet import (
     ONLINE,
     TARGET,
@@ -20,6 +20,7 @@ from rl_training.fused.qnet import (
     perturb,
     q_backward,
     q_forward,
+    q_input,
     set_gradient,
 )
 from rl_training.fused.simd import LANES, Vector, load, splat, store, total, where
@@ -50,13 +51,12 @@ def _value_of(chosen: Vector, q: np.ndarray, actions: int, column: int) -> Vecto
 @kernel
 def _gradients(plan: Plan, shard: int) -> None:
     batch, q, at, samples = plan.batch, plan.q, plan.batch.layout, samples_in(plan.batch, shard)
-    fields, inputs, obs_size = batch.fields[shard], q.mlp.values[shard], q.mlp.layers[0, 0].n_in
-    outputs = inputs[q.mlp.output :]
+    fields, outputs = batch.fields[shard], q.mlp.values[shard, q.mlp.output :]
     gather(batch, shard)
     perturb(q, shard)
 
-    copy_rows(inputs, fields[at.next_obs :], obs_size, samples)
-    q_forward(q, ONLINE if plan.double else TARGET, shard, samples)
+    q_input(q, q.conv, batch, True, shard)
+    q_forward(q, q.conv, ONLINE if plan.double else TARGET, shard, samples)
     for column in range(0, samples, LANES):
         best, best_value = splat(0.0), splat(-np.inf)
         for action in range(q.actions):
@@ -65,14 +65,14 @@ def _gradients(plan: Plan, shard: int) -> None:
             best_value = where(value > best_value, value, best_value)
         store(plan.next_actions, (shard, column), best)
     if plan.double:
-        q_forward(q, TARGET, shard, samples)
+        q_forward(q, q.conv, TARGET, shard, samples)
     for column in range(0, samples, LANES):
         next_q = _value_of(load(plan.next_actions, (shard, column)), outputs, q.actions, column)
         reward, discount = load(fields, (at.reward, column)), load(fields, (at.discount, column))
         store(plan.targets, (shard, column), reward + discount * next_q)
 
-    copy_rows(inputs, fields[at.obs :], obs_size, samples)
-    q_forward(q, ONLINE, shard, samples)
+    q_input(q, q.conv, batch, False, shard)
+    q_forward(q, q.conv, ONLINE, shard, samples)
     loss, q_mean = splat(0.0), splat(0.0)
     for column in range(0, samples, LANES):
         taken, weight = load(fields, (at.action, column)), load(batch.weighted, (shard, column))
@@ -84,7 +84,7 @@ def _gradients(plan: Plan, shard: int) -> None:
         q_mean += load(batch.shares, (shard, column)) * value
     batch.stats[shard, LOSS] = total(loss)
     batch.stats[shard, Q_MEAN] = total(q_mean)
-    q_backward(q, shard, samples)
+    q_backward(q, q.conv, shard, samples)
 
 
 @Entry

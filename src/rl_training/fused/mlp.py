@@ -7,8 +7,9 @@ import numpy as np
 
 from rl_training.compiling import kernel
 from rl_training.fused.buffers import aligned, stride_for
-from rl_training.fused.matmul import BIAS, BIAS_RELU, GATED, PLAIN, matmul, matrix, transpose
+from rl_training.fused.matmul import matmul, matrix, transpose
 from rl_training.fused.simd import LANES, load, padded, splat, store, total
+from rl_training.fused.tiles import BIAS, BIAS_RELU, GATED, PLAIN
 
 # `weight` and `bias` are offsets into the parameters; `input` and `output` are rows of `values`.
 LAYER = np.dtype(
@@ -31,6 +32,10 @@ class Weights(NamedTuple):
     second_moment: np.ndarray
     learning_rate: float
     max_grad_norm: float | None
+    # Convolutions may come first, and give the last of the input's features.
+    image_shape: tuple[int, ...] = ()
+    convolutions: tuple[tuple[int, int, int], ...] = ()  # filters, size and stride
+    offset: int = 0  # the number of their parameters
 
 
 class Mlp(NamedTuple):
@@ -49,7 +54,7 @@ class Mlp(NamedTuple):
 
 def layer_table(weights: Weights) -> np.ndarray:
     table = np.zeros((weights.members, len(weights.sizes) - 1), LAYER)
-    offset = 0
+    offset = weights.offset
     for member in table:
         row = 0
         for depth, (n_in, n_out) in enumerate(zip(weights.sizes, weights.sizes[1:], strict=False)):

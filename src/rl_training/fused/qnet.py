@@ -1,4 +1,4 @@
-"""The fused twin of `networks/q.py`: an MLP with noisy layers and a dueling head.
+"""The fused twin of `networks/q.py`: convolutions, noisy layers and a dueling head.
 
 Output row `action * atoms + atom` holds a value or a logit. A dueling head's state value follows.
 """
@@ -10,15 +10,25 @@ import numpy as np
 from rl_training.compiling import kernel
 from rl_training.config.settings import DQNSettings
 from rl_training.data.agent_replay import MASK_BITS, Draw
-from rl_training.fused.batch import Batch
+from rl_training.fused.batch import Batch, samples_in
 from rl_training.fused.buffers import aligned
-from rl_training.fused.mlp import Mlp, Weights, backward, forward, make_mlp, parameter_gradients
+from rl_training.fused.conv import ConvNet, conv_backward, conv_forward, load_images, make_convnet
+from rl_training.fused.mlp import (
+    Mlp,
+    Weights,
+    backward,
+    copy_rows,
+    forward,
+    make_mlp,
+    parameter_gradients,
+)
 from rl_training.fused.simd import LANES, Vector, floor, load, splat, store, where
 
 ONLINE, TARGET = range(2)
 
 
 class QNet(NamedTuple):
+    conv: ConvNet | None  # where it is None, no code for it is compiled
     mlp: Mlp
     actions: int
     atoms: int
@@ -32,7 +42,11 @@ def make_qnet(
     settings: DQNSettings, weights: Weights, atoms: int, draw: Draw, batch: Batch
 ) -> QNet:
     shards, samples = batch.shares.shape
+    widest = int(np.diff(batch.bounds).max())
     return QNet(
+        conv=make_convnet(weights, draw.images[0], shards, widest)
+        if weights.convolutions
+        else None,
         mlp=make_mlp(weights, shards, samples),
         actions=weights.sizes[-1] // atoms - settings.dueling,
         atoms=atoms,
@@ -83,8 +97,25 @@ def perturb(q: QNet, shard: int) -> None:
 
 
 @kernel
-def q_forward(q: QNet, role: int, shard: int, samples: int) -> None:
+def q_input(q: QNet, conv: ConvNet | None, batch: Batch, following: bool, shard: int) -> None:
+    """Make the batch's `obs`, or its `next_obs`, the input. `conv` is `q.conv`."""
+    at, samples = batch.layout, samples_in(batch, shard)
+    features = batch.fields[shard, at.next_obs if following else at.obs :]
+    copy_rows(q.mlp.values[shard], features, at.action - at.obs, samples)
+    if conv is not None:
+        load_images(conv, int(following), shard, batch.bounds[shard], samples)
+
+
+@kernel
+def _first_image_row(q: QNet, conv: ConvNet) -> int:
+    return q.mlp.layers[0, 0].n_in - conv.layers[-1].filters * conv.layers[-1].positions
+
+
+@kernel
+def q_forward(q: QNet, conv: ConvNet | None, role: int, shard: int, samples: int) -> None:
     params = q.mlp.target if role == TARGET else q.mlp.params
+    if conv is not None:
+        conv_forward(conv, params, shard, samples, q.mlp.values[shard, _first_image_row(q, conv) :])
     if q.noisy_layers:
         params = q.perturbed[shard, role]
     forward(q.mlp.layers[0], params, q.mlp.values[shard], samples)
@@ -116,11 +147,14 @@ def set_gradient(
 
 
 @kernel
-def q_backward(q: QNet, shard: int, samples: int) -> None:
+def q_backward(q: QNet, conv: ConvNet | None, shard: int, samples: int) -> None:
     mlp = q.mlp
     params = q.perturbed[shard, ONLINE] if q.noisy_layers else mlp.params
-    backward(mlp.layers[0], params, mlp.values[shard], mlp.deltas[shard], samples, False)
+    backward(mlp.layers[0], params, mlp.values[shard], mlp.deltas[shard], samples, conv is not None)
     parameter_gradients(mlp, 0, shard, samples)
+    if conv is not None:
+        upstream = mlp.deltas[shard, _first_image_row(q, conv) :]
+        conv_backward(conv, mlp.params, mlp.grads[shard], shard, samples, upstream)
     if q.noisy_layers:
         first, scales = _noisy_span(q)
         _times_noise(q, ONLINE, mlp.grads[shard, scales:], mlp.grads[shard, first:])

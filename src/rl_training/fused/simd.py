@@ -136,6 +136,18 @@ def load(typing: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def load_bytes(typing: Any, array: Any, index: Any) -> Any:
+    """The LANES uint8 from `array[index]` on, as floats."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = address_of(context, builder, signature, arguments)
+        address = builder.bitcast(address, ir.VectorType(ir.IntType(8), LANES).as_pointer())
+        return builder.uitofp(builder.load(address, align=1), VECTOR)
+
+    return _vector(array, index), generate
+
+
+@intrinsic
 def store(typing: Any, array: Any, index: Any, value: Any) -> Any:
     """Write a vector, or a number LANES times, from `array[index]` on."""
 

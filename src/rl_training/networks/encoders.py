@@ -84,8 +84,8 @@ class Encoder(nn.Module):
                 f"algo_kwargs.encoder: {name} is for images, and there are none.", _KEY
             )
         shapes: list[tuple[int, ...]] = [image.shape for image in obs.images]
-        self._built_in = name in _FOR_IMAGES
-        self._of_features = not shapes and not self._built_in
+        self.built_in = name in _FOR_IMAGES
+        self._of_features = not shapes and not self.built_in
         self.size = 0 if self._of_features else obs.features
         self.parts = nn.ModuleList()
         for shape in [(obs.features,)] if self._of_features else shapes:
@@ -107,7 +107,7 @@ class Encoder(nn.Module):
         encoded = [features] if features.shape[-1] else []
         for part, image in zip(self.parts, images, strict=True):
             pixels = image.flatten(0, -4)
-            if self._built_in:  # quicker, but a `view` in a user's module would not take it
+            if self.built_in:  # quicker, but a `view` in a user's module would not take it
                 pixels = pixels.contiguous(memory_format=torch.channels_last)
             encoded.append(part(pixels.float().div_(255)).reshape(*leading, -1))
         return encoded[0] if len(encoded) == 1 else torch.cat(encoded, dim=-1)
