@@ -17,14 +17,14 @@ import safetensors.numpy
 from rl_training.cli.app import app
 
 TASKS = [
-    *[(algo, "CartPole-v1") for algo in ("dqn", "n_step_dqn", "c51")],
+    *[(algo, "CartPole-v1") for algo in ("dqn", "n_step_dqn", "c51", "rainbow")],
     *[("td3", env_id) for env_id in ("Pendulum-v1", "HalfCheetah-v5")],
 ]
 _TIMES = ("steps_per_second", "time_elapsed")
 
 # Children are forked from a process that has imported torch, which saves seconds on every start.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["rl_training.api", "rl_training.fused.crew", "torch._dynamo"])
+_processes.set_forkserver_preload(["rl_training.api", "rl_training.fused.board", "torch._dynamo"])
 
 
 def _command(arguments: list[str], log: Path) -> None:

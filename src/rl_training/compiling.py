@@ -64,6 +64,15 @@ def _cache_folder() -> str | None:
     return str(folder)
 
 
+def _skip_warm_up_when_cached(dispatcher: Any) -> None:
+    """Before it reads its cache, Numba imports its whole library and builds its runtime, which
+    takes half a second and 50 MB. Cached kernels use neither, and compiling still does both.
+    """
+    cache = getattr(dispatcher, "_cache", None)
+    if load := getattr(cache, "_load_overload", None):
+        cache.load_overload = load  # type: ignore[union-attr]
+
+
 class Entry:
     """A kernel that Python calls. It is cached on disk, and runs without the interpreter lock."""
 
@@ -91,7 +100,9 @@ class Entry:
                 _log.info("Compiling %s, once for this installation.", name.partition(".")[2])
             found, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(own_folder)
             try:
-                return self._dispatcher(cache=True).compile(signature)
+                dispatcher = self._dispatcher(cache=True)
+                _skip_warm_up_when_cached(dispatcher)
+                return dispatcher.compile(signature)
             except numba.core.errors.NumbaError:
                 raise
             except Exception as error:  # a damaged cache file or a full disk

@@ -33,6 +33,14 @@ def usable_cores() -> int:
     return max(1, min(cores, quota[0] // quota[1])) if len(quota) == 2 else cores
 
 
+def seconds_without_a_core(thread_id: int | None) -> float:
+    """How long a thread has been ready to run but kept waiting. 0 where the system does not say."""
+    try:
+        return int(Path(f"/proc/self/task/{thread_id}/schedstat").read_bytes().split()[1]) / 1e9
+    except (OSError, ValueError, IndexError):
+        return 0.0
+
+
 @functools.cache
 def memory_limit() -> float:
     """Bytes of memory that this process could have at most; infinite where that is unknown."""

@@ -1,5 +1,7 @@
 """Each fused update against autograd."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from rl_training.agents.backends import FusedBackend, TorchBackend
 from rl_training.data.agent_replay import AgentReplay
 from rl_training.envs.layout import Image, ObsLayout
 from rl_training.experiment.registry import get_algorithm_spec
+from rl_training.fused.buffers import split
 
 # observation size, hidden sizes, actions, batch size, shards
 SHAPES = [
@@ -97,7 +100,9 @@ def test_gradients_and_parameters_match_autograd(algo, kwargs, shape):
         for name, part in reference.trainables.items():
             tolerance = 1e-4 * float(part.grads.abs().max()) + 1e-7
             mlp = plan.q.mlp if name == "q" else getattr(plan, name)
-            np.testing.assert_allclose(mlp.grads[0], part.grads, atol=tolerance)
+            parts = enumerate(itertools.pairwise(split(len(part.grads), len(mlp.grads))))
+            grads = np.concatenate([mlp.grads[shard, start:end] for shard, (start, end) in parts])
+            np.testing.assert_allclose(grads, part.grads, atol=tolerance)
     for name, part in reference.trainables.items():
         assert part.first_moment.any()
         for role, expected in part.buffers().items():
@@ -113,7 +118,9 @@ def test_acting_matches_torch(algo, kwargs, shape):
     noise = np.random.default_rng(1).normal(size=(9, learner.layer_noise_size)).astype(np.float32)
     for inputs in ((obs, None), (obs, noise if noise.size else None)):
         expected, _ = TorchBackend(learner, 1).outputs()(*inputs, None)
-        np.testing.assert_allclose(learner.fused_outputs()(*inputs), expected, rtol=1e-4, atol=2e-5)
+        np.testing.assert_allclose(
+            learner.fused_outputs()(*inputs, None)[0], expected, rtol=1e-4, atol=2e-5
+        )
 
 
 @pytest.mark.parametrize(

@@ -9,14 +9,15 @@ import numpy as np
 import torch
 
 from rl_training.agents.batches import TorchUpdate, send, send_inputs
-from rl_training.algorithms.learner import Learner
+from rl_training.algorithms.learner import Learner, Memory, Outputs
 from rl_training.config.train import AgentOptions
 from rl_training.data.agent_replay import AgentReplay, Draw
 from rl_training.errors import ConfigError
 from rl_training.machine import usable_cores
 
-# A thread pays for its coordination from about this much work, in multiply-adds of one pass.
-_WORK_PER_THREAD = 2_000_000
+# A thread pays for itself from about this much work, in multiply-adds of one pass over the batch.
+_WORK_PER_THREAD = {"fused": 300_000, "torch": 2_000_000}
+_USES_PER_THREAD = 32  # of each parameter, which has to travel between the cores in every update
 _SAMPLES_PER_THREAD = 16
 
 
@@ -62,7 +63,13 @@ def place(options: AgentOptions, learner: Learner) -> Placement:
         backend, reason = ("torch", obstacle) if obstacle else ("fused", "built-in layers on a CPU")
     samples = learner.settings.batch_size
     work = samples * learner.multiply_adds()
-    worthwhile = min(usable_cores(), work // _WORK_PER_THREAD, samples // _SAMPLES_PER_THREAD)
+    uses = work // sum(len(part.params) for part in learner.trainables.values())
+    worthwhile = min(
+        usable_cores(),
+        work // _WORK_PER_THREAD[backend],
+        uses // _USES_PER_THREAD,
+        samples // _SAMPLES_PER_THREAD,
+    )
     return Placement(str(learner.device), backend, reason, options.threads or max(1, worthwhile))
 
 
@@ -78,11 +85,6 @@ def torch_threads(threads: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(found)
-
-
-Memory = np.ndarray | None
-# Encoded observations, the noisy layers' noise and a memory, to outputs and the new memory.
-Outputs = Callable[[np.ndarray, np.ndarray | None, Memory], tuple[np.ndarray, Memory]]
 
 
 class TorchBackend:
@@ -118,8 +120,7 @@ class FusedBackend:
         self._learner, self._threads = learner, threads
 
     def outputs(self) -> Outputs:
-        fused = self._learner.fused_outputs()
-        return lambda obs, noise, memory: (fused(obs, noise), None)
+        return self._learner.fused_outputs()
 
     def update(self, replay: AgentReplay, draw: Draw) -> Callable[[int], None]:
         fused = self._learner.fused_update(draw, self._threads)

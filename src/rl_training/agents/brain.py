@@ -9,14 +9,13 @@ import numpy as np
 
 from rl_training.agents.backends import (
     BACKENDS,
-    Memory,
-    Outputs,
     TorchBackend,
     choose_device,
     place,
     torch_threads,
 )
 from rl_training.agents.recipe import Recipe
+from rl_training.algorithms.learner import Memory, Outputs
 from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
 from rl_training.data.agent_replay import AgentReplay, Draw
@@ -60,6 +59,7 @@ class Brain:
         )
         self._backend = BACKENDS[self.placement.backend](self.learner, self.placement.threads)
         self._host_stats = self.learner.stats.numpy() if device.type == "cpu" else None
+        self._beta_at = settings.beta_at if settings.prioritized else None
         self._replay: AgentReplay | None = None
         self._draw: Draw
         self._update: Callable[[int], None]
@@ -69,13 +69,13 @@ class Brain:
         return self._backend.outputs()
 
     def update(self, replay: AgentReplay, step: int) -> None:
-        learner, settings = self.learner, self.learner.settings
+        learner, beta_at = self.learner, self._beta_at
         if replay is not self._replay:
             noise_sizes = (learner.noise_size, learner.layer_noise_size)
-            self._draw = replay.make_draw(settings.batch_size, *noise_sizes)
+            self._draw = replay.make_draw(learner.settings.batch_size, *noise_sizes)
             self._update = self._backend.update(replay, self._draw)
             self._replay = replay
-        replay.redraw(self._draw, settings.beta_at(step) if settings.prioritized else 1.0)
+        replay.redraw(self._draw, beta_at(step) if beta_at else 1.0)
         learner.updates += 1
         self._update(learner.updates)
         if self._host_stats is not None:
@@ -83,7 +83,8 @@ class Brain:
                 self.losses()
         elif learner.updates % _DEVICE_CHECK_INTERVAL == 0:
             self.losses()
-        replay.reprioritize(self._draw)
+        if beta_at:
+            replay.reprioritize(self._draw)
 
     def losses(self) -> dict[str, float]:
         """The last update's figures."""

@@ -6,7 +6,7 @@ are taken in one at a time, so every clock ticks the same way whatever the numbe
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from rl_training.agents.brain import Brain
 from rl_training.agents.experience import Experience, Row
-from rl_training.agents.exploration import explorer_for
+from rl_training.agents.exploration import Choices, explorer_for
 from rl_training.agents.recipe import Recipe
 from rl_training.agents.support import SupportWatch
 from rl_training.config.settings import Settings
@@ -52,6 +52,9 @@ class Core:
         names = ("networks", "replay", "acting", "predicting")
         self.rngs = dict(zip(names, map(np.random.default_rng, seeds), strict=True))
         self.explorer = explorer_for(settings, actions.size)
+        # Copied out, because every step reads them and a settings object is slow to read.
+        self._frequency, self._gradient_steps = settings.train_frequency, settings.gradient_steps
+        self.learning_starts = settings.learning_starts
         self._target_interval = getattr(settings, "target_update_interval", 0)
         self.renew_networks()
         support = self.brain.learner.support
@@ -99,17 +102,13 @@ class Core:
         truncated: bool,
     ) -> None:
         """Store what the row's action led to, and do whatever falls due."""
-        experience, settings = self.experience, self.settings
+        experience = self.experience
         experience.store(row, reward, obs, allowed, terminated, truncated)
         self.total_steps += 1
-        if settings.train_frequency:
-            ready = experience.steps >= settings.learning_starts
-            if (
-                ready
-                and self.total_steps % settings.train_frequency == 0
-                and experience.replay.added
-            ):
-                for _ in range(settings.gradient_steps):
+        if self._frequency:
+            ready = experience.steps >= self.learning_starts and experience.replay.added
+            if ready and self.total_steps % self._frequency == 0:
+                for _ in range(self._gradient_steps):
                     self.brain.update(experience.replay, self.total_steps)
             self._tick_target()
         if self._watch is not None:
@@ -144,17 +143,18 @@ class Core:
     def act(
         self,
         obs: np.ndarray,
-        masks: Iterable[Mask],
+        masks: Sequence[Mask],
         memory: np.ndarray | None,
         rng: np.random.Generator | None,
-    ) -> tuple[Sequence[Any], np.ndarray | None]:
+    ) -> tuple[Choices, np.ndarray | None]:
         """Actions for (N, size) observations, greedy if there is no `rng`, and the new memory."""
-        noise, noise_size = None, self.brain.learner.layer_noise_size
-        if noise_size and rng is not None:
-            noise = fill_layer_noise(rng, np.empty((len(obs), noise_size), np.float32))
-        outputs, memory = self.brain.outputs(obs, noise, memory)
+        brain, noise = self.brain, None
+        if brain.learner.layer_noise_size and rng is not None:
+            shape = (len(obs), brain.learner.layer_noise_size)
+            noise = fill_layer_noise(rng, np.empty(shape, np.float32))
+        outputs, memory = brain.outputs(obs, noise, memory)
         if not math.isfinite(outputs.item(0)):
-            self.brain.require_finite()
+            brain.require_finite()
             raise TrainingError("the network's output is not finite. Scale the observations down.")
         for row, allowed in enumerate(masks):
             if allowed is not None:
@@ -165,8 +165,12 @@ class Core:
 
     def choose(self, rows: list[Row], obs: np.ndarray, deterministic: bool) -> None:
         """Set each row's next action."""
-        memory = None if rows[0].memory is None else np.array([row.memory for row in rows])
-        rng = None if deterministic else self.rngs["acting"]
+        first, rng = rows[0], None if deterministic else self.rngs["acting"]
+        if len(rows) == 1 and first.memory is None:  # the same as below, without the lists
+            masks = () if first.allowed is None else (first.allowed,)
+            first.action = self.act(obs, masks, None, rng)[0][0]
+            return
+        memory = None if first.memory is None else np.array([row.memory for row in rows])
         actions, memory = self.act(obs, [row.allowed for row in rows], memory, rng)
         for index, row in enumerate(rows):
             row.action = actions[index]

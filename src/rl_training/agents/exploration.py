@@ -4,7 +4,6 @@ An action that a mask forbids has the value minus infinity.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,11 +12,13 @@ from numpy.random import Generator
 from rl_training.config.settings import DQNSettings, Settings, TD3Settings
 from rl_training.envs.actions import Mask
 
+Choices = list[int] | np.ndarray  # a row for each action
+
 
 class Explorer(Protocol):
-    def greedy(self, outputs: np.ndarray) -> Sequence[Any]: ...
+    def greedy(self, outputs: np.ndarray) -> Choices: ...
 
-    def explore(self, outputs: np.ndarray, step: int, rng: Generator) -> Sequence[Any]: ...
+    def explore(self, outputs: np.ndarray, step: int, rng: Generator) -> Choices: ...
 
     def uniform(self, allowed: Mask, rng: Generator) -> Any: ...
 
@@ -42,15 +43,25 @@ class _Discrete:
 
 
 class EpsilonGreedy(_Discrete):
+    def __init__(self, settings: DQNSettings, actions: int) -> None:
+        super().__init__(settings, actions)
+        self._end, self._fall = settings.epsilon_end, settings.epsilon_start - settings.epsilon_end
+        self._steps, self._linear = (
+            settings.exploration_steps,
+            settings.epsilon_schedule == "linear",
+        )
+
     def epsilon(self, step: int) -> float:
-        settings = self._settings
-        progress = step / settings.exploration_steps if settings.exploration_steps else math.inf
-        linear = settings.epsilon_schedule == "linear"
-        remaining = max(0.0, 1 - progress) if linear else math.exp(-progress)
-        return settings.epsilon_end + (settings.epsilon_start - settings.epsilon_end) * remaining
+        if self._linear:
+            return (
+                self._end + self._fall * (1 - step / self._steps)
+                if step < self._steps
+                else self._end
+            )
+        return self._end + self._fall * math.exp(-step / self._steps) if self._steps else self._end
 
     def explore(self, outputs: np.ndarray, step: int, rng: Generator) -> list[int]:
-        epsilon, actions = self.epsilon(step), self.greedy(outputs)
+        epsilon, actions = self.epsilon(step), outputs.argmax(1).tolist()
         for row in range(len(actions)):
             if rng.random() < epsilon:
                 actions[row] = self.uniform(outputs[row] != -np.inf, rng)
@@ -68,15 +79,18 @@ class Multinomial(_Discrete):
 
 class GaussianNoise:
     def __init__(self, settings: TD3Settings, size: int) -> None:
-        self._std, self._size = np.float32(settings.noise_std), size
-        self._low, self._high = np.full((2, 1, size), [[[-1]], [[1]]], np.float32)
+        self._size = size
+        # As arrays, which NumPy takes sooner than numbers.
+        self._std, self._low, self._high = (
+            np.array(n, np.float32) for n in (settings.noise_std, -1, 1)
+        )
 
-    def greedy(self, outputs: np.ndarray) -> list[np.ndarray]:
-        return [outputs[row] for row in range(len(outputs))]
+    def greedy(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs
 
-    def explore(self, outputs: np.ndarray, step: int, rng: Generator) -> list[np.ndarray]:
+    def explore(self, outputs: np.ndarray, step: int, rng: Generator) -> np.ndarray:
         noisy = outputs + self._std * rng.standard_normal(outputs.shape, np.float32)
-        return self.greedy(np.minimum(np.maximum(noisy, self._low), self._high))
+        return np.minimum(np.maximum(noisy, self._low), self._high)
 
     def uniform(self, allowed: Mask, rng: Generator) -> np.ndarray:
         return 2 * rng.random(self._size, np.float32) - 1

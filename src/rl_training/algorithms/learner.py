@@ -19,6 +19,10 @@ from rl_training.storage.tree import Tree, count, read
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
+Memory = np.ndarray | None
+# Encoded observations, the noisy layers' noise and a memory, to outputs and the new memory.
+Outputs = Callable[[np.ndarray, np.ndarray | None, Memory], tuple[np.ndarray, Memory]]
+
 _SEEDING = threading.Lock()
 
 
@@ -105,7 +109,7 @@ class Learner(ABC, Generic[AnySettings]):
         """
 
     @abstractmethod
-    def fused_outputs(self) -> Callable[[np.ndarray, np.ndarray | None], np.ndarray]:
+    def fused_outputs(self) -> Outputs:
         """The fused twin of `outputs`."""
 
     @abstractmethod

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from rl_training.algorithms.learner import Batch, Learner
+from rl_training.algorithms.learner import Batch, Learner, Outputs
 from rl_training.config.settings import TD3Settings
 from rl_training.data.agent_replay import Draw
 from rl_training.envs.layout import ObsLayout
@@ -67,7 +66,7 @@ class TD3Learner(Learner[TD3Settings]):
             self.stats[2] = actor_loss.detach()
         return losses
 
-    def fused_outputs(self) -> Callable[[np.ndarray, np.ndarray | None], np.ndarray]:
+    def fused_outputs(self) -> Outputs:
         from rl_training.fused.acting import SQUASHED, make_actor
 
         return make_actor(self.actor.weights(), SQUASHED)

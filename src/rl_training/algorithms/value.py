@@ -1,14 +1,13 @@
 """What DQN and C51 share: one action-value network, on transitions or on sequences."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rl_training.algorithms.learner import Batch, Learner
+from rl_training.algorithms.learner import Batch, Learner, Memory, Outputs
 from rl_training.config.settings import DQNSettings
 from rl_training.envs.layout import ObsLayout
 from rl_training.networks.encoders import Inputs
@@ -104,7 +103,7 @@ class ValueLearner(Learner[ValueSettings]):
     def weights(self) -> "Weights":
         return self.q.weights(*(image.shape for image in self.obs.images))
 
-    def fused_outputs(self) -> Callable[[np.ndarray, np.ndarray | None], np.ndarray]:
+    def fused_outputs(self) -> Outputs:
         from rl_training.fused.acting import EXPECTED, VALUES, make_actor
         from rl_training.fused.conv import ImageEncoder
 
@@ -115,8 +114,10 @@ class ValueLearner(Learner[ValueSettings]):
             return actor
         encoder = ImageEncoder(self.weights())
 
-        def outputs(obs: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+        def outputs(
+            obs: np.ndarray, noise: np.ndarray | None, memory: Memory
+        ) -> tuple[np.ndarray, Memory]:
             features, image = self.obs.split(obs)
-            return actor(np.concatenate([features, encoder(image)], axis=1), noise)
+            return actor(np.concatenate([features, encoder(image)], axis=1), noise, memory)
 
         return outputs

@@ -63,6 +63,7 @@ class AgentReplay(ReplayBuffer):
         require_memory(size, f"A replay of {capacity:,} transitions", "Lower buffer_capacity.")
         super().__init__(capacity, obs.features, action_shape, seed=seed)
         self._masks = self._rows[:, self._layout.mask :]
+        self._filled = np.zeros(())  # NumPy takes an array sooner than a Python number
         self._masked = False  # whether any row has ever had a mask
         self._stores = [FrameStore(capacity, image) for image in obs.images]
         self.sequences = self._priorities = None
@@ -76,14 +77,14 @@ class AgentReplay(ReplayBuffer):
 
     def store(self, transition: Transition, allowed: np.ndarray | None = None) -> int:
         """Add a transition with the actions allowed at its `next_obs`, and return its number."""
-        number, row = self._added, self._added % self.capacity
+        number, row = self.added, self.added % self.capacity
         if self._stores:
             features, *images = self._obs_layout.split(transition["obs"])
             next_features, *next_images = self._obs_layout.split(transition["next_obs"])
             for store, image, next_image in zip(self._stores, images, next_images, strict=True):
                 store.put(row, image, next_image)
             transition = {**transition, "obs": features, "next_obs": next_features}
-        self._store(**transition)
+        self._store(transition)
         if allowed is not None:
             forbidden = np.zeros(self._mask_words * MASK_BITS)
             forbidden[: len(allowed)] = ~allowed
@@ -132,9 +133,10 @@ class AgentReplay(ReplayBuffer):
 
     def redraw(self, draw: Draw, beta: float = 1.0) -> None:
         if self._priorities is None:
-            uniform = self._rng.random(len(draw.indices))  # several times quicker than `integers`
-            uniform *= len(self)
-            draw.indices[:] = uniform
+            # Several times quicker than `Generator.integers`.
+            self._filled[()] = min(self.added, self.capacity)
+            uniform = self._rng.random(len(draw.indices))
+            draw.indices[:] = np.multiply(uniform, self._filled, uniform)
         else:
             self._priorities.draw(self._rng, beta, draw.indices, draw.weights)
         if draw.noise.size:
@@ -150,13 +152,9 @@ class AgentReplay(ReplayBuffer):
         if self._priorities is not None:
             self._priorities.update(draw.indices, draw.losses)
 
-    @property
-    def added(self) -> int:
-        return self._added
-
     def state(self) -> Tree:
         return {
-            "added": self._added,
+            "added": self.added,
             "masked": self._masked,
             "rows": self._rows[: len(self)],
             "images": [store.state() for store in self._stores],
@@ -165,7 +163,7 @@ class AgentReplay(ReplayBuffer):
         }
 
     def restore(self, state: Tree) -> None:
-        self._added, self._masked = count(state["added"]), bool(state["masked"])
+        self.added, self._masked = count(state["added"]), bool(state["masked"])
         read_into(self._rows[: len(self)], state["rows"])
         for store, saved in zip(self._stores, state["images"], strict=True):
             store.restore(saved, len(self))

@@ -26,6 +26,8 @@ class NStepAccumulator:
     returned, with the discount `gamma ** k`.
     """
 
+    _copies = True  # environments often reuse their arrays
+
     def __init__(self, num_envs: int, n_step: int, gamma: float) -> None:
         for name, count in (("num_envs", num_envs), ("n_step", n_step)):
             if not isinstance(count, int | np.integer) or count < 1:
@@ -55,15 +57,12 @@ class NStepAccumulator:
         if not 0 <= env_index < self.num_envs:
             raise InputError(f"env_index must be from 0 to {self.num_envs - 1}, not {env_index}.")
         queue = self._queues[env_index]
-        queue.append((self._own(obs), self._own(action), float(reward), self._own(next_obs)))
+        if self._copies:
+            obs, action, next_obs = map(copy.deepcopy, (obs, action, next_obs))
+        queue.append((obs, action, float(reward), next_obs))
         if done or truncated:
             return self._flush(env_index, bool(done))
         return [self._pop(queue, False)] if len(queue) == self.n_step else []
-
-    @staticmethod
-    def _own(value: Any) -> Any:
-        """Environments often reuse their arrays."""
-        return copy.deepcopy(value)
 
     def _flush(self, env_index: int, done: bool) -> list[Transition]:
         queue = self._queues[env_index]
@@ -72,8 +71,8 @@ class NStepAccumulator:
     def _pop(self, queue: list[tuple[Any, Any, float, Any]], done: bool) -> Transition:
         steps, next_obs = len(queue), queue[-1][3]
         obs, action, rewards, _ = queue.pop(0)
-        for k, step in enumerate(queue, start=1):
-            rewards += self._powers[k] * step[2]
+        for k in range(1, steps):
+            rewards += self._powers[k] * queue[k - 1][2]
         return {
             "obs": obs,
             "actions": action,
@@ -87,9 +86,7 @@ class NStepAccumulator:
 class AgentAccumulator(NStepAccumulator):
     """For an agent, which owns the arrays that it queues, and must save them."""
 
-    @staticmethod
-    def _own(value: Any) -> Any:
-        return value
+    _copies = False
 
     def truncate(self, env_index: int) -> list[Transition]:
         """End an episode at its last queued step."""

@@ -1,7 +1,7 @@
 """Uniform replay. A transition is one float32 row, so reading it costs few cache misses."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,17 +59,17 @@ class ReplayBuffer:
         self._actions = rows[:, obs_size:next_obs].reshape(capacity, *self.action_shape)
         self._next_obs = rows[:, next_obs:reward].reshape(capacity, *self.obs_shape)
         self._rewards, self._discounts, self._dones = rows[:, reward : reward + 3].T
-        self._added = 0
+        self.added = 0  # transitions in all, counting those that have been overwritten
         self._rng = np.random.default_rng(seed)
 
     def __len__(self) -> int:
-        return min(self._added, self.capacity)
+        return min(self.added, self.capacity)
 
     def add(
         self, obs: Any, actions: Any, rewards: float, next_obs: Any, dones: bool, discounts: float
     ) -> None:
         """Store one transition of `NStepAccumulator`, over the oldest if the buffer is full."""
-        checked = []
+        checked = {}
         for name, value, shape in (
             ("obs", obs, self.obs_shape),
             ("actions", actions, self.action_shape),
@@ -83,26 +83,24 @@ class ReplayBuffer:
                 raise InputError(f"{name} has shape {array.shape}, but the buffer holds {shape}.")
             if not np.isfinite(array).all():
                 raise InputError(f"{name} holds a NaN or an infinity.")
-            checked.append(array)
-        if not self.action_shape and checked[1] % 1:
+            checked[name] = array
+        if not self.action_shape and checked["actions"] % 1:
             raise InputError(f"actions is {actions}, but an action_shape of () holds integers.")
-        self._store(*checked)
+        self._store(checked)
 
-    def _store(
-        self, obs: Any, actions: Any, rewards: Any, next_obs: Any, dones: Any, discounts: Any
-    ) -> None:
-        row = self._added % self.capacity
-        self._obs[row] = obs
-        self._actions[row] = actions
-        self._next_obs[row] = next_obs
-        self._rewards[row] = rewards
-        self._discounts[row] = discounts
-        self._dones[row] = dones
-        self._added += 1
+    def _store(self, transition: Mapping[str, Any]) -> None:
+        row = self.added % self.capacity
+        self._obs[row] = transition["obs"]
+        self._actions[row] = transition["actions"]
+        self._next_obs[row] = transition["next_obs"]
+        self._rewards[row] = transition["rewards"]
+        self._discounts[row] = transition["discounts"]
+        self._dones[row] = transition["dones"]
+        self.added += 1
 
     def sample(self, batch_size: int) -> dict[str, np.ndarray]:
         """Copies of `batch_size` transitions, drawn with replacement, under `add`'s names."""
-        if not self._added:
+        if not self.added:
             raise InputError("The replay buffer is empty. Add transitions before sampling.")
         return self._transitions(self._rng.integers(len(self), size=batch_size))
 

@@ -35,10 +35,10 @@ class DiscreteActions:
             )
         self._start = None if self._counts.ndim else int(self._starts)
 
-    def decode(self, action: int) -> Any:
+    def decode(self, action: Any) -> Any:
         return self.decode_batch([action])[0] if self._start is None else action + self._start
 
-    def decode_batch(self, actions: Sequence[int]) -> np.ndarray:
+    def decode_batch(self, actions: Any) -> np.ndarray:
         if self._start is not None:
             return np.array(actions, np.int64) + self._start
         digits = np.stack(np.unravel_index(actions, self._sides), axis=-1)
@@ -112,10 +112,12 @@ class BoxActions:
             scaled = np.minimum(np.maximum(scaled, self._low), self._high)  # rounding may overshoot
         return np.asarray(scaled, self._dtype)
 
-    def decode(self, action: np.ndarray) -> np.ndarray:
+    def decode(self, action: Any) -> np.ndarray:
+        if self._symmetric and action.shape == self._shape and self._dtype == action.dtype:
+            return action * self._half_range
         return self._scale(action.reshape(self._shape))
 
-    def decode_batch(self, actions: Sequence[np.ndarray]) -> np.ndarray:
+    def decode_batch(self, actions: Any) -> np.ndarray:
         return self._scale(np.reshape(actions, (len(actions), *self._shape)))
 
     def encode_batch(self, actions: Any, rows: int, what: str) -> list[np.ndarray]:

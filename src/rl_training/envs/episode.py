@@ -13,7 +13,7 @@ import numpy as np
 
 from rl_training.envs.actions import Actions, Mask
 from rl_training.envs.observations import MASK_KEY, Observations
-from rl_training.envs.values import one_flag, one_reward
+from rl_training.envs.values import FLOAT32_MAX, one_flag, one_reward
 from rl_training.errors import InputError, TrainingError, describe
 from rl_training.storage.tree import Tree, count, read
 
@@ -22,6 +22,7 @@ MAX_RECORDED_STEPS = 200_000
 
 LIFE_LOST = "life_lost"  # a key of `info` in Atari games
 
+_SEQUENCES = (tuple, list)
 _pack = struct.Struct("f").pack
 
 
@@ -65,18 +66,25 @@ class Episode:
             result = self.env.step(self._actions.decode(action))  # type: ignore[union-attr]
         except Exception as error:
             raise EnvironmentFault(f"the environment's step raised {describe(error)}") from error
-        if not isinstance(result, tuple | list) or len(result) != 5:
+        if not isinstance(result, _SEQUENCES) or len(result) != 5:
             raise EnvironmentFault(
                 "the environment's step must return "
                 "(observation, reward, terminated, truncated, info)."
             )
         try:
-            reward, terminated = one_reward(result[1]), one_flag(result[2], "terminated")
-            truncated = one_flag(result[3], "truncated")
-            self.obs, self.allowed = self._see(result[0], result[4], terminated or truncated)
+            raw, reward, terminated, truncated, info = result
+            if type(reward) is not float or not -FLOAT32_MAX < reward < FLOAT32_MAX:
+                reward = one_reward(reward)
+            if type(terminated) is not bool or type(truncated) is not bool:
+                terminated = one_flag(terminated, "terminated")
+                truncated = one_flag(truncated, "truncated")
+            if info or self._observations.has_mask:
+                self.obs, self.allowed = self._see(raw, info, terminated or truncated)
+            else:
+                self.obs, self.allowed = self._observations.encode(raw), None
         except InputError as error:
             raise EnvironmentFault(f"the environment's step gave bad data. {error}") from None
-        self.info, self.ended = result[4], terminated or truncated
+        self.info, self.ended = info, terminated or truncated
         self.steps += 1
         self.total_reward += reward
         if self.steps > MAX_RECORDED_STEPS:

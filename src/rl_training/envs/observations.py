@@ -1,5 +1,6 @@
 """Observations as an environment gives them, to the flat arrays that agents keep."""
 
+import math
 import reprlib
 from collections.abc import Iterator
 from typing import Any
@@ -9,13 +10,15 @@ from gymnasium import Space, spaces
 
 from rl_training.envs.layout import ObsLayout
 from rl_training.envs.leaves import Leaf, Numbers, Pixels, leaf_for, leaf_from
-from rl_training.envs.values import as_numbers, finite_copy, require_shape
+from rl_training.envs.values import FLOAT32_MAX, as_numbers, require_shape
 from rl_training.errors import ConfigError, InputError
 from rl_training.storage.tree import Tree
 
 Place = tuple[str | int, ...]  # the keys that lead to a part of a Dict or Tuple observation
 
 MASK_KEY = "action_mask"
+
+_FLOAT32 = np.dtype(np.float32)
 
 
 class Observations:
@@ -30,7 +33,8 @@ class Observations:
         self.layout = ObsLayout(features, images)
         self.has_mask = any(place[:1] == (MASK_KEY,) for place in leaves)
         whole = leaves.get(())
-        self._vector = whole.shape if isinstance(whole, Numbers) and len(whole.shape) == 1 else None
+        short = isinstance(whole, Numbers) and len(whole.shape) == 1 and whole.size <= 128
+        self._short_vector = (features,) if short else None
 
     def _parts(self, obs: Any, what: str) -> Iterator[tuple[Leaf, np.ndarray, str]]:
         for place, leaf in self._leaves.items():
@@ -50,8 +54,11 @@ class Observations:
         return self.layout.join(np.concatenate(features, axis=1), images)
 
     def encode(self, obs: Any, what: str = "The observation") -> np.ndarray:
-        if type(obs) is np.ndarray and obs.shape == self._vector:  # the common case, quickly
-            return finite_copy(obs, what)
+        if type(obs) is np.ndarray and obs.shape == self._short_vector:
+            # On every step's path, where a few Python floats are quicker than NumPy's reductions.
+            with_floats = obs.dtype.kind == "f"
+            if with_floats and math.hypot(*obs.tolist()) < FLOAT32_MAX:
+                return obs.astype(_FLOAT32)
         parts = []
         for leaf, values, name in self._parts(obs, what):
             if values.ndim or leaf.shape != (1,):

@@ -1,6 +1,5 @@
 """Checked copies of the numbers that callers and environments hand over."""
 
-import math
 import reprlib
 from typing import Any
 
@@ -8,8 +7,8 @@ import numpy as np
 
 from rl_training.errors import InputError
 
-_FLOAT32 = np.dtype(np.float32)
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+_PLAIN_NUMBERS = {float, int, np.float64, np.float32}
 
 
 def as_numbers(value: Any, what: str) -> np.ndarray:
@@ -17,7 +16,7 @@ def as_numbers(value: Any, what: str) -> np.ndarray:
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = value.double() if value.is_floating_point() else value
-    elif isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
+    elif isinstance(value, (list, tuple)) and value and hasattr(value[0], "detach"):
         value = [as_numbers(item, what) for item in value]
     try:
         array = np.asarray(value)
@@ -30,14 +29,9 @@ def as_numbers(value: Any, what: str) -> np.ndarray:
 
 def finite_copy(value: Any, what: str) -> np.ndarray:
     """A contiguous float32 copy without NaN or infinity."""
-    array = value if type(value) is np.ndarray else as_numbers(value, what)
-    # On every step's path, where a few Python floats are quicker than NumPy's reductions.
-    short = array.ndim == 1 and len(array) <= 48 and array.dtype.kind == "f"
-    if short and math.hypot(*array.tolist()) < _FLOAT32_MAX:
-        return array.astype(_FLOAT32)
-    array = as_numbers(array, what)
+    array = as_numbers(value, what)
     with np.errstate(over="ignore"):
-        copy = array.astype(_FLOAT32, order="C")
+        copy = array.astype(np.float32, order="C")
     if not np.isfinite(copy).all():
         bad = array[~np.isfinite(copy)].flat[0]
         kind = "NaN" if np.isnan(bad) else "infinite" if np.isinf(bad) else f"too large ({bad:g})"
@@ -52,7 +46,7 @@ def require_shape(array: np.ndarray, shape: tuple[int, ...], what: str) -> np.nd
 
 
 def one_reward(value: Any) -> float:
-    if isinstance(value, float) and -_FLOAT32_MAX < value < _FLOAT32_MAX:
+    if type(value) in _PLAIN_NUMBERS and -FLOAT32_MAX < value < FLOAT32_MAX:
         return float(value)
     return rewards_of(value, 1, "The reward")[0]
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -97,9 +97,9 @@ def act(actor: Actor, obs: np.ndarray, noise: np.ndarray, out: np.ndarray) -> No
 
 def make_actor(
     weights: Weights, head: int, support: np.ndarray | None = None, dueling: bool = False
-) -> Callable[[np.ndarray, np.ndarray | None], np.ndarray]:
+) -> Callable[[np.ndarray, np.ndarray | None, Any], tuple[np.ndarray, None]]:
     """A function from contiguous float32 observations (N, features), and the noisy layers' noise
-    (N, numbers) or None, to outputs (N, actions).
+    (N, numbers) or None, to outputs (N, actions). It has no memory to take or give.
     """
     support = np.zeros(1, np.float32) if support is None else support
     actions = weights.sizes[-1] // len(support) - dueling
@@ -108,9 +108,9 @@ def make_actor(
     actor = Actor(layers, weights.params, weights.noisy_layers, dueling, head, support, room)
     compiled = act.compile_for(actor, room, room, room)
 
-    def outputs(obs: np.ndarray, noise: np.ndarray | None) -> np.ndarray:
+    def outputs(obs: np.ndarray, noise: np.ndarray | None, memory: Any) -> tuple[np.ndarray, None]:
         out = np.empty((len(obs), actions), np.float32)
         compiled(actor, obs, quiet if noise is None else noise, out)
-        return out
+        return out, None
 
     return outputs

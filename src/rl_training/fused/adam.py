@@ -13,7 +13,7 @@ from rl_training.fused.simd import LANES, absolute, load, splat, sqrt, store, to
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 
 # The moments of a dead unit decay into denormal numbers, which many CPUs handle slowly.
-_TINY = 1e-30
+_TINY, _TINY_GRADIENT = 1e-30, 1e-16
 
 
 class Adam(NamedTuple):
@@ -38,13 +38,13 @@ def make_adam(weights: Weights, shards: int) -> Adam:
 
 @kernel
 def sum_gradients(adam: Adam, grads: np.ndarray, shard: int) -> None:
-    """Add up the shares of the batch's shards, into `grads[0]`."""
+    """Add up the shares of the batch's shards, in this shard's own buffer."""
     squares = splat(0.0)
     for at in range(adam.bounds[shard], adam.bounds[shard + 1], LANES):
         grad = load(grads, (0, at))
         for other in range(1, len(grads)):
             grad += load(grads, (other, at))
-        store(grads, (0, at), grad)
+        store(grads, (shard, at), grad)
         squares += grad * grad
     adam.squares[shard, 0] = total(squares)
 
@@ -60,7 +60,8 @@ def adam_step(adam: Adam, mlp: Mlp, shard: int, step: int, tau: float) -> None:
     correction = 1 / math.sqrt(1 - BETA2 ** float(step))
 
     for at in range(adam.bounds[shard], adam.bounds[shard + 1], LANES):
-        grad = load(mlp.grads, (0, at)) * scale
+        grad = load(mlp.grads, (shard, at)) * scale
+        grad = where(absolute(grad) < _TINY_GRADIENT, 0.0, grad)
         first = BETA1 * load(adam.first_moment, at) + (1 - BETA1) * grad
         second = BETA2 * load(adam.second_moment, at) + (1 - BETA2) * grad * grad
         store(adam.first_moment, at, where(absolute(first) < _TINY, 0.0, first))

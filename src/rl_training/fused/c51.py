@@ -9,9 +9,10 @@ from rl_training.config.settings import C51Settings
 from rl_training.data.agent_replay import Draw
 from rl_training.fused.adam import Adam, adam_step, make_adam, sum_gradients
 from rl_training.fused.batch import Batch, gather, make_batch, report, samples_in
+from rl_training.fused.board import LEADER, NO_STAGE, claim, finish, make_board, open_stages
 from rl_training.fused.buffers import aligned
-from rl_training.fused.crew import LEADER, NO_STAGE, Crew, claim, finish, make_board, open_stages
-from rl_training.fused.mlp import Weights
+from rl_training.fused.crew import Crew
+from rl_training.fused.mlp import Weights, fetch_shared
 from rl_training.fused.qnet import (
     ONLINE,
     TARGET,
@@ -109,6 +110,7 @@ def _gradients(plan: Plan, shard: int) -> None:
     logits, probs, targets = plan.logits[shard], plan.probs[shard], plan.targets[shard]
     support = plan.support
     gather(batch, shard)
+    fetch_shared(q.mlp, shard)
     perturb(q, shard)
 
     q_input(q, q.conv, batch, True, shard)

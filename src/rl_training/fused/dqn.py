@@ -9,8 +9,9 @@ from rl_training.config.settings import DQNSettings
 from rl_training.data.agent_replay import Draw
 from rl_training.fused.adam import Adam, adam_step, make_adam, sum_gradients
 from rl_training.fused.batch import Batch, gather, make_batch, report, samples_in
-from rl_training.fused.crew import LEADER, NO_STAGE, Crew, claim, finish, make_board, open_stages
-from rl_training.fused.mlp import Weights
+from rl_training.fused.board import LEADER, NO_STAGE, claim, finish, make_board, open_stages
+from rl_training.fused.crew import Crew
+from rl_training.fused.mlp import Weights, fetch_shared
 from rl_training.fused.qnet import (
     ONLINE,
     TARGET,
@@ -53,6 +54,7 @@ def _gradients(plan: Plan, shard: int) -> None:
     batch, q, at, samples = plan.batch, plan.q, plan.batch.layout, samples_in(plan.batch, shard)
     fields, outputs = batch.fields[shard], q.mlp.values[shard, q.mlp.output :]
     gather(batch, shard)
+    fetch_shared(q.mlp, shard)
     perturb(q, shard)
 
     q_input(q, q.conv, batch, True, shard)

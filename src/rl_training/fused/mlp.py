@@ -6,15 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from rl_training.compiling import kernel
-from rl_training.fused.buffers import aligned, stride_for
+from rl_training.fused.buffers import LINE, aligned, stride_for
 from rl_training.fused.matmul import matmul, matrix, transpose
-from rl_training.fused.simd import LANES, load, padded, splat, store, total
+from rl_training.fused.simd import LANES, load, padded, prefetch, splat, store, total
 from rl_training.fused.tiles import BIAS, BIAS_RELU, GATED, PLAIN
 
 # `weight` and `bias` are offsets into the parameters; `input` and `output` are rows of `values`.
 LAYER = np.dtype(
     [(name, np.intp) for name in ("n_in", "n_out", "weight", "bias", "input", "output")]
 )
+_FITS_IN_CACHE = 40_000  # parameters
 
 
 class Weights(NamedTuple):
@@ -78,6 +79,17 @@ def make_mlp(weights: Weights, shards: int, samples: int) -> Mlp:
         ragged=aligned(shards, max(weights.sizes[1:]), widest_input),
         output=sum(weights.sizes[:-1]),
     )
+
+
+@kernel
+def fetch_shared(mlp: Mlp, shard: int) -> None:
+    """Ask for all that other cores have touched. Met line by line, each would be a long wait."""
+    if len(mlp.grads) > 1 and len(mlp.params) <= _FITS_IN_CACHE:
+        for at in range(0, len(mlp.params), LINE):
+            prefetch(mlp.params, at)
+            prefetch(mlp.target, at)
+        for at in range(0, len(mlp.params), LINE):
+            mlp.grads[shard, at] = 0.0
 
 
 @kernel

@@ -9,13 +9,15 @@ from rl_training.config.settings import TD3Settings
 from rl_training.data.agent_replay import Draw
 from rl_training.fused.adam import Adam, adam_step, make_adam, sum_gradients
 from rl_training.fused.batch import Batch, gather, make_batch, report, samples_in
+from rl_training.fused.board import LEADER, NO_STAGE, claim, finish, make_board, open_stages
 from rl_training.fused.buffers import aligned
-from rl_training.fused.crew import LEADER, NO_STAGE, Crew, claim, finish, make_board, open_stages
+from rl_training.fused.crew import Crew
 from rl_training.fused.mlp import (
     Mlp,
     Weights,
     backward,
     copy_rows,
+    fetch_shared,
     forward,
     make_mlp,
     parameter_gradients,
@@ -49,6 +51,8 @@ def _critic_gradients(plan: Plan, shard: int) -> None:
     policy, values, deltas = actor.values[shard], critics.values[shard], critics.deltas[shard]
     obs_size, action_size = actor.layers[0, 0].n_in, actor.layers[0, -1].n_out
     gather(batch, shard)
+    fetch_shared(actor, shard)
+    fetch_shared(critics, shard)
 
     copy_rows(policy, fields[at.next_obs :], obs_size, samples)
     copy_rows(values, fields[at.next_obs :], obs_size, samples)

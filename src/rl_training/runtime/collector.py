@@ -90,7 +90,7 @@ class Collector:
                 self._next_seed = self._draw_seed()
                 core.begin(rows[index], episode.obs, episode.allowed)
         obs = episodes[0].obs[None] if len(rows) == 1 else np.array([e.obs for e in episodes])
-        if core.total_steps < core.settings.learning_starts:
+        if core.total_steps < core.learning_starts:
             core.choose_uniformly(rows, obs)
         else:
             core.choose(rows, obs, deterministic=False)
