@@ -63,7 +63,8 @@ class AgentReplay(ReplayBuffer):
         require_memory(size, f"A replay of {capacity:,} transitions", "Lower buffer_capacity.")
         super().__init__(capacity, obs.features, action_shape, seed=seed)
         self._masks = self._rows[:, self._layout.mask :]
-        self._filled = np.zeros(())  # NumPy takes an array sooner than a Python number
+        self._random_bits = self._rng.bit_generator.random_raw
+        self._filled = np.zeros((), np.uint64)  # NumPy takes an array sooner than a number
         self._masked = False  # whether any row has ever had a mask
         self._stores = [FrameStore(capacity, image) for image in obs.images]
         self.sequences = self._priorities = None
@@ -133,10 +134,10 @@ class AgentReplay(ReplayBuffer):
 
     def redraw(self, draw: Draw, beta: float = 1.0) -> None:
         if self._priorities is None:
-            # Several times quicker than `Generator.integers`.
-            self._filled[()] = min(self.added, self.capacity)
-            uniform = self._rng.random(len(draw.indices))
-            draw.indices[:] = np.multiply(uniform, self._filled, uniform)
+            # Several times quicker than `Generator.integers`, with a bias below 1e-9.
+            self._filled[()] = self.added if self.added < self.capacity else self.capacity
+            bits = self._random_bits(len(draw.indices))
+            np.remainder(bits, self._filled, draw.indices.view(np.uint64))
         else:
             self._priorities.draw(self._rng, beta, draw.indices, draw.weights)
         if draw.noise.size:

@@ -136,7 +136,7 @@ def write_product(builder: Any, operands: list[Any], finish: Any) -> None:
         with tiles(columns_done, vectors * LANES, out.columns) as (column, _):
             columns = [builder.add(column, INDEX(j * LANES)) for j in range(vectors)]
             rows_done = cgutils.alloca_once_value(builder, INDEX(0))
-            for height in (16, 4, 1) if vectors == 1 and REGISTERS == 32 else _TILE_ROWS:
+            for height in _TILE_ROWS:
                 with tiles(rows_done, height, out.rows) as (row, _):
                     rows = [builder.add(row, INDEX(i)) for i in range(height)]
                     _write_tile(builder, operands, finish, rows, columns)
