@@ -53,6 +53,11 @@ def test_config_prints_what_train_would_run(cli):
     assert "v_max: 10.0" in cli("config", "c51", "MountainCar-v0").out
 
 
+def test_set_without_a_value_removes_a_key(cli):
+    assert "stop_return: null" in cli("config", "dqn", "CartPole-v1", "--set", "stop_return=").out
+    assert "n_step: 1" in cli("config", "c51", "CartPole-v1", "--set", "algo_kwargs.n_step=").out
+
+
 def test_list(cli):
     listed = cli("list").values
     assert list(listed) == ALGORITHMS

@@ -56,7 +56,7 @@ class ConfigSource:
             raise _at(self.name, self.lines[error.key], str(error)) from None
 
     def set(self, assignment: str) -> None:
-        """Apply `dotted.key=value`, where the value is YAML."""
+        """Apply `dotted.key=value`, where the value is YAML. With no value, remove the key."""
         dotted, equals, text = assignment.partition("=")
         *parents, last = key = tuple(dotted.strip().split("."))
         if not equals or not all(key):
@@ -74,6 +74,8 @@ class ConfigSource:
             for rival in _EXCLUSIVE:
                 section.pop(rival, None)
         section[last] = _Parser(f"--set {dotted}").parse(text)
+        if not text:
+            del section[last]
         changed = tuple(_spelling(part, key[:depth]) for depth, part in enumerate(key))
         self.lines = {at: line for at, line in self.lines.items() if at[: len(key)] != changed}
 
