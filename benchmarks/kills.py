@@ -15,10 +15,16 @@ from pathlib import Path
 import safetensors.numpy
 
 from rl_training.cli.app import app
+from rl_training.experiment.registry import get_algorithm_spec, list_algorithms
 
 TASKS = [
-    *[(algo, "CartPole-v1") for algo in ("dqn", "n_step_dqn", "c51", "rainbow")],
-    *[("td3", env_id) for env_id in ("Pendulum-v1", "HalfCheetah-v5")],
+    (algo, env_id)
+    for algo in list_algorithms()
+    for env_id in (
+        ("Pendulum-v1", "HalfCheetah-v5")
+        if get_algorithm_spec(algo).settings.continuous
+        else ("CartPole-v1",)
+    )
 ]
 _TIMES = ("steps_per_second", "time_elapsed")
 

@@ -11,7 +11,15 @@ from pathlib import Path
 import rl_training
 
 CONFIGS = Path(__file__).parent.parent / "configs"
-QUICK = ["dqn/cartpole", "n_step_dqn/cartpole", "c51/cartpole", "c51/acrobot", "td3/pendulum"]
+QUICK = [
+    "dqn/cartpole",
+    "n_step_dqn/cartpole",
+    "c51/cartpole",
+    "c51/acrobot",
+    "rainbow/cartpole",
+    "qr_dqn/cartpole",
+]
+QUICK += ["td3/pendulum", "td3/pendulum_categorical", "ddpg/pendulum", "sac/pendulum"]
 
 
 def score(config: str, seed: int, episodes: int, sets: list[str]) -> tuple[float, int, float]:

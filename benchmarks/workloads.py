@@ -1,7 +1,7 @@
 """The speed workloads. Every library gets the same networks, batch, update ratio and warm-up."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import gymnasium
 
@@ -29,17 +29,23 @@ class Workload:
     train_frequency: int = 1
     encoder: str = "auto"
 
+    @property
+    def continuous(self) -> bool:
+        return self.algo in ("td3", "sac")
+
     def flops_per_step(self) -> float:
         """The arithmetic that the updates cannot do without. Acting is left out."""
 
         def trained(macs: tuple[int, ...]) -> int:  # forward, and both gradients but the input's
             return 3 * sum(macs) - macs[0]
 
-        if self.algo == "td3":
+        if self.continuous:
             first, *middle, last = self.macs
             critic = (first + last, *middle, self.hidden_sizes[-1])
             critics = sum(self.macs) + 2 * sum(critic) + 2 * trained(critic)
-            macs = critics + (trained(self.macs) + 2 * sum(critic) - first) / 2
+            judged = 2 * sum(critic) - first  # one critic's value of an action, and its slope
+            actor = trained(self.macs)
+            macs = critics + ((actor + judged) / 2 if self.algo == "td3" else actor + 2 * judged)
         else:
             macs = trained(self.macs) + (2 if self.algo == "c51" else 1) * sum(self.macs)
         return 2 * macs * self.batch_size / self.train_frequency
@@ -99,3 +105,5 @@ WORKLOADS = {
         encoder="small",
     ),
 }
+WORKLOADS["G"] = replace(WORKLOADS["C"], title="small SAC", algo="sac", peers=("sb3", "sbx"))
+WORKLOADS["H"] = replace(WORKLOADS["D"], title="large SAC", algo="sac", peers=("sb3", "sbx"))

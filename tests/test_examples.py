@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, metric_lines
+from tests.helpers import ROOT, metric_lines, stored_arrays
 
 EXAMPLES = ROOT / "examples"
 
@@ -38,3 +38,22 @@ def test_the_step_wise_loop_learns(run):
 def test_own_environment_learns_the_right_power(run):
     power = float(run("own_environment.py").split("heats with ")[1].split()[0])
     assert power == pytest.approx(1.3, abs=0.25)
+
+
+@pytest.mark.parametrize("name", ["huber_dqn", "soft_dqn"])
+def test_an_algorithm_from_outside_gets_the_commands_and_exact_resume(cli, monkeypatch, name):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.delitem(sys.modules, name, raising=False)
+    train = ["train", name, "CartPole-v1", "--import", name, "--set=algo_kwargs.learning_starts=50"]
+    whole = cli(*train, "--total-timesteps", 200).values
+    folder = cli(*train, "--total-timesteps", 120).values["run_dir"]
+    resumed = cli("resume", "--checkpoint", folder, "--total-timesteps", 200).values
+    assert whole["backend"] == "torch"
+    assert metric_lines(folder)[-1][1]["updates"] > 100
+    assert stored_arrays(resumed["checkpoint_path"]) == stored_arrays(whole["checkpoint_path"])
+    assert "eval_return_mean" in cli("eval", "--checkpoint", folder).out
+
+
+@pytest.mark.parametrize("name", ["huber_dqn.py", "soft_dqn.py"])
+def test_an_algorithm_from_outside_runs_as_a_script(run, name):
+    assert "'loss'" in run(name, "--total-timesteps", 1020)

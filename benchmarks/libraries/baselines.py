@@ -24,7 +24,7 @@ def learn(library: ModuleType, workload: Workload, watch: Watch, cnn: dict[str, 
     if workload.algo == "td3":
         zeros = np.zeros(env.action_space.shape)
         own["action_noise"] = NormalActionNoise(zeros, zeros + 0.1)
-    else:
+    elif not workload.continuous:
         own["exploration_initial_eps"] = own["exploration_final_eps"] = workloads.EPSILON
         own["target_update_interval"] = workloads.TARGET_INTERVAL
     getattr(library, workload.algo.upper())(

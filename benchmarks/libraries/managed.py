@@ -18,7 +18,7 @@ def settings_for(workload: Workload) -> dict[str, Any]:
         "train_frequency": workload.train_frequency,
         "max_grad_norm": workloads.MAX_GRAD_NORM if workload.algo == "dqn" else None,
     }
-    if workload.algo != "td3":
+    if not workload.continuous:
         settings |= {"epsilon_start": workloads.EPSILON, "epsilon_end": workloads.EPSILON}
         settings |= {
             "target_update_interval": workloads.TARGET_INTERVAL,

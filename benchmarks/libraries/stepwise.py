@@ -2,7 +2,7 @@ import itertools
 
 from benchmarks.libraries.managed import settings_for
 from benchmarks.workloads import Watch, Workload
-from rl_training import C51Agent, DQNAgent, TD3Agent, TrainConfig
+from rl_training import C51Agent, DQNAgent, SACAgent, TD3Agent, TrainConfig
 from rl_training.envs.making import EnvMaker, with_environment_resolved
 
 
@@ -11,9 +11,10 @@ def train(workload: Workload, watch: Watch, threads: int) -> None:
     env = watch(EnvMaker(with_environment_resolved(config, may_import=False))())
     settings = {"seed": 0, "device": "cpu", "threads": threads or None, **settings_for(workload)}
     observations, actions = env.observation_space, env.action_space
-    if workload.algo == "td3":
+    if workload.continuous:
         bounds = {"action_low": actions.low, "action_high": actions.high}
-        agent = TD3Agent(observations.shape, len(actions.low), **bounds, **settings)
+        kind = TD3Agent if workload.algo == "td3" else SACAgent
+        agent = kind(observations.shape, len(actions.low), **bounds, **settings)
     else:
         agent = (C51Agent if workload.algo == "c51" else DQNAgent)(
             observations, actions.n, **settings

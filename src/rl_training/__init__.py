@@ -5,10 +5,13 @@ from typing import TYPE_CHECKING
 from rl_training._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from rl_training.agents import C51Agent, DQNAgent, TD3Agent
+    from rl_training.agents import C51Agent, DDPGAgent, DQNAgent, QRDQNAgent, SACAgent, TD3Agent
     from rl_training.api import (
         C51,
+        DDPG,
         DQN,
+        QRDQN,
+        SAC,
         TD3,
         Callback,
         ManagedAlgorithm,
@@ -22,14 +25,20 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "C51",
+    "DDPG",
     "DQN",
+    "QRDQN",
+    "SAC",
     "TD3",
     "C51Agent",
     "Callback",
+    "DDPGAgent",
     "DQNAgent",
     "ManagedAlgorithm",
     "NStepDQN",
+    "QRDQNAgent",
     "Rainbow",
+    "SACAgent",
     "TD3Agent",
     "TrainConfig",
     "TrainResult",
@@ -39,7 +48,7 @@ __getattr__ = lazy_exports(
     __name__,
     {
         ".config": ["TrainConfig"],
-        ".agents": ["C51Agent", "DQNAgent", "TD3Agent"],
+        ".agents": [name for name in __all__ if name.endswith("Agent")],
         ".api": __all__,
     },
 )

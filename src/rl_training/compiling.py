@@ -50,6 +50,7 @@ def _cache_folder() -> str | None:
     package = Path(__file__).parent
     for source in [
         Path(__file__),
+        package / "config/continuous.py",
         *sorted([*package.glob("fused/*.py"), *package.glob("data/*.py")]),
     ]:
         digest.update(source.read_bytes())

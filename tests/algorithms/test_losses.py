@@ -6,7 +6,15 @@ from hypothesis import strategies as st
 from torch import tensor
 
 from rl_training.agents.backends import TorchBackend
-from rl_training.algorithms import c51_loss, dqn_loss, project_distribution, td3_loss
+from rl_training.algorithms import (
+    c51_loss,
+    categorical_critic_loss,
+    dqn_loss,
+    project_distribution,
+    qr_dqn_loss,
+    td3_loss,
+)
+from rl_training.algorithms.sac import sample
 from rl_training.data.agent_replay import AgentReplay
 from rl_training.errors import InputError
 from rl_training.experiment.registry import get_algorithm_spec
@@ -22,6 +30,33 @@ def test_dqn_loss_by_hand():
 def test_td3_loss_uses_the_lower_target_critic():
     q, next_q = tensor([[1.0, 0.0], [2.0, 0.0]]), tensor([[4.0, 9.0], [6.0, 2.0]])
     assert td3_loss(q, tensor([1.0, 0.0]), tensor([0.5, 1.0]), next_q).tolist() == [5, 8]
+
+
+def test_categorical_critics_follow_the_target_with_the_lower_mean():
+    logits = tensor([[[0.5, 0.25, 0.25]], [[0.25, 0.5, 0.25]]]).log()
+    next_probs = tensor([[[0.0, 0.0, 1.0]], [[1.0, 0.0, 0.0]]])
+    loss = categorical_critic_loss(logits, tensor([0.0]), tensor([1.0]), next_probs, SUPPORT)
+    assert loss.item() == pytest.approx(np.log(2) + np.log(4))
+
+
+@pytest.mark.parametrize(("kappa", "expected"), [(0, 0.4375 + 0.5625), (1, 0.328125 + 0.3125)])
+def test_qr_dqn_loss_by_hand(kappa, expected):
+    # The targets are 0.5 and 3. Quantile 1/4 errs by 0.5 and 3, and quantile 3/4 by -1.5 and 1.
+    quantiles, next_quantiles = tensor([[0.0, 2.0]]), tensor([[-1.0, 4.0]])
+    loss = qr_dqn_loss(quantiles, tensor([1.0]), tensor([0.5]), next_quantiles, kappa)
+    assert loss.item() == pytest.approx(expected)
+
+
+def test_sacs_log_density_is_that_of_a_squashed_gaussian():
+    mean, log_std, noise = torch.randn(
+        3, 50, 2, generator=torch.Generator().manual_seed(0)
+    ).double()
+    actions, log_probs = sample((mean, log_std - 1), noise)
+    normal = torch.distributions.Normal(mean, (log_std - 1).exp())
+    squashed = torch.distributions.TransformedDistribution(
+        normal, torch.distributions.TanhTransform()
+    )
+    np.testing.assert_allclose(log_probs, squashed.log_prob(actions).sum(1), atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import rl_training
-from rl_training import C51, DQN, TD3, Callback, NStepDQN, Rainbow, TrainConfig
+from rl_training import DQN, TD3, Callback, NStepDQN, TrainConfig
 from rl_training.data.n_step import NStepAccumulator
 from rl_training.errors import CheckpointError, InputError, TrainingWarning
-from tests.helpers import metric_lines, parameters, python, stored, stored_arrays
+from tests.helpers import ALGORITHMS, metric_lines, parameters, python, stored, stored_arrays
 from tests.tasks import Drift
 
 
@@ -22,8 +22,10 @@ def test_every_export_exists(package):
 
 def test_the_top_level_exports_the_api_and_the_agents():
     assert set(rl_training.__all__) == {*rl_training.api.__all__, *rl_training.agents.__all__}
-    names = [kind.algo_name for kind in (DQN, NStepDQN, C51, Rainbow, TD3)]
-    assert names == ["dqn", "n_step_dqn", "c51", "rainbow", "td3"]
+    exported = [getattr(rl_training, name) for name in rl_training.__all__]
+    assert (
+        sorted(kind.algo_name for kind in exported if getattr(kind, "algo_name", "")) == ALGORITHMS
+    )
 
 
 def test_configs_and_the_registry_do_not_import_torch():

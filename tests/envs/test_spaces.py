@@ -8,7 +8,7 @@ import rl_training
 from rl_training.envs.observations import observations_for
 from rl_training.errors import CheckpointError, ConfigError, InputError
 from rl_training.networks import encoders, register_encoder
-from tests.helpers import parameters, stored_arrays
+from tests.helpers import ALGORITHMS, is_continuous, parameters, stored_arrays
 from tests.tasks import Sampler
 
 VECTOR, IMAGE = spaces.Box(-1, 1, (2,)), spaces.Box(0, 255, (12, 10, 3), np.uint8)
@@ -28,13 +28,24 @@ IMAGES = [
     spaces.Box(0, 255, (2, 12, 10, 3), np.uint8),
     spaces.Dict(left=IMAGE, right=spaces.Box(0, 5, (1, 7, 7), np.uint8), speed=VECTOR),
 ]
+BOXES = [
+    spaces.Box(1, 2, (2, 2), np.float64),
+    spaces.Box(-1, 3, (), np.float32),
+    spaces.Box(0, 9, (2,), np.int32),
+]
+CHOICES = [spaces.Discrete(3, start=-7), spaces.MultiDiscrete([2, 3], start=[1, -1]), None]
 CASES = [
     *[("dqn", space, None) for space in VECTORS + IMAGES],
-    ("c51", VECTOR, spaces.Discrete(3, start=-7)),
-    ("rainbow", VECTOR, spaces.MultiDiscrete([2, 3], start=[1, -1])),
-    ("td3", VECTORS[-1], spaces.Box(1, 2, (2, 2), np.float64)),
-    ("td3", VECTOR, spaces.Box(-1, 3, (), np.float32)),
-    ("td3", VECTOR, spaces.Box(0, 9, (2,), np.int32)),
+    *[
+        (algo, *pair)
+        for algo in ALGORITHMS
+        for pair in zip(
+            (VECTORS[-1], VECTOR, IMAGES[-1]),
+            BOXES if is_continuous(algo) else CHOICES,
+            strict=True,
+        )
+    ],
+    ("sac", IMAGE, VECTOR),
 ]
 
 
@@ -91,7 +102,6 @@ def test_an_image_inside_a_dict_stays_uint8(small):
         ("dqn", VECTOR, spaces.MultiBinary(2), "MultiBinary actions"),
         ("dqn", VECTOR, spaces.MultiDiscrete([50, 50]), "2,500 combinations"),
         ("td3", VECTOR, spaces.Tuple([VECTOR]), "Tuple actions"),
-        ("td3", IMAGE, VECTOR, "Image observations"),
     ],
 )
 def test_other_spaces_are_refused_by_name(small, algo, observations, actions, name):

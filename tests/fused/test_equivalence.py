@@ -8,9 +8,11 @@ import torch
 
 from rl_training.agents.backends import FusedBackend, TorchBackend
 from rl_training.data.agent_replay import AgentReplay
+from rl_training.data.normalizer import Normalizer
 from rl_training.envs.layout import Image, ObsLayout
 from rl_training.experiment.registry import get_algorithm_spec
 from rl_training.fused.buffers import split
+from tests.helpers import ALGORITHMS
 
 # observation size, hidden sizes, actions, batch size, shards
 SHAPES = [
@@ -38,6 +40,17 @@ VARIANTS = [
     ("c51", {"noisy": True, "n_atom": 5}),
     ("c51", {"dueling": True, "n_atom": 3}),
     ("dqn", {"noisy": True, "dueling": True}),
+    ("qr_dqn", {"n_quantiles": 7, "kappa": 0.3, "double": True, "prioritized": True}),
+    ("qr_dqn", {"n_quantiles": 1, "noisy": True, "dueling": True}),
+    ("qr_dqn", {"n_quantiles": 5, "kappa": 0, "lr_schedule": "linear"}),
+    ("rainbow", {"n_atom": 5, "layer_norm": True, "normalize_obs": True}),
+    ("td3", {"layer_norm": True, "critic_hidden_sizes": (9, 21), "normalize_obs": True}),
+    ("td3", {"critic": "categorical", "n_atom": 9, "v_min": -2, "prioritized": True}),
+    ("ddpg", {"critic": "categorical", "n_atom": 2, "layer_norm": True}),
+    ("sac", {"policy_delay": 2, "prioritized": True, "target_entropy": 5, "max_grad_norm": 0.05}),
+    ("sac", {"critic": "categorical", "learn_temperature": False, "initial_temperature": 0.2}),
+    ("sac", {"lr_schedule": "linear"}),
+    *[(algo, {}) for algo in ALGORITHMS],
 ]
 
 
@@ -51,11 +64,16 @@ def twins(algo, kwargs, shape):
     layout = obs_size if isinstance(obs_size, ObsLayout) else ObsLayout(obs_size)
     spec, rng = get_algorithm_spec(algo), np.random.default_rng(0)
     sizes = {"hidden_sizes": hidden_sizes, "batch_size": batch_size, "buffer_capacity": 200}
+    if kwargs.get("layer_norm") and min(hidden_sizes, default=0) < 3:  # nothing to normalise
+        sizes["hidden_sizes"] = (5,)
     settings = spec.settings(**sizes, **kwargs)
+    normalizer = Normalizer(layout) if settings.normalize_obs else None
     replay = AgentReplay(settings, layout, actions, seed=1)
     for row in range(200):
         action = rng.uniform(-1, 1, actions) if settings.continuous else rng.integers(actions)
         obs, next_obs = observations(layout, 2, rng)
+        if normalizer:
+            normalizer.add(0.2 * obs + 0.5)  # narrow, so that some features are clipped
         allowed = (rng.random(actions) < 0.5) | (np.arange(actions) == row % actions)
         transition = {"obs": obs, "actions": action, "rewards": rng.normal(), "next_obs": next_obs}
         transition |= {"dones": rng.random() < 0.2, "discounts": rng.uniform(0.5, 1)}
@@ -67,7 +85,7 @@ def twins(algo, kwargs, shape):
         for part in learner.trainables.values():
             for view in part.views(part.target_params).values():
                 view += 0.1 * torch.randn(view.shape, generator=torch.Generator().manual_seed(5))
-    draw = replay.make_draw(batch_size, fused.noise_size, fused.layer_noise_size)
+    draw = replay.make_draw(batch_size, fused.noise_size, fused.layer_noise_size, normalizer)
     plans, make = [], fused.fused_update
     fused.fused_update = lambda *arguments: plans.append(make(*arguments)) or plans[0]
     updates = [
@@ -80,6 +98,8 @@ def twins(algo, kwargs, shape):
         losses = []
         for learner, update in zip((fused, reference), updates, strict=True):
             learner.updates = number
+            for part in learner.trainables.values():
+                part.scale_rate(1 - 0.1 * number * (settings.lr_schedule == "linear"))
             update(number)
             losses.append(draw.losses.copy())
         if settings.prioritized:
@@ -99,24 +119,24 @@ def test_gradients_and_parameters_match_autograd(algo, kwargs, shape):
         np.testing.assert_allclose(fused.stats, reference.stats, rtol=1e-4, atol=1e-5)
         for name, part in reference.trainables.items():
             tolerance = 1e-4 * float(part.grads.abs().max()) + 1e-7
-            mlp = plan.q.mlp if name == "q" else getattr(plan, name)
+            mlp = plan.values.q.mlp if name == "q" else getattr(plan.parts, name, None)
+            mlp = mlp or getattr(plan, name)
             parts = enumerate(itertools.pairwise(split(len(part.grads), len(mlp.grads))))
             grads = np.concatenate([mlp.grads[shard, start:end] for shard, (start, end) in parts])
             np.testing.assert_allclose(grads, part.grads, atol=tolerance)
     for name, part in reference.trainables.items():
-        assert part.first_moment.any()
+        assert part.first_moment.any() or kwargs.get("learn_temperature") is False
         for role, expected in part.buffers().items():
             found = fused.trainables[name].buffers()[role]
             np.testing.assert_allclose(found, expected, rtol=1e-3, atol=2e-5, err_msg=role)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize(("algo", "kwargs"), VARIANTS[::3], ids=str)
+@pytest.mark.parametrize(("algo", "kwargs"), VARIANTS, ids=str)
 def test_acting_matches_torch(algo, kwargs, shape):
     learner, *_ = twins(algo, kwargs, shape)
     obs = observations(learner.obs, 9, np.random.default_rng(2))
-    noise = np.random.default_rng(1).normal(size=(9, learner.layer_noise_size)).astype(np.float32)
-    for inputs in ((obs, None), (obs, noise if noise.size else None)):
+    for inputs in ((obs, None), (obs, learner.acting_noise(np.random.default_rng(1), 9))):
         expected, _ = TorchBackend(learner, 1).outputs()(*inputs, None)
         np.testing.assert_allclose(
             learner.fused_outputs()(*inputs, None)[0], expected, rtol=1e-4, atol=2e-5

@@ -25,7 +25,9 @@ TASKS = {
 }
 SWITCHES = {
     "task": list(TASKS),
-    "algo": ["dqn", "c51"],
+    "algo": ["dqn", "c51", "qr_dqn"],
+    "layer_norm": [False, True],
+    "lr_schedule": ["constant", "linear"],
     "num_envs": [1, 2],
     "backend": ["auto", "torch"],
     "n_step": [1, 3],

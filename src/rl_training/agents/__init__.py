@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING
 from rl_training._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from rl_training.agents.builtin import C51Agent, DQNAgent, TD3Agent
+    from rl_training.agents.builtin import (
+        C51Agent,
+        DDPGAgent,
+        DQNAgent,
+        QRDQNAgent,
+        SACAgent,
+        TD3Agent,
+    )
 
-__all__ = ["C51Agent", "DQNAgent", "TD3Agent"]
+__all__ = ["C51Agent", "DDPGAgent", "DQNAgent", "QRDQNAgent", "SACAgent", "TD3Agent"]
 __getattr__ = lazy_exports(__name__, {".builtin": __all__})

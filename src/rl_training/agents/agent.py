@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rl_training.agents.experience import Row
-from rl_training.agents.policy import Policy
+from rl_training.agents.saving import SavedPolicy
 from rl_training.envs.actions import Mask
 from rl_training.envs.values import as_numbers, flags_of, one_flag, one_reward, rewards_of
 from rl_training.errors import CallOrderError, InputError, warn
@@ -14,7 +14,7 @@ from rl_training.errors import CallOrderError, InputError, warn
 Seen = tuple[Any, Mask]  # an encoded observation and the actions that it allows
 
 
-class Agent(Policy):
+class Agent(SavedPolicy):
     """An agent that is told of each step, in one environment or in N of them.
 
     With discrete actions, `action_mask` marks the actions that a state allows.

@@ -1,6 +1,7 @@
 """Where a learner's arithmetic runs: its device, its threads and the two backends."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -91,19 +92,18 @@ class TorchBackend:
     def __init__(self, learner: Learner, threads: int) -> None:
         self._learner, self._threads = learner, threads
 
-    def outputs(self, function: Callable[..., Any] | None = None) -> Outputs:
-        """The learner's `outputs` on arrays, or another function with its signature."""
+    def call(self, function: Callable[..., Any], obs: np.ndarray, *others: Memory) -> Any:
+        """A method of the learner that takes observations and gives several tensors, on arrays."""
         learner, device = self._learner, self._learner.device
+        with torch_threads(self._threads), torch.no_grad():
+            results = function(
+                send_inputs(learner.obs.split(obs), device),
+                *(None if other is None else send(other, device) for other in others),
+            )
+        return [None if result is None else result.cpu().numpy() for result in results]
 
-        def outputs(obs: np.ndarray, *others: np.ndarray | None) -> tuple[np.ndarray, Memory]:
-            with torch_threads(self._threads), torch.no_grad():
-                out, memory = (function or learner.outputs)(
-                    send_inputs(learner.obs.split(obs), device),
-                    *(None if other is None else send(other, device) for other in others),
-                )
-            return out.cpu().numpy(), None if memory is None else memory.cpu().numpy()
-
-        return outputs
+    def outputs(self) -> Outputs:
+        return functools.partial(self.call, self._learner.outputs)
 
     def update(self, replay: AgentReplay, draw: Draw) -> Callable[[int], None]:
         learn = TorchUpdate(self._learner, replay, draw)

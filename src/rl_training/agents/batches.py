@@ -38,8 +38,13 @@ class TorchUpdate:
     def _send(self, array: np.ndarray) -> Tensor:
         return send(array, self._learner.device)
 
+    def _parts(self, rows: np.ndarray, following: bool) -> list[np.ndarray]:
+        features, *images = self._replay.observations(rows, following)
+        normalizer = self._draw.normalizer
+        return [features if normalizer is None else normalizer.features(features), *images]
+
     def _observations(self, rows: np.ndarray, following: bool) -> Inputs:
-        return send_inputs(self._replay.observations(rows, following), self._learner.device)
+        return send_inputs(self._parts(rows, following), self._learner.device)
 
     def _batch(self, rows: np.ndarray, last_rows: np.ndarray, **fields: object) -> Batch:
         """`rows` begin the samples' n-step windows, and `last_rows` end them."""
@@ -80,9 +85,7 @@ class TorchUpdate:
         time, column, steps, rewards, discounts = sequences.targets(
             windows, rewards, dones, self._learner.settings.gamma
         )
-        parts = zip(
-            replay.observations(rows[:1], False), replay.observations(rows, True), strict=True
-        )
+        parts = zip(self._parts(rows[:1], False), self._parts(rows, True), strict=True)
         burning = windows.burned.any()
         weights = (draw.weights / np.bincount(column))[column] * (len(column) / width)
         batch = self._batch(

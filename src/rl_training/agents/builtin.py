@@ -7,17 +7,19 @@ from typing import Any, ClassVar, TypeVar, cast
 import gymnasium
 import numpy as np
 
-from rl_training.agents import recipe
 from rl_training.agents.agent import Agent
+from rl_training.agents.recipe import BUILT_IN
+from rl_training.config.continuous import TD3Settings
 from rl_training.config.fields import positive_count
-from rl_training.config.settings import C51Settings, DQNSettings, Settings, TD3Settings
+from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
-from rl_training.envs.actions import BoxActions, DiscreteActions
+from rl_training.envs.actions import Actions, BoxActions, DiscreteActions
 from rl_training.envs.leaves import leaf_for_shape
 from rl_training.envs.observations import Observations, observations_for
 from rl_training.envs.values import as_numbers
 from rl_training.errors import ConfigError
 
+Shape = int | Sequence[int] | gymnasium.Space
 Initialiser = TypeVar("Initialiser", bound=Callable[..., None])
 
 
@@ -28,12 +30,25 @@ def _observations(shape: Any, name: str) -> Observations:
     return Observations({(): leaf_for_shape(tuple(positive_count(side, name) for side in sides))})
 
 
-class _DiscreteAgent(Agent):
-    _recipe: ClassVar[recipe.Recipe]
+class _NamedAgent(Agent):
+    """An agent of one built-in algorithm."""
 
+    _algo: ClassVar[str]
+
+    def _create(
+        self, settings: Settings, observations: Observations, actions: Actions, **options: Any
+    ) -> None:
+        scheduled = settings.scheduled_for(None)
+        self._set_up(
+            BUILT_IN[self._algo], scheduled, AgentOptions(**options), observations, actions
+        )
+        _ = self.replay  # one that cannot fit in memory is refused now
+
+
+class _DiscreteAgent(_NamedAgent):
     def __init__(
         self,
-        state_shape: int | Sequence[int] | gymnasium.Space,
+        state_shape: Shape,
         num_actions: int,
         *,
         seed: int | None = None,
@@ -43,16 +58,43 @@ class _DiscreteAgent(Agent):
         autoreset: str = "next_step",
         **settings: Any,
     ) -> None:
-        self._set_up(
-            self._recipe,
-            self._recipe.settings(**settings).scheduled_for(None),
-            AgentOptions(
-                seed=seed, device=device, backend=backend, threads=threads, autoreset=autoreset
-            ),
+        self._create(
+            BUILT_IN[self._algo].settings(**settings),
             _observations(state_shape, "state_shape"),
             DiscreteActions(positive_count(num_actions, "num_actions")),
+            seed=seed,
+            device=device,
+            backend=backend,
+            threads=threads,
+            autoreset=autoreset,
         )
-        _ = self.replay  # one that cannot fit in memory is refused now
+
+
+class _ContinuousAgent(_NamedAgent):
+    def __init__(
+        self,
+        state_dim: Shape,
+        action_dim: int,
+        *,
+        action_low: Any = None,
+        action_high: Any = None,
+        seed: int | None = None,
+        device: Any = None,
+        backend: str = "auto",
+        threads: int | None = None,
+        autoreset: str = "next_step",
+        **settings: Any,
+    ) -> None:
+        self._create(
+            BUILT_IN[self._algo].settings(**settings),
+            _observations(state_dim, "state_dim"),
+            _box(action_dim, action_low, action_high),
+            seed=seed,
+            device=device,
+            backend=backend,
+            threads=threads,
+            autoreset=autoreset,
+        )
 
 
 class DQNAgent(_DiscreteAgent):
@@ -61,13 +103,31 @@ class DQNAgent(_DiscreteAgent):
     `state_shape` may be a Gymnasium space. A bare shape of an image means pixels from 0 to 255.
     """
 
-    _recipe = recipe.DQN
+    _algo = "dqn"
 
 
 class C51Agent(_DiscreteAgent):
     """Step-wise C51. `settings` are the `algo_kwargs` of `c51`, Rainbow's among them."""
 
-    _recipe = recipe.C51
+    _algo = "c51"
+
+
+class QRDQNAgent(_DiscreteAgent):
+    """Step-wise QR-DQN. `settings` are the `algo_kwargs` of `qr_dqn`."""
+
+    _algo = "qr_dqn"
+
+
+class DDPGAgent(_ContinuousAgent):
+    """Step-wise DDPG. Bounds are as for `TD3Agent`, and `settings` are `ddpg`'s `algo_kwargs`."""
+
+    _algo = "ddpg"
+
+
+class SACAgent(_ContinuousAgent):
+    """Step-wise SAC. Bounds are as for `TD3Agent`, and `settings` are `sac`'s `algo_kwargs`."""
+
+    _algo = "sac"
 
 
 # `TD3Agent`'s arguments that have another name under `algo_kwargs`.
@@ -98,7 +158,7 @@ def _noting_named_arguments(init: Initialiser) -> Initialiser:
     return cast(Initialiser, noting)
 
 
-class TD3Agent(Agent):
+class TD3Agent(_NamedAgent):
     """Step-wise TD3, with the arguments of RLForge's class of the same name.
 
     Bounds are scalars or array-likes, and default to -1 and 1. `noise_std`, `target_noise_std`
@@ -107,12 +167,13 @@ class TD3Agent(Agent):
     `settings` are further `algo_kwargs` of `td3`, such as `n_step`.
     """
 
+    _algo = "td3"
     _named: set[str]
 
     @_noting_named_arguments
     def __init__(
         self,
-        state_dim: int,
+        state_dim: Shape,
         action_dim: int,
         policy_net_architecture: Sequence[int] = (256, 256),
         q_net_architecture: Sequence[int] = (256, 256),
@@ -154,19 +215,21 @@ class TD3Agent(Agent):
             "target_noise_std": target_noise_std,
             "target_noise_clip": target_noise_clip,
         }
-        size = positive_count(action_dim, "action_dim")
-        low = _bound(action_low, -1, size, "action_low")
-        high = _bound(action_high, 1, size, "action_high")
-        self._set_up(
-            recipe.TD3,
-            _td3_settings(arguments, self._named, settings).scheduled_for(None),
-            AgentOptions(
-                seed=seed, device=device, backend=backend, threads=threads, autoreset=autoreset
-            ),
+        self._create(
+            _td3_settings(arguments, self._named, settings),
             _observations(state_dim, "state_dim"),
-            BoxActions(low, high),
+            _box(action_dim, action_low, action_high),
+            seed=seed,
+            device=device,
+            backend=backend,
+            threads=threads,
+            autoreset=autoreset,
         )
-        _ = self.replay  # one that cannot fit in memory is refused now
+
+
+def _box(action_dim: int, low: Any, high: Any) -> BoxActions:
+    size = positive_count(action_dim, "action_dim")
+    return BoxActions(_bound(low, -1, size, "action_low"), _bound(high, 1, size, "action_high"))
 
 
 def _bound(value: Any, default: float, size: int, name: str) -> np.ndarray:
@@ -195,5 +258,7 @@ def _td3_settings(arguments: dict[str, Any], named: set[str], extra: dict[str, A
 
 
 def agent_class_for(settings: type[Settings]) -> type[Agent]:
-    classes = {TD3Settings: TD3Agent, C51Settings: C51Agent, DQNSettings: DQNAgent}
+    agents: list[type[_NamedAgent]] = [TD3Agent, *_DiscreteAgent.__subclasses__()]
+    agents += _ContinuousAgent.__subclasses__()
+    classes: dict[type, type[Agent]] = {BUILT_IN[agent._algo].settings: agent for agent in agents}
     return next((classes[kind] for kind in settings.__mro__ if kind in classes), Agent)

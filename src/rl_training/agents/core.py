@@ -19,7 +19,8 @@ from rl_training.agents.recipe import Recipe
 from rl_training.agents.support import SupportWatch
 from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
-from rl_training.data.agent_replay import AgentReplay, fill_layer_noise
+from rl_training.data.agent_replay import AgentReplay
+from rl_training.data.normalizer import Normalizer
 from rl_training.envs.actions import Actions, Mask
 from rl_training.envs.layout import ObsLayout
 from rl_training.errors import TrainingError, warn
@@ -56,6 +57,11 @@ class Core:
         self._frequency, self._gradient_steps = settings.train_frequency, settings.gradient_steps
         self.learning_starts = settings.learning_starts
         self._target_interval = getattr(settings, "target_update_interval", 0)
+        if settings.normalize_obs and not obs.features:
+            raise settings.error(
+                "normalize_obs", "would be ignored, because there are only images."
+            )
+        self.normalizer = Normalizer(obs) if settings.normalize_obs else None
         self.renew_networks()
         support = self.brain.learner.support
         self._watch = None if support is None else SupportWatch(support.tolist(), settings.gamma)
@@ -64,12 +70,14 @@ class Core:
     def renew_networks(self) -> None:
         seed = int(self.rngs["networks"].integers(2**63))
         sizes = (self._obs, self._actions.size)
-        self.brain = Brain(self.recipe, self.settings, self.options, *sizes, seed)
+        self.brain = Brain(self.recipe, self.settings, self.options, *sizes, seed, self.normalizer)
         self._since_target_copy = 0
 
     def forget(self) -> None:
         """Drop all experience, and turn the clocks back."""
         self.total_steps = 0
+        if self.normalizer is not None:
+            self.normalizer.clear()
         sizes = (self._obs, self._actions, self.brain.learner.memory_size)
         self.experience = Experience(self.settings, *sizes, self.rngs["replay"])
 
@@ -103,6 +111,8 @@ class Core:
     ) -> None:
         """Store what the row's action led to, and do whatever falls due."""
         experience = self.experience
+        if self.normalizer is not None:
+            self.normalizer.add(row.obs)  # type: ignore[arg-type]
         experience.store(row, reward, obs, allowed, terminated, truncated)
         self.total_steps += 1
         if self._frequency:
@@ -122,6 +132,8 @@ class Core:
                 self.experience.begin(row, obs, None)
             if row.memory is not None:
                 self.choose([row], obs[None], deterministic=True)
+            if self.normalizer is not None:
+                self.normalizer.add(obs)
             row.action = action
             self.experience.store(row, *outcome)  # type: ignore[arg-type]
         for step in steps if self._watch is not None else ():
@@ -148,10 +160,8 @@ class Core:
         rng: np.random.Generator | None,
     ) -> tuple[Choices, np.ndarray | None]:
         """Actions for (N, size) observations, greedy if there is no `rng`, and the new memory."""
-        brain, noise = self.brain, None
-        if brain.learner.layer_noise_size and rng is not None:
-            shape = (len(obs), brain.learner.layer_noise_size)
-            noise = fill_layer_noise(rng, np.empty(shape, np.float32))
+        brain = self.brain
+        noise = None if rng is None else brain.learner.acting_noise(rng, len(obs))
         outputs, memory = brain.outputs(obs, noise, memory)
         if not math.isfinite(outputs.item(0)):
             brain.require_finite()
@@ -200,6 +210,7 @@ class Core:
             "warned_of_support": self._watch is not None and self._watch.warned,
             "rngs": {name: rng.bit_generator.state for name, rng in self.rngs.items()},
             "learner": self.brain.learner.state(),
+            "normalizer": self.normalizer and self.normalizer.state(),
             "experience": self.experience.state() if with_experience else None,
         }
 
@@ -212,6 +223,8 @@ class Core:
         for name, rng in self.rngs.items():
             rng.bit_generator.state = state["rngs"][name]
         self.brain.learner.restore(state["learner"])
+        if self.normalizer is not None:
+            self.normalizer.restore(state["normalizer"])
         experience = state["experience"]
         changes = "; ".join(
             f"{name} {state['surroundings'].get(name)} is now {now}"

@@ -9,7 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.random import Generator
 
-from rl_training.config.settings import DQNSettings, Settings, TD3Settings
+from rl_training.config.discrete import DQNSettings
+from rl_training.config.settings import Settings
 from rl_training.envs.actions import Mask
 
 Choices = list[int] | np.ndarray  # a row for each action
@@ -78,17 +79,17 @@ class Multinomial(_Discrete):
 
 
 class GaussianNoise:
-    def __init__(self, settings: TD3Settings, size: int) -> None:
-        self._size = size
+    def __init__(self, std: float, size: int) -> None:
+        self._size, self._silent = size, not std
         # As arrays, which NumPy takes sooner than numbers.
-        self._std, self._low, self._high = (
-            np.array(n, np.float32) for n in (settings.noise_std, -1, 1)
-        )
+        self._std, self._low, self._high = (np.array(n, np.float32) for n in (std, -1, 1))
 
     def greedy(self, outputs: np.ndarray) -> np.ndarray:
         return outputs
 
     def explore(self, outputs: np.ndarray, step: int, rng: Generator) -> np.ndarray:
+        if self._silent:
+            return outputs
         noisy = outputs + self._std * rng.standard_normal(outputs.shape, np.float32)
         return np.minimum(np.maximum(noisy, self._low), self._high)
 
@@ -100,8 +101,8 @@ class GaussianNoise:
 
 
 def explorer_for(settings: Settings, action_size: int) -> Explorer:
-    if isinstance(settings, TD3Settings):
-        return GaussianNoise(settings, action_size)
+    if settings.continuous:  # a policy that draws its own actions has no `noise_std`
+        return GaussianNoise(getattr(settings, "noise_std", 0.0), action_size)
     assert isinstance(settings, DQNSettings)
     kind = Multinomial if settings.exploration == "multinomial" else EpsilonGreedy
     return kind(settings, action_size)

@@ -1,46 +1,20 @@
-"""The half of an agent that needs no episode: predicting, manual learning, saving and loading."""
+"""The half of an agent that needs no episode: predicting and manual learning."""
 
-import os
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from torch import nn
 
-from rl_training.agents.backends import device_problem
 from rl_training.agents.core import Core, LoggedStep
 from rl_training.agents.recipe import Recipe
 from rl_training.config.fields import positive_count
 from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
 from rl_training.data.replay import ReplayBuffer
-from rl_training.envs.actions import Actions, Mask, actions_from
-from rl_training.envs.observations import Observations, observations_from
+from rl_training.envs.actions import Actions, Mask
+from rl_training.envs.observations import Observations
 from rl_training.envs.values import flags_of, rewards_of
-from rl_training.errors import CallOrderError, CheckpointError, InputError, warn
-from rl_training.storage.file import Checkpoint, read_checkpoint, write_checkpoint
-from rl_training.storage.tree import Tree, understanding
-
-Self = TypeVar("Self", bound="Policy")
-FilePath = str | os.PathLike[str]
-
-# Settings that decide the shapes of the networks.
-_ARCHITECTURE: tuple[str, ...] = (
-    "hidden_sizes",
-    "critic_hidden_sizes",
-    "n_atom",
-    "dueling",
-    "noisy",
-)
-_ARCHITECTURE += ("recurrent", "encoder")
-
-
-def writable(path: FilePath) -> Path:
-    path = Path(path)
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give the name of a file to save to.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
+from rl_training.errors import CallOrderError, InputError
 
 
 class Policy:
@@ -60,13 +34,6 @@ class Policy:
     ) -> None:
         self._core = Core(recipe, settings, options, observations.layout, actions)
         self._observations, self._actions, self._started = observations, actions, False
-
-    @classmethod
-    def _assemble(cls: type[Self], *parts: Any) -> Self:
-        """An agent from `_set_up`'s arguments, whatever the signature of its class."""
-        agent = cls.__new__(cls)
-        agent._set_up(*parts)
-        return agent
 
     @property
     def total_steps(self) -> int:
@@ -151,13 +118,21 @@ class Policy:
         return values if is_batch else values[0]
 
     def return_distribution(self, state: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The support (n_atom,) and each action's probabilities (num_actions, n_atom)."""
-        support = self._core.brain.learner.support
-        if support is None:
-            raise InputError(f"{self._core.recipe.name} learns no return distribution. Use c51.")
+        """Possible returns and their probabilities.
+
+        C51 gives (n_atom,) and (num_actions, n_atom). QR-DQN gives (num_actions, n_quantiles)
+        twice. Categorical critics give (n_atom,) twice, for the greedy action.
+        """
+        if not self._core.brain.learner.distributional:
+            raise InputError(
+                f"This {self._core.recipe.name} agent learns no return distribution. "
+                "Use c51, qr_dqn or a categorical critic."
+            )
         obs, is_batch = self._observations.encode_any(state)
-        probabilities = self._core.brain.probabilities(obs, self._memory_for(len(obs)))
-        return support.cpu().numpy().copy(), probabilities if is_batch else probabilities[0]
+        support, probabilities = self._core.brain.distribution(obs, self._memory_for(len(obs)))
+        if is_batch:
+            return support, probabilities
+        return support if support.ndim == 1 else support[0], probabilities[0]
 
     def add_transitions(
         self,
@@ -212,105 +187,3 @@ class Policy:
         """New networks, targets and optimizer state. Replay and `total_steps` stay."""
         self._core.renew_networks()
         self._memory = None
-
-    def save(self, filepath: FilePath) -> None:
-        """Write everything, replay included, to one file at exactly this path."""
-        write_checkpoint(writable(filepath), {"agent": self._state(with_experience=True)})
-
-    def load(self, filepath: FilePath, *, sync_targets: bool = True) -> None:
-        """Restore a saved agent, settings included, and copy its networks into its targets.
-
-        With `sync_targets=False` the saved targets stay, and training goes on bit for bit.
-        The agent keeps its own device, backend and threads. If loading fails, it is unchanged.
-        """
-        checkpoint, core = read_checkpoint(Path(filepath)), self._core
-        with understanding(checkpoint.path):
-            saved = checkpoint.tree["agent"]
-            self._require_same_shape(saved, checkpoint.path)
-            options = core.options.replace(autoreset=saved["options"]["autoreset"])
-            loaded = self._restored(checkpoint, core.recipe, options, not sync_targets)
-        _ = loaded.replay  # read it now, while a damaged file can still be refused
-        if sync_targets:
-            loaded._core.brain.learner.sync_targets()
-        ours = self.settings.active() | {"autoreset": core.options.autoreset}
-        theirs = loaded.settings.active() | {"autoreset": options.autoreset}
-        if changes := [f"{key}={value}" for key, value in theirs.items() if ours.get(key) != value]:
-            warn(f"The settings saved in {filepath} replace this agent's: {', '.join(changes)}.")
-        self._core, self._started, self._memory = loaded._core, loaded._started, None
-
-    def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
-        # Copied piece by piece, the modules and the kernels would stop sharing their buffers.
-        state = Checkpoint(Path("a copy"), "", {"agent": self._state(with_experience=True)}, [])
-        twin = self._restored(state, self._core.recipe, self._core.options)
-        _ = twin.replay  # copy it before this agent adds to it
-        return twin
-
-    def __reduce__(self) -> Any:
-        raise TypeError("Agents cannot be pickled. Use save(path) and rl_training.load(path).")
-
-    def _require_same_shape(self, saved: Tree, path: Path) -> None:
-        kind = type(self.settings)
-        if saved["settings"].keys() - kind.model_fields.keys() or (
-            saved["learner"] != self._core.recipe.learner_class().__name__
-        ):
-            raise CheckpointError(
-                f"{path} holds a {saved['algo']} agent, but this one is {self._core.recipe.name}."
-            )
-        settings = kind(**saved["settings"])
-        pairs = {
-            "observations": (saved["observations"], self._observations.describe()),
-            "actions": (saved["actions"], self._actions.describe()),
-            **{
-                name: (getattr(settings, name, None), getattr(self.settings, name, None))
-                for name in _ARCHITECTURE
-            },
-        }
-        for name, (theirs, ours) in pairs.items():
-            if theirs != ours:
-                raise CheckpointError(
-                    f"{path} does not fit this agent: it has {name} {theirs}, and the agent has "
-                    f"{ours}. rl_training.load(path) makes an agent that fits."
-                )
-
-    def _state(self, with_experience: bool) -> Tree:
-        core = self._core
-        return {
-            "algo": core.recipe.name,
-            "learner": core.recipe.learner_class().__name__,
-            "settings": core.settings.active(),
-            "options": core.options.model_dump(),
-            "observations": self._observations.describe(),
-            "actions": self._actions.describe(),
-            "started": self._started and with_experience,
-            "core": core.state(with_experience),
-        }
-
-    @classmethod
-    def _restored(
-        cls: type[Self],
-        checkpoint: Checkpoint,
-        recipe: Recipe,
-        options: AgentOptions,
-        expect_exact: bool = True,
-    ) -> Self:
-        with understanding(checkpoint.path):
-            saved = checkpoint.tree["agent"]
-            spaces = observations_from(saved["observations"]), actions_from(saved["actions"])
-            if spaces[1].continuous != recipe.settings.continuous:
-                raise ValueError("its actions do not fit its algorithm")
-            agent = cls._assemble(recipe, recipe.settings(**saved["settings"]), options, *spaces)
-            agent._core.restore(saved["core"], checkpoint.path, expect_exact)
-            agent._started = bool(saved["started"])
-        return agent
-
-
-def saved_options(checkpoint: Checkpoint, device: str | None, backend: str | None) -> AgentOptions:
-    """How the saved agent ran, as far as this machine allows, unless the caller asks otherwise."""
-    with understanding(checkpoint.path):
-        saved = checkpoint.tree["agent"]
-        # The same thread count gives the same numbers, even where there are fewer cores now.
-        threads = saved["core"]["surroundings"]["threads"]
-        options = AgentOptions(**saved["options"] | {"threads": threads})
-    if device is None and device_problem(options.device):
-        device = "auto"
-    return options.replace(device=device or options.device, backend=backend or options.backend)

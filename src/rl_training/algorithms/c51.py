@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rl_training.algorithms.learner import Batch
 from rl_training.algorithms.value import ValueLearner
-from rl_training.config.settings import C51Settings
+from rl_training.config.discrete import C51Settings
 from rl_training.data.agent_replay import Draw
 from rl_training.envs.layout import ObsLayout
 from rl_training.errors import InputError
+from rl_training.networks.encoders import Inputs
 
 __all__ = ["C51Learner", "c51_loss", "project_distribution"]
 
@@ -54,13 +54,14 @@ class C51Learner(ValueLearner[C51Settings]):
     support: Tensor
 
     def build(self, obs: ObsLayout, action_size: int) -> None:
-        settings = self.settings
-        self.build_q(obs, action_size, settings.n_atom)
-        atoms = np.linspace(settings.v_min, settings.v_max, settings.n_atom, dtype=np.float32)
-        self.support = torch.from_numpy(atoms).to(self.device)
+        self.build_q(obs, action_size, self.settings.n_atom)
+        self.use_atoms(self.settings)
 
     def expected(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(-1) @ self.support
+
+    def distribution(self, obs: Inputs, memory: Tensor | None) -> tuple[Tensor, Tensor]:
+        return self.support, self.raw_outputs(obs, None, memory)[0].softmax(-1)
 
     def learn(self, batch: Batch) -> Tensor:
         logits, next_logits = self.taken_and_best_next(batch)

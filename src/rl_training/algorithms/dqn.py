@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rl_training.algorithms.learner import Batch
 from rl_training.algorithms.value import ValueLearner
-from rl_training.config.settings import DQNSettings
+from rl_training.config.discrete import DQNSettings
 from rl_training.data.agent_replay import Draw
 from rl_training.envs.layout import ObsLayout
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from rl_training.algorithms.trainable import Trainable
-from rl_training.config.settings import Settings
-from rl_training.data.agent_replay import Draw
+from rl_training.config.settings import Atoms, Settings
+from rl_training.data.agent_replay import Draw, fill_layer_noise
 from rl_training.envs.layout import ObsLayout
-from rl_training.networks.encoders import Inputs
+from rl_training.networks.encoders import Encoder, Inputs
 from rl_training.storage.tree import Tree, count, read
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
@@ -52,6 +52,9 @@ class Batch(NamedTuple):
 class Learner(ABC, Generic[AnySettings]):
     """The reference implementation of an algorithm, on any torch device.
 
+    A subclass sets `stat_names` and `default_loss`, and writes `build`, `outputs` and `learn`.
+    Without the two fused twins it runs on the `torch` backend.
+
     `obs` may be a number of features. `action_size` is the number of discrete actions, or
     the length of a continuous one. `loss_fn` replaces the algorithm's per-sample loss.
     """
@@ -63,6 +66,7 @@ class Learner(ABC, Generic[AnySettings]):
     layer_noise_size = 0  # numbers that its noisy layers need for one pass
     memory_size = 0  # of its recurrent state
     support: Tensor | None = None  # the atoms of a categorical value distribution
+    distributional = False  # whether it has a `distribution`
 
     def __init__(
         self,
@@ -75,7 +79,7 @@ class Learner(ABC, Generic[AnySettings]):
         loss_fn: Callable[..., Tensor] | None = None,
     ) -> None:
         self.settings, self.device = settings, torch.device(device)
-        self.loss_fn = loss_fn or type(self).default_loss
+        self.loss_fn = loss_fn or self.own_loss()
         self.obs = obs if isinstance(obs, ObsLayout) else ObsLayout(obs)
         self.updates = 0
         self.stats = torch.zeros(len(self.stat_names), dtype=torch.float32, device=self.device)
@@ -85,7 +89,18 @@ class Learner(ABC, Generic[AnySettings]):
             torch.default_generator.manual_seed(seed)
             self.build(self.obs, action_size)
 
-    def trainable(self, name: str, network: nn.Module, learning_rate: float | None) -> Trainable:
+    def own_loss(self) -> Callable[..., Tensor]:
+        return type(self).default_loss
+
+    def use_atoms(self, atoms: Atoms) -> None:
+        """Make `support`."""
+        support = np.linspace(atoms.v_min, atoms.v_max, atoms.n_atom, dtype=np.float32)
+        self.support, self.distributional = torch.from_numpy(support).to(self.device), True
+
+    def trainable(
+        self, name: str, network: nn.Module, learning_rate: float | None = None
+    ) -> Trainable:
+        """Give a network a target copy and an optimizer, and have all three saved."""
         rate = learning_rate or self.settings.learning_rate
         trainable = Trainable(network.float(), self.device, rate, self.settings.max_grad_norm)
         self.trainables[name] = trainable
@@ -99,7 +114,20 @@ class Learner(ABC, Generic[AnySettings]):
     def outputs(
         self, obs: Inputs, noise: Tensor | None, memory: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """Each action's value or the action in [-1, 1], (B, action_size), and the new memory."""
+        """Each action's value or the action in [-1, 1], (B, action_size), and the new memory.
+
+        `noise` comes from `acting_noise`, and is None for greedy actions.
+        """
+
+    def acting_noise(self, rng: np.random.Generator, rows: int) -> np.ndarray | None:
+        """The random numbers that `outputs` explores with, if it takes any."""
+        if not self.layer_noise_size:
+            return None
+        return fill_layer_noise(rng, np.empty((rows, self.layer_noise_size), np.float32))
+
+    def distribution(self, obs: Inputs, memory: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Possible returns and their probabilities. The returns have a batch axis if they vary."""
+        raise NotImplementedError
 
     @abstractmethod
     def learn(self, batch: Batch) -> Tensor:
@@ -108,13 +136,13 @@ class Learner(ABC, Generic[AnySettings]):
         Nothing here may wait for the device.
         """
 
-    @abstractmethod
     def fused_outputs(self) -> Outputs:
         """The fused twin of `outputs`."""
+        raise NotImplementedError
 
-    @abstractmethod
     def fused_update(self, draw: Draw, shards: int) -> Callable[[int], None]:
         """The fused twin of `learn`. It reads `draw` and is passed the update's number."""
+        raise NotImplementedError
 
     def multiply_adds(self) -> int:
         """Roughly, the work of passing one sample through every network."""
@@ -125,10 +153,13 @@ class Learner(ABC, Generic[AnySettings]):
         """Why the fused twins would not do what this learner does, if they would not."""
         if self.device.type != "cpu":
             return f"the device is {self.device}, not a CPU"
-        if self.loss_fn is not type(self).default_loss:
+        if self.loss_fn is not self.own_loss():
             return "the loss is a custom one"
         if "fused_update" not in vars(type(self)):  # an inherited twin knows nothing of changes
             return f"{type(self).__name__} has no fused update"
+        parts = (module for part in self.trainables.values() for module in part.online.modules())
+        if any(isinstance(module, Encoder) and not module.fusable for module in parts):
+            return f"the encoder is {self.settings.encoder}"
         return None
 
     def sync_targets(self) -> None:

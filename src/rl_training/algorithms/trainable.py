@@ -3,6 +3,7 @@
 import copy
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
@@ -26,7 +27,8 @@ class Trainable:
         learning_rate: float,
         max_grad_norm: float | None,
     ) -> None:
-        self.learning_rate, self.max_grad_norm = learning_rate, max_grad_norm
+        self.max_grad_norm, self._full_rate = max_grad_norm, learning_rate
+        self.learning_rate = np.array([learning_rate], float)  # kernels read it in place
         self.online: Any = network.to(device)
         self.target: Any = copy.deepcopy(self.online).requires_grad_(False).eval()
         self._named = {name: p for name, p in network.named_parameters() if p.requires_grad}
@@ -67,11 +69,14 @@ class Trainable:
                 amsgrad=False,
                 beta1=0.9,
                 beta2=0.999,
-                lr=self.learning_rate,
+                lr=self.learning_rate.item(),
                 weight_decay=0.0,
                 eps=1e-8,
                 maximize=False,
             )
+
+    def scale_rate(self, fraction: float) -> None:
+        self.learning_rate[0] = fraction * self._full_rate
 
     def move_target(self, tau: float) -> None:
         self.target_params.lerp_(self.params, tau)
@@ -83,7 +88,10 @@ class Trainable:
             self.target_params.copy_(self.params)
 
     def weights(self, image_shape: tuple[int, ...] = ()) -> "Weights":
-        """The same memory, for the fused engine: any convolutions, then MLPs that are alike."""
+        """The same memory, for the fused engine: any convolutions, then MLPs that are alike.
+
+        Parameters without an MLP appear as the biases of a layer that has no inputs.
+        """
         from rl_training.fused.mlp import Weights
 
         members = [module for module in self.online.modules() if isinstance(module, Mlp)]
@@ -92,9 +100,10 @@ class Trainable:
             image_shape=image_shape,
             convolutions=tuple((c.out_channels, c.kernel_size[0], c.stride[0]) for c in convs),
             offset=sum(p.numel() for conv in convs for p in conv.parameters()),
-            sizes=members[0].sizes,
-            members=len(members),
-            noisy_layers=len(members[0].scales),
+            sizes=members[0].sizes if members else (0, self._size),
+            members=len(members) or 1,
+            noisy_layers=sum(len(member.scales) for member in members),
+            layer_norm=any(member.norms for member in members),
             params=self.params.numpy(),
             target=self.target_params.numpy(),
             first_moment=self.first_moment.numpy(),

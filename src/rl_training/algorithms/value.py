@@ -1,4 +1,4 @@
-"""What DQN and C51 share: one action-value network, on transitions or on sequences."""
+"""What DQN, C51 and QR-DQN share: one action-value network, on transitions or on sequences."""
 
 from abc import abstractmethod
 from typing import TYPE_CHECKING, TypeVar
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rl_training.algorithms.learner import Batch, Learner, Memory, Outputs
-from rl_training.config.settings import DQNSettings
+from rl_training.config.discrete import DQNSettings
 from rl_training.envs.layout import ObsLayout
 from rl_training.networks.encoders import Inputs
 from rl_training.networks.q import QNetwork
@@ -41,7 +41,8 @@ class ValueLearner(Learner[ValueSettings]):
 
     def build_q(self, obs: ObsLayout, actions: int, atoms: int = 0) -> None:
         network = QNetwork(self.settings, obs, actions, atoms)
-        self.q = self.trainable("q", network, None)
+        self._atoms = atoms
+        self.q = self.trainable("q", network)
         self.layer_noise_size = network.head.noise_size
         self.memory_size = 0 if network.core is None else network.core.memory_size
 
@@ -94,8 +95,6 @@ class ValueLearner(Learner[ValueSettings]):
     def fused_obstacle(self) -> str | None:
         if self.settings.recurrent:
             return "the network is recurrent"
-        if not self.q.online.encoder.built_in or self.settings.encoder == "flatten":
-            return f"the encoder is {self.settings.encoder}"
         if len(self.obs.images) > 1:
             return "there are several images"
         return super().fused_obstacle()
@@ -104,12 +103,12 @@ class ValueLearner(Learner[ValueSettings]):
         return self.q.weights(*(image.shape for image in self.obs.images))
 
     def fused_outputs(self) -> Outputs:
-        from rl_training.fused.acting import EXPECTED, VALUES, make_actor
+        from rl_training.fused.acting import EXPECTED, MEAN, make_actor
         from rl_training.fused.conv import ImageEncoder
 
         support = None if self.support is None else self.support.numpy()
-        head = VALUES if support is None else EXPECTED
-        actor = make_actor(self.weights(), head, support, self.settings.dueling)
+        head, atoms = MEAN if support is None else EXPECTED, max(1, self._atoms)
+        actor = make_actor(self.weights(), head, atoms, support, self.settings.dueling)
         if not self.obs.images:
             return actor
         encoder = ImageEncoder(self.weights())

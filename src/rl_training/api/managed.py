@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rl_training.agents.builtin import agent_class_for
-from rl_training.agents.policy import FilePath, saved_options
+from rl_training.agents.saving import FilePath, saved_options
 from rl_training.config.train import TrainConfig
 from rl_training.envs.making import EnvFactory
 from rl_training.errors import CheckpointError, ConfigError, InputError
@@ -103,10 +103,28 @@ class Rainbow(ManagedAlgorithm):
     algo_name = "rainbow"
 
 
+class QRDQN(ManagedAlgorithm):
+    """Quantile regression DQN, which learns return distributions and needs no range for them."""
+
+    algo_name = "qr_dqn"
+
+
 class TD3(ManagedAlgorithm):
     """Twin delayed deterministic policy gradient, for continuous actions."""
 
     algo_name = "td3"
+
+
+class DDPG(ManagedAlgorithm):
+    """Deep deterministic policy gradient, for continuous actions."""
+
+    algo_name = "ddpg"
+
+
+class SAC(ManagedAlgorithm):
+    """Soft actor-critic with a learned temperature, for continuous actions."""
+
+    algo_name = "sac"
 
 
 def _class_for(algo: str) -> type[ManagedAlgorithm]:

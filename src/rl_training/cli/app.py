@@ -22,7 +22,11 @@ EnvId = Annotated[str | None, typer.Argument(help="A Gymnasium id, or module:Id.
 Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML or JSON config.")]
 Sets = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a key, like algo_kwargs.gamma=0.9. KEY= removes one."),
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Change a key, like algo_kwargs.gamma=0.9. KEY= removes one.",
+    ),
 ]
 Total = Annotated[
     str | None, typer.Option(metavar="N", help="Environment steps from the start of the run.")

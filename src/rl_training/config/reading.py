@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import io
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -118,6 +119,9 @@ class _Parser:
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
         if "\\t" in problem:
             problem = "a tab is used for layout. Use spaces"
+        elif re.search(r":\xa0|^ *\xa0", text, re.MULTILINE):
+            line = next(n for n, row in enumerate(text.split("\n")) if "\xa0" in row)
+            problem = "it has a non-breaking space, as pasted text may. Use an ordinary one"
         elif start := getattr(error, "context_mark", None):
             problem += f" ({getattr(error, 'context', '')} from line {start.line + 1})"
         return _at(self._name, line + 1, f"this is not valid YAML: {problem}.")

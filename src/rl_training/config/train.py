@@ -21,7 +21,7 @@ from rl_training.config.fields import (
     by_name,
 )
 from rl_training.config.reading import read_config
-from rl_training.config.settings import Settings
+from rl_training.config.settings import Settings, owners_of
 
 Backend = Annotated[Literal["auto", "fused", "torch"], IsName]
 Threads = Annotated[
@@ -154,11 +154,8 @@ class TrainConfig(Section):
             )
 
     def _advice_for(self, unknown_key: str) -> str:
-        kinds = [Settings]
-        for kind in kinds:
-            if unknown_key in kind.model_fields:
-                return f"It belongs under algo_kwargs, as algo_kwargs.{unknown_key}."
-            kinds += kind.__subclasses__()
+        if owners_of(unknown_key):
+            return f"It belongs under algo_kwargs, as algo_kwargs.{unknown_key}."
         return super()._advice_for(unknown_key)
 
     @classmethod

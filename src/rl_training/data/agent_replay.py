@@ -4,9 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_training.config.settings import DQNSettings, Settings
+from rl_training.config.discrete import DQNSettings
+from rl_training.config.settings import Settings
 from rl_training.data.frames import FrameStore
 from rl_training.data.n_step import Transition
+from rl_training.data.normalizer import Normalizer
 from rl_training.data.replay import ReplayBuffer, RowLayout
 from rl_training.data.sequences import Sequences
 from rl_training.envs.layout import ObsLayout
@@ -29,6 +31,7 @@ class Draw(NamedTuple):
     layer_noise: np.ndarray  # (2, numbers): for the noisy layers of a network, and of its target
     images: tuple[np.ndarray, ...]  # each (2, batch, *shape): filled by `draw_images`
     losses: np.ndarray  # (batch,): written by the update
+    normalizer: Normalizer | None  # for the features, which `rows` holds raw
 
 
 def _with_room(*shape: int) -> np.ndarray:
@@ -118,7 +121,13 @@ class AgentReplay(ReplayBuffer):
             batch[name] = parts[0] if len(parts) == 1 else tuple(parts)
         return batch
 
-    def make_draw(self, batch_size: int, noise_size: int = 0, layer_noise_size: int = 0) -> Draw:
+    def make_draw(
+        self,
+        batch_size: int,
+        noise_size: int = 0,
+        layer_noise_size: int = 0,
+        normalizer: Normalizer | None = None,
+    ) -> Draw:
         return Draw(
             rows=self._rows,
             layout=self._layout,
@@ -130,6 +139,7 @@ class AgentReplay(ReplayBuffer):
                 np.zeros((2, batch_size, *i.shape), np.uint8) for i in self._obs_layout.images
             ),
             losses=_with_room(batch_size),
+            normalizer=normalizer,
         )
 
     def redraw(self, draw: Draw, beta: float = 1.0) -> None:

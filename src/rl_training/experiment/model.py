@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rl_training.agents.agent import Agent
-from rl_training.agents.policy import FilePath, writable
+from rl_training.agents.saving import FilePath, writable
 from rl_training.config.fields import positive_count
 from rl_training.config.train import TrainConfig
 from rl_training.envs.making import EnvFactory
@@ -108,7 +108,7 @@ class Model:
         return self.agent.q_values(obs)
 
     def return_distribution(self, obs: Any) -> tuple[np.ndarray, np.ndarray]:
-        """For C51, the support (n_atom,) and the probabilities (num_actions, n_atom)."""
+        """Returns and their probabilities: for C51, (n_atom,) and (num_actions, n_atom)."""
         return self.agent.return_distribution(obs)
 
     def save(self, path: FilePath) -> Path:

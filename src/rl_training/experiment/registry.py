@@ -56,10 +56,7 @@ class AlgorithmSpec(recipe.Recipe):
         return dataclasses.replace(self, name=name, loss_fn=loss_fn or self.loss_fn)
 
 
-_SPECS: dict[str, AlgorithmSpec] = {
-    built_in.name: AlgorithmSpec(**vars(built_in))
-    for built_in in (recipe.DQN, recipe.N_STEP_DQN, recipe.C51, recipe.RAINBOW, recipe.TD3)
-}
+_SPECS = {name: AlgorithmSpec(**vars(built_in)) for name, built_in in recipe.BUILT_IN.items()}
 
 
 def register_algorithm(spec: AlgorithmSpec) -> None:

@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_training.compiling import Entry, kernel
+from rl_training.config.continuous import LOG_STD_RANGE
 from rl_training.fused.buffers import aligned
-from rl_training.fused.mlp import Weights, layer_table
+from rl_training.fused.layer_norm import EPSILON
+from rl_training.fused.mlp import NO_NORM, Weights, layer_table
 from rl_training.fused.simd import LANES, exp, load, splat, store, total, where
 
 # What is made of the last layer.
-VALUES = 0  # nothing
-SQUASHED = 1  # its tanh
-EXPECTED = 2  # for each action, the mean of `support` under the softmax of its atoms
+MEAN = 0  # for each action, the mean of its outputs: one value, or quantiles
+EXPECTED = 1  # for each action, the mean of `support` under the softmax of its atoms
+SQUASHED = 2  # its tanh
+SAMPLED = 3  # the tanh of a draw: its first half has the means, its second the log deviations
 
 
 class Actor(NamedTuple):
@@ -23,7 +26,8 @@ class Actor(NamedTuple):
     noisy_layers: int
     dueling: bool
     head: int
-    support: np.ndarray  # of length 1 unless the head is EXPECTED
+    atoms: int  # outputs for each action
+    support: np.ndarray  # if the head is EXPECTED
     room: np.ndarray  # (3, the widest layer and a vector)
 
 
@@ -34,6 +38,20 @@ def _dot(params: np.ndarray, start: int, x: np.ndarray, length: int) -> float:
     for at in range(0, length, LANES):
         sums += load(params, start + at) * load(x, at)
     return total(sums)
+
+
+@kernel
+def _normalize(y: np.ndarray, gains_and_shifts: np.ndarray) -> None:
+    mean = squares = 0.0
+    for value in y:
+        mean += value
+        squares += float(value) * value
+    mean /= len(y)
+    scale = 1 / math.sqrt(abs(squares / len(y) - mean * mean) + EPSILON)
+    for unit in range(len(y)):
+        y[unit] = (y[unit] - mean) * scale * gains_and_shifts[unit] + gains_and_shifts[
+            len(y) + unit
+        ]
 
 
 @kernel
@@ -56,6 +74,8 @@ def _forward(actor: Actor, noise: np.ndarray) -> None:
                 scale = _dot(scales, layer.weight + unit * n_in, noised, n_in)
                 y[unit] += (scale + scales[layer.bias + unit]) * noise[n_in + unit]
             noise = noise[n_in + n_out :]
+        if layer.norm != NO_NORM:
+            _normalize(y[:n_out], params[layer.norm :])
         if depth < len(layers) - 1:
             for at in range(0, n_out, LANES):
                 store(y, at, where(load(y, at) < 0, 0.0, load(y, at)))
@@ -75,9 +95,17 @@ def _expected(logits: np.ndarray, support: np.ndarray, weights: np.ndarray) -> f
     return moment / mass
 
 
+@kernel
+def _mean(values: np.ndarray) -> float:
+    mean = 0.0
+    for value in values:
+        mean += value / len(values)
+    return mean
+
+
 @Entry
 def act(actor: Actor, obs: np.ndarray, noise: np.ndarray, out: np.ndarray) -> None:
-    x, actions, atoms = actor.room[len(actor.layers) % 2], out.shape[1], len(actor.support)
+    x, actions, atoms = actor.room[len(actor.layers) % 2], out.shape[1], actor.atoms
     for sample in range(len(obs)):
         for feature in range(obs.shape[1]):
             actor.room[0, feature] = obs[sample, feature]
@@ -91,21 +119,30 @@ def act(actor: Actor, obs: np.ndarray, noise: np.ndarray, out: np.ndarray) -> No
         for action in range(actions):
             if actor.head == EXPECTED:
                 out[sample, action] = _expected(x[action * atoms :], actor.support, actor.room[2])
+            elif actor.head == MEAN:
+                out[sample, action] = _mean(x[action * atoms :][:atoms])
+            elif actor.head == SAMPLED and noise.shape[1]:
+                std = math.exp(min(max(x[actions + action], LOG_STD_RANGE[0]), LOG_STD_RANGE[1]))
+                out[sample, action] = math.tanh(x[action] + std * noise[sample, action])
             else:
-                out[sample, action] = math.tanh(x[action]) if actor.head == SQUASHED else x[action]
+                out[sample, action] = math.tanh(x[action])
 
 
 def make_actor(
-    weights: Weights, head: int, support: np.ndarray | None = None, dueling: bool = False
+    weights: Weights,
+    head: int,
+    atoms: int = 1,
+    support: np.ndarray | None = None,
+    dueling: bool = False,
 ) -> Callable[[np.ndarray, np.ndarray | None, Any], tuple[np.ndarray, None]]:
-    """A function from contiguous float32 observations (N, features), and the noisy layers' noise
+    """A function from contiguous float32 observations (N, features), and the learner's acting noise
     (N, numbers) or None, to outputs (N, actions). It has no memory to take or give.
     """
     support = np.zeros(1, np.float32) if support is None else support
-    actions = weights.sizes[-1] // len(support) - dueling
+    actions = weights.sizes[-1] // atoms - dueling
     room, quiet = aligned(3, max(weights.sizes) + LANES), np.zeros((1, 0), np.float32)
     layers = layer_table(weights)[0]
-    actor = Actor(layers, weights.params, weights.noisy_layers, dueling, head, support, room)
+    actor = Actor(layers, weights.params, weights.noisy_layers, dueling, head, atoms, support, room)
     compiled = act.compile_for(actor, room, room, room)
 
     def outputs(obs: np.ndarray, noise: np.ndarray | None, memory: Any) -> tuple[np.ndarray, None]:

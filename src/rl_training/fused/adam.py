@@ -21,7 +21,7 @@ class Adam(NamedTuple):
     second_moment: np.ndarray
     bounds: np.ndarray  # (shards + 1,): the parameters that each shard looks after
     squares: np.ndarray  # (shards, a cache line): each shard's sum of squared gradients
-    learning_rate: float
+    learning_rate: np.ndarray  # (1,)
     max_grad_norm: float
 
 
@@ -31,7 +31,7 @@ def make_adam(weights: Weights, shards: int) -> Adam:
         second_moment=weights.second_moment,
         bounds=split(len(weights.params), shards),
         squares=aligned(shards, LINE),
-        learning_rate=float(weights.learning_rate),
+        learning_rate=weights.learning_rate,
         max_grad_norm=float(weights.max_grad_norm or math.inf),
     )
 
@@ -56,7 +56,7 @@ def adam_step(adam: Adam, mlp: Mlp, shard: int, step: int, tau: float) -> None:
     for other in range(len(adam.squares)):
         squares += adam.squares[other, 0]
     scale = min(1.0, adam.max_grad_norm / (math.sqrt(squares) + 1e-6))
-    step_size = adam.learning_rate / (1 - BETA1 ** float(step))
+    step_size = adam.learning_rate[0] / (1 - BETA1 ** float(step))
     correction = 1 / math.sqrt(1 - BETA2 ** float(step))
 
     for at in range(adam.bounds[shard], adam.bounds[shard + 1], LANES):

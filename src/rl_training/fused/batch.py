@@ -6,9 +6,10 @@ import numpy as np
 
 from rl_training.compiling import kernel
 from rl_training.data.agent_replay import Draw
+from rl_training.data.normalizer import LIMIT, SCALE, SHIFT
 from rl_training.data.replay import RowLayout
 from rl_training.fused.buffers import LINE, aligned, split, stride_for
-from rl_training.fused.simd import prefetch
+from rl_training.fused.simd import LANES, clip, load, prefetch, store
 
 
 class Batch(NamedTuple):
@@ -17,6 +18,7 @@ class Batch(NamedTuple):
     indices: np.ndarray  # (batch,): the rows that were drawn
     weights: np.ndarray  # (batch,): their importance weights
     losses: np.ndarray  # (batch,): for the update to fill
+    scaling: np.ndarray  # (2, features): a normalizer's, or empty
     bounds: np.ndarray  # (shards + 1,): the samples of each shard
     fields: np.ndarray  # (shards, row, samples): the drawn rows, transposed
     shares: np.ndarray  # (shards, samples): each sample's share of a mean; 0 for padding
@@ -37,6 +39,7 @@ def make_batch(draw: Draw, shards: int) -> Batch:
         indices=draw.indices,
         weights=draw.weights,
         losses=draw.losses,
+        scaling=aligned(2, 0) if draw.normalizer is None else draw.normalizer.scaling,
         bounds=bounds,
         fields=aligned(shards, draw.rows.shape[1], stride),
         shares=shares,
@@ -66,6 +69,12 @@ def gather(batch: Batch, shard: int) -> None:
         fields[layout.discount, sample] *= 1 - row[layout.done]
         weight = batch.weights[batch.bounds[shard] + sample]
         batch.weighted[shard, sample] = weight * batch.shares[shard, sample]
+    for feature in range(batch.scaling.shape[1]):
+        shift, scale = batch.scaling[SHIFT, feature], batch.scaling[SCALE, feature]
+        for first in (layout.obs, layout.next_obs):
+            for column in range(0, len(indices), LANES):
+                at = (first + feature, column)
+                store(fields, at, clip((load(fields, at) - shift) * scale, -LIMIT, LIMIT))
 
 
 @kernel

@@ -111,6 +111,10 @@ def make_board(shards: int) -> np.ndarray:
     return aligned(_CLAIMED + shards, 16, dtype=np.int64)
 
 
+def shards_on(board: np.ndarray) -> int:
+    return len(board) - _CLAIMED
+
+
 def set_patience(board: np.ndarray, seconds: float) -> None:
     """Roughly how long a helper stays awake without work. With 0 it leaves at once."""
     board[_PATIENCE, 0] = seconds and _EAGER + seconds / _SECONDS_PER_YIELD

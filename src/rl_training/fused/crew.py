@@ -8,7 +8,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from rl_training.fused.board import LEADER, set_patience
+import numpy as np
+
+from rl_training.compiling import Entry
+from rl_training.fused.board import LEADER, set_patience, shards_on
 from rl_training.machine import seconds_without_a_core, usable_cores
 
 # Helpers rest while other programs want the cores, or while the cores are so far apart that
@@ -19,12 +22,14 @@ _SHORTEST_REST, _LONGEST_REST = 0.025, 2.0
 
 
 class _Helper:
-    def __init__(self, work: Callable[..., None], plan: Any, worker: int) -> None:
+    def __init__(
+        self, work: Callable[..., None], plan: Any, board: np.ndarray, worker: int
+    ) -> None:
         self.asleep = True
         self._dismissed = False
         self._bell = threading.Lock()
         self._bell.acquire()
-        self._board = plan.board
+        self._board = board
         self.thread = threading.Thread(
             target=self._serve, args=(work, plan, worker), name="rl-training-helper", daemon=True
         )
@@ -49,12 +54,12 @@ class _Helper:
 
 
 class Crew:
-    """Calls `work(plan, worker, update)` on each thread. `plan.board` is what they share."""
+    """Calls `update(plan, worker, number)` on each thread. They share the plan's `board`."""
 
-    def __init__(self, work: Callable[..., None], plan: Any, shards: int) -> None:
-        self._work, self.plan = work, plan
-        workers = range(1, min(shards, usable_cores()))
-        self._helpers = [_Helper(work, plan, worker) for worker in workers]
+    def __init__(self, update: Entry, plan: Any, board: np.ndarray) -> None:
+        self._work, self.plan, self._board = update.compile_for(plan, 0, 0), plan, board
+        workers = range(1, min(shards_on(board), usable_cores()))
+        self._helpers = [_Helper(self._work, plan, board, worker) for worker in workers]
         for helper in self._helpers:
             weakref.finalize(self, helper.dismiss)
         self._resting, self._rest = True, _SHORTEST_REST
@@ -92,4 +97,4 @@ class Crew:
         self._reviewed_at, self._waited, self._seconds, self._updates = now, waited, 0.0, 0
         self._review_at = now + (self._rest if self._resting else _REVIEW_SECONDS)
         # Waking a helper is slow, so it waits out the environment's step if that is worth it.
-        set_patience(self.plan.board, 0 if self._resting else min(0.02, 0.001 + each))
+        set_patience(self._board, 0 if self._resting else min(0.02, 0.001 + each))

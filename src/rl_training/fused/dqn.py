@@ -5,121 +5,72 @@ from typing import NamedTuple
 import numpy as np
 
 from rl_training.compiling import Entry, kernel
-from rl_training.config.settings import DQNSettings
+from rl_training.config.discrete import DQNSettings
 from rl_training.data.agent_replay import Draw
-from rl_training.fused.adam import Adam, adam_step, make_adam, sum_gradients
-from rl_training.fused.batch import Batch, gather, make_batch, report, samples_in
-from rl_training.fused.board import LEADER, NO_STAGE, claim, finish, make_board, open_stages
+from rl_training.fused.batch import samples_in
+from rl_training.fused.buffers import aligned
 from rl_training.fused.crew import Crew
-from rl_training.fused.mlp import Weights, fetch_shared
-from rl_training.fused.qnet import (
-    ONLINE,
-    TARGET,
-    QNet,
-    if_allowed,
-    make_qnet,
-    perturb,
-    q_backward,
-    q_forward,
-    q_input,
-    set_gradient,
+from rl_training.fused.mlp import Weights
+from rl_training.fused.qnet import set_gradient
+from rl_training.fused.simd import LANES, load, splat, store
+from rl_training.fused.value import (
+    NO_SHARD,
+    Values,
+    choose_next_actions,
+    descend,
+    look_ahead,
+    look_here,
+    make_values,
+    next_shard,
+    open_update,
+    pick,
 )
-from rl_training.fused.simd import LANES, Vector, load, splat, store, total, where
-
-GRADIENTS, SUM, STEP, STAGES = range(4)
-LOSS, Q_MEAN = range(2)
 
 
 class Plan(NamedTuple):
-    board: np.ndarray
-    batch: Batch
-    q: QNet
-    adam: Adam
-    next_actions: np.ndarray  # (shards, samples)
+    values: Values
     targets: np.ndarray  # (shards, samples)
-    double: bool
-    stats: np.ndarray
-
-
-@kernel
-def _value_of(chosen: Vector, q: np.ndarray, actions: int, column: int) -> Vector:
-    value = splat(0.0)
-    for action in range(actions):
-        value = where(chosen == action, load(q, (action, column)), value)
-    return value
 
 
 @kernel
 def _gradients(plan: Plan, shard: int) -> None:
-    batch, q, at, samples = plan.batch, plan.q, plan.batch.layout, samples_in(plan.batch, shard)
-    fields, outputs = batch.fields[shard], q.mlp.values[shard, q.mlp.output :]
-    gather(batch, shard)
-    fetch_shared(q.mlp, shard)
-    perturb(q, shard)
+    values, batch, q = plan.values, plan.values.batch, plan.values.q
+    at, fields, samples = batch.layout, batch.fields[shard], samples_in(batch, shard)
+    outputs, picked = q.mlp.values[shard, q.mlp.output :], values.picked[shard]
 
-    q_input(q, q.conv, batch, True, shard)
-    q_forward(q, q.conv, ONLINE if plan.double else TARGET, shard, samples)
+    look_ahead(values, shard)
+    choose_next_actions(values, shard, outputs)
     for column in range(0, samples, LANES):
-        best, best_value = splat(0.0), splat(-np.inf)
-        for action in range(q.actions):
-            value = if_allowed(load(outputs, (action, column)), fields[at.mask :], action, column)
-            best = where(value > best_value, action, best)
-            best_value = where(value > best_value, value, best_value)
-        store(plan.next_actions, (shard, column), best)
-    if plan.double:
-        q_forward(q, q.conv, TARGET, shard, samples)
-    for column in range(0, samples, LANES):
-        next_q = _value_of(load(plan.next_actions, (shard, column)), outputs, q.actions, column)
+        pick(picked, load(values.next_actions, (shard, column)), outputs, q.actions, column)
         reward, discount = load(fields, (at.reward, column)), load(fields, (at.discount, column))
-        store(plan.targets, (shard, column), reward + discount * next_q)
+        store(plan.targets, (shard, column), reward + discount * load(picked, (0, 0)))
 
-    q_input(q, q.conv, batch, False, shard)
-    q_forward(q, q.conv, ONLINE, shard, samples)
+    look_here(values, shard)
     loss, q_mean = splat(0.0), splat(0.0)
     for column in range(0, samples, LANES):
         taken, weight = load(fields, (at.action, column)), load(batch.weighted, (shard, column))
-        value = _value_of(taken, outputs, q.actions, column)
+        pick(picked, taken, outputs, q.actions, column)
+        value = load(picked, (0, 0))
         error = value - load(plan.targets, (shard, column))
         set_gradient(q, shard, 0, column, taken, 2 * weight * error)
         store(batch.losses, batch.bounds[shard] + column, error * error)
         loss += weight * error * error
         q_mean += load(batch.shares, (shard, column)) * value
-    batch.stats[shard, LOSS] = total(loss)
-    batch.stats[shard, Q_MEAN] = total(q_mean)
-    q_backward(q, q.conv, shard, samples)
+    descend(values, shard, loss, q_mean)
 
 
 @Entry
 def update(plan: Plan, worker: int, number: int) -> None:
-    if worker == LEADER:
-        open_stages(plan.board, STAGES, number)
+    open_update(plan.values, worker, number)
     while True:
-        stage, shard, number = claim(plan.board, worker)
-        if stage == NO_STAGE:
+        shard = next_shard(plan.values, worker)
+        if shard == NO_SHARD:
             break
-        if stage == GRADIENTS:
-            _gradients(plan, shard)
-        elif stage == SUM:
-            sum_gradients(plan.adam, plan.q.mlp.grads, shard)
-        else:
-            adam_step(plan.adam, plan.q.mlp, shard, number, 0.0)
-        finish(plan.board)
-    if worker == LEADER:
-        report(plan.batch, plan.stats)
+        _gradients(plan, shard)
 
 
 def make_update(
     settings: DQNSettings, q: Weights, draw: Draw, stats: np.ndarray, shards: int
 ) -> Crew:
-    batch = make_batch(draw, shards)
-    plan = Plan(
-        board=make_board(shards),
-        batch=batch,
-        q=make_qnet(settings, q, 1, draw, batch),
-        adam=make_adam(q, shards),
-        next_actions=np.zeros_like(batch.shares),
-        targets=np.zeros_like(batch.shares),
-        double=settings.double,
-        stats=stats,
-    )
-    return Crew(update.compile_for(plan, 0, 0), plan, shards)
+    values = make_values(settings, q, 1, draw, stats, shards)
+    return Crew(update, Plan(values, aligned(*values.next_actions.shape)), values.board)

@@ -1,5 +1,6 @@
 """Forward and backward passes through a ReLU network whose parameters are one flat buffer."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,14 +8,15 @@ import numpy as np
 
 from rl_training.compiling import kernel
 from rl_training.fused.buffers import LINE, aligned, stride_for
+from rl_training.fused.layer_norm import norm_backward, norm_forward, norm_gradients
 from rl_training.fused.matmul import matmul, matrix, transpose
 from rl_training.fused.simd import LANES, load, padded, prefetch, splat, store, total
 from rl_training.fused.tiles import BIAS, BIAS_RELU, GATED, PLAIN
 
-# `weight` and `bias` are offsets into the parameters; `input` and `output` are rows of `values`.
-LAYER = np.dtype(
-    [(name, np.intp) for name in ("n_in", "n_out", "weight", "bias", "input", "output")]
-)
+# `weight`, `bias` and `norm` are offsets into the parameters. The others are rows of `values`.
+_FIELDS = ("n_in", "n_out", "weight", "bias", "input", "output", "norm", "normalized")
+LAYER = np.dtype([(name, np.intp) for name in _FIELDS])
+NO_NORM = -1
 _FITS_IN_CACHE = 40_000  # parameters
 
 
@@ -27,11 +29,12 @@ class Weights(NamedTuple):
     sizes: Sequence[int]  # input, hidden layers, output
     members: int  # networks of these sizes, one after another: 2 for twin critics
     noisy_layers: int  # the last ones. Their scales follow the parameters, laid out alike
+    layer_norm: bool  # each hidden layer's gains and shifts then come before a network's layers
     params: np.ndarray
     target: np.ndarray
     first_moment: np.ndarray
     second_moment: np.ndarray
-    learning_rate: float
+    learning_rate: np.ndarray  # (1,)
     max_grad_norm: float | None
     # Convolutions may come first, and give the last of the input's features.
     image_shape: tuple[int, ...] = ()
@@ -53,20 +56,28 @@ class Mlp(NamedTuple):
     output: int  # the output's first row in `values`
 
 
+def _normed(weights: Weights) -> Sequence[int]:
+    return weights.sizes[1:-1] if weights.layer_norm else ()
+
+
 def layer_table(weights: Weights) -> np.ndarray:
     table = np.zeros((weights.members, len(weights.sizes) - 1), LAYER)
     offset = weights.offset
     for member in table:
+        norms, row = [(NO_NORM, 0)] * len(member), sum(weights.sizes)
+        for depth, size in enumerate(_normed(weights)):
+            norms[depth] = offset, row
+            offset, row = offset + 2 * size, row + size + 1
         row = 0
-        for depth, (n_in, n_out) in enumerate(zip(weights.sizes, weights.sizes[1:], strict=False)):
-            member[depth] = (n_in, n_out, offset, offset + n_out * n_in, row, row + n_in)
-            offset += n_out * (n_in + 1)
-            row += n_in
+        for depth, (n_in, n_out) in enumerate(itertools.pairwise(weights.sizes)):
+            bias = offset + n_out * n_in
+            member[depth] = (n_in, n_out, offset, bias, row, row + n_in, *norms[depth])
+            offset, row = bias + n_out, row + n_in
     return table
 
 
 def make_mlp(weights: Weights, shards: int, samples: int) -> Mlp:
-    features = sum(weights.sizes) + LANES
+    features = sum(weights.sizes) + sum(size + 1 for size in _normed(weights)) + LANES
     widest_input = stride_for(max(weights.sizes[:-1]))
     return Mlp(
         layers=layer_table(weights),
@@ -82,13 +93,13 @@ def make_mlp(weights: Weights, shards: int, samples: int) -> Mlp:
 
 
 @kernel
-def fetch_shared(mlp: Mlp, shard: int) -> None:
+def fetch_shared(mlp: Mlp, shard: int, with_gradients: bool) -> None:
     """Ask for all that other cores have touched. Met line by line, each would be a long wait."""
     if len(mlp.grads) > 1 and len(mlp.params) <= _FITS_IN_CACHE:
         for at in range(0, len(mlp.params), LINE):
             prefetch(mlp.params, at)
             prefetch(mlp.target, at)
-        for at in range(0, len(mlp.params), LINE):
+        for at in range(0, len(mlp.params) if with_gradients else 0, LINE):
             mlp.grads[shard, at] = 0.0
 
 
@@ -105,13 +116,16 @@ def forward(layers: np.ndarray, params: np.ndarray, values: np.ndarray, samples:
     width, steps = padded(samples), (values.shape[1], 1)
     for depth in range(len(layers)):
         layer = layers[depth]
+        normed = layer.norm != NO_NORM
         matmul(
             matrix(values, layer.output * steps[0], (layer.n_out, width), steps),
             matrix(params, layer.weight, (layer.n_out, layer.n_in), (layer.n_in, 1)),
             matrix(values, layer.input * steps[0], (layer.n_in, width), steps),
             matrix(params, layer.bias, (layer.n_out, 1), (1, 1)),
-            BIAS if depth == len(layers) - 1 else BIAS_RELU,
+            BIAS if normed or depth == len(layers) - 1 else BIAS_RELU,
         )
+        if normed:
+            norm_forward(layer, params, values, samples)
 
 
 @kernel
@@ -134,6 +148,8 @@ def backward(
             matrix(values, layer.input * steps[0], (layer.n_in, width), steps),
             GATED if depth else PLAIN,
         )
+        if depth and layers[depth - 1].norm != NO_NORM:
+            norm_backward(layers[depth - 1], params, values, deltas, samples)
 
 
 @kernel
@@ -162,3 +178,5 @@ def parameter_gradients(mlp: Mlp, member: int, shard: int, samples: int) -> None
             for column in range(0, samples, LANES):
                 sums += load(deltas, (layer.output + row, column))
             grads[layer.bias + row] = total(sums)
+        if layer.norm != NO_NORM:
+            norm_gradients(layer, grads, values, deltas, samples)

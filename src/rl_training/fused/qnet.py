@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rl_training.compiling import kernel
-from rl_training.config.settings import DQNSettings
-from rl_training.data.agent_replay import MASK_BITS, Draw
+from rl_training.config.discrete import DQNSettings
+from rl_training.data.agent_replay import Draw
 from rl_training.fused.batch import Batch, samples_in
 from rl_training.fused.buffers import aligned
 from rl_training.fused.conv import ConvNet, conv_backward, conv_forward, load_images, make_convnet
@@ -22,7 +22,7 @@ from rl_training.fused.mlp import (
     make_mlp,
     parameter_gradients,
 )
-from rl_training.fused.simd import LANES, Vector, floor, load, splat, store, where
+from rl_training.fused.simd import LANES, Vector, load, splat, store, where
 
 ONLINE, TARGET = range(2)
 
@@ -158,10 +158,3 @@ def q_backward(q: QNet, conv: ConvNet | None, shard: int, samples: int) -> None:
     if q.noisy_layers:
         first, scales = _noisy_span(q)
         _times_noise(q, ONLINE, mlp.grads[shard, scales:], mlp.grads[shard, first:])
-
-
-@kernel
-def if_allowed(value: Vector, masks: np.ndarray, action: int, column: int) -> Vector:
-    """`value`, or minus infinity where the next state's mask forbids `action`."""
-    shifted = floor(load(masks, (action // MASK_BITS, column)) * (1 / (1 << action % MASK_BITS)))
-    return where(shifted > 2 * floor(shifted * 0.5), -np.inf, value)

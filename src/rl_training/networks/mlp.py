@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
 from rl_training.machine import require_memory
@@ -21,15 +20,19 @@ class Mlp(nn.Module):
     """Linear layers of `sizes` (input, hidden layers, output) with a ReLU between each two.
 
     The last `noisy_layers` also learn a scale for factorised noise on each weight and bias
-    (Fortunato et al., 2018).
+    (Fortunato et al., 2018). With `layer_norm`, each ReLU's input is normalised (Ba et al., 2016).
     """
 
-    def __init__(self, sizes: Sequence[int], noisy_layers: int = 0) -> None:
+    def __init__(
+        self, sizes: Sequence[int], noisy_layers: int = 0, layer_norm: bool = False
+    ) -> None:
         super().__init__()
         self.sizes = tuple(sizes)
         shapes = list(itertools.pairwise(sizes))
         noisy = shapes[len(shapes) - noisy_layers :]
         require_trainable(sum((n_in + 1) * n_out for n_in, n_out in shapes + noisy))
+        # The fused engine counts on this order of the parameters: norms, layers, scales.
+        self.norms = nn.ModuleList(nn.LayerNorm(size) for size in sizes[1:-1] if layer_norm)
         self.layers = nn.ModuleList(nn.Linear(n_in, n_out) for n_in, n_out in shapes)
         self.scales = nn.ModuleList(nn.Linear(n_in, n_out) for n_in, n_out in noisy)
         for scale, (n_in, _) in zip(self.scales, noisy, strict=True):
@@ -43,28 +46,10 @@ class Mlp(nn.Module):
         first_noisy = len(self.layers) - len(self.scales)
         factors = iter(() if noise is None else noise.split(self._noise_sizes, dim=-1))
         for depth, layer in enumerate(self.layers):
+            if depth and self.norms:
+                x = self.norms[depth - 1](x)
             inputs = x.relu() if depth else x
             x = layer(inputs)
             if noise is not None and depth >= first_noisy:
                 x = x + self.scales[depth - first_noisy](inputs * next(factors)) * next(factors)
         return x
-
-
-class Actor(Mlp):
-    """Observations (B, features) to actions (B, action size) in [-1, 1]."""
-
-    def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:
-        return super().forward(x, noise).tanh()
-
-
-class Critics(nn.Module):
-    """Observations and actions to values (members, B)."""
-
-    def __init__(self, input_size: int, hidden_sizes: Sequence[int], members: int) -> None:
-        super().__init__()
-        self.members = nn.ModuleList(Mlp([input_size, *hidden_sizes, 1]) for _ in range(members))
-
-    def forward(self, obs: Tensor, actions: Tensor, first_only: bool = False) -> Tensor:
-        x = torch.cat([obs, actions], dim=-1)
-        members = itertools.islice(self.members, 1 if first_only else None)
-        return torch.stack([member(x).squeeze(-1) for member in members])

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from rl_training.config.settings import DQNSettings
+from rl_training.config.discrete import DQNSettings
 from rl_training.envs.layout import ObsLayout
 from rl_training.networks.encoders import Encoder, Inputs
 from rl_training.networks.mlp import Mlp, require_trainable
@@ -46,7 +46,7 @@ class QNetwork(nn.Module):
             self.core = Recurrent(settings.recurrent, self.encoder.size, settings.hidden_sizes)
             sizes = [sizes[-1]] * 2
         noisy_layers = min(2, len(sizes)) if settings.noisy else 0
-        self.head = Mlp([*sizes, self._rows * max(1, atoms)], noisy_layers)
+        self.head = Mlp([*sizes, self._rows * max(1, atoms)], noisy_layers, settings.layer_norm)
 
     def features(self, obs: Inputs, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """What the head sees, for (B, ...) or (T, B, ...), and the memory afterwards."""

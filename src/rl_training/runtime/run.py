@@ -7,8 +7,8 @@ from pathlib import Path
 
 from rl_training.agents.agent import Agent
 from rl_training.agents.builtin import agent_class_for
-from rl_training.agents.policy import saved_options
 from rl_training.agents.recipe import Recipe
+from rl_training.agents.saving import saved_options
 from rl_training.config.fields import positive_count, whole_number
 from rl_training.config.train import AgentOptions, TrainConfig
 from rl_training.envs.making import EnvFactory, EnvMaker

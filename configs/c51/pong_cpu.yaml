@@ -1,0 +1,28 @@
+# A small network that learns Pong on one CPU core. Needs: pip install ".[atari]"
+algo: c51
+env_id: PongNoFrameskip-v4
+total_timesteps: 1_000_000
+device: cpu
+num_envs: 8
+eval_interval: 50_000
+eval_episodes: 12
+log_interval: 10_000
+stop_return: 20.6
+algo_kwargs:
+  encoder: small
+  hidden_sizes: [256]
+  layer_norm: true
+  v_min: -4
+  v_max: 4
+  n_step: 8
+  double: false
+  dueling: true
+  learning_rate: 3e-4
+  lr_schedule: linear
+  batch_size: 32
+  learning_starts: 10_000
+  train_frequency: 4
+  target_update_interval: 2_000
+  epsilon_end: 0.01
+  exploration_steps: 60_000
+  buffer_capacity: 100_000

@@ -1,0 +1,89 @@
+"""What TD3, DDPG and SAC share: critics, scalar or categorical, and how they are fitted."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from rl_training.algorithms.c51 import c51_loss
+from rl_training.algorithms.dqn import dqn_loss
+from rl_training.algorithms.learner import Batch, Learner
+from rl_training.config.continuous import ActorCriticSettings
+from rl_training.data.agent_replay import Draw
+from rl_training.envs.layout import ObsLayout
+from rl_training.networks.actor_critic import Critics
+from rl_training.networks.encoders import Inputs
+
+if TYPE_CHECKING:
+    from rl_training.fused.actor_critic import ActorCritic
+
+ContinuousSettings = TypeVar("ContinuousSettings", bound=ActorCriticSettings)
+
+
+def critic_loss(q: Tensor, rewards: Tensor, discounts: Tensor, next_q: Tensor) -> Tensor:
+    """Each sample's squared TD error against the lowest target critic, summed over the critics.
+
+    Shapes: (critics, B), (B,), (B,) and (critics, B) to (B,).
+    """
+    return dqn_loss(q, rewards, discounts, next_q.amin(0)).sum(0)
+
+
+def categorical_critic_loss(
+    logits: Tensor, rewards: Tensor, discounts: Tensor, next_probs: Tensor, support: Tensor
+) -> Tensor:
+    """C51's loss against the target critic with the lowest mean, summed over the critics.
+
+    Shapes: (critics, B, N), (B,), (B,), (critics, B, N) and (N,) to (B,).
+    """
+    lowest = next_probs.take_along_dim((next_probs @ support).argmin(0)[None, :, None], dim=0)[0]
+    return torch.stack([c51_loss(one, rewards, discounts, lowest, support) for one in logits]).sum(
+        0
+    )
+
+
+class ActorCriticLearner(Learner[ContinuousSettings]):
+    stat_names: ClassVar[tuple[str, ...]] = ("critic_loss", "q_mean", "actor_loss")
+
+    def own_loss(self) -> Callable[..., Tensor]:
+        return categorical_critic_loss if self.settings.critic == "categorical" else critic_loss
+
+    def build_with(self, actor: nn.Module, obs: ObsLayout, action_size: int) -> None:
+        settings = self.settings
+        self.actor = self.trainable("actor", actor, settings.actor_lr)
+        critics = Critics(settings, obs, action_size)
+        self.critics = self.trainable("critics", critics, settings.critic_lr)
+        if settings.critic == "categorical":
+            self.use_atoms(settings)
+
+    def expected(self, outputs: Tensor) -> Tensor:
+        """The critics' outputs as expected returns."""
+        return outputs if self.support is None else outputs.softmax(-1) @ self.support
+
+    def distribution(self, obs: Inputs, memory: Tensor | None) -> tuple[Tensor, Tensor]:
+        """That of the greedy action, averaged over the critics."""
+        assert self.support is not None
+        logits = self.critics.online(obs, self.outputs(obs, None, None)[0])
+        return self.support, logits.softmax(-1).mean(0)
+
+    def fit_critics(self, batch: Batch, rewards: Tensor, next_actions: Tensor) -> Tensor:
+        """One step towards `rewards` plus the targets' value of `next_actions`."""
+        with torch.no_grad():
+            following = self.critics.target(batch.next_obs, next_actions)
+        target = (following,) if self.support is None else (following.softmax(-1), self.support)
+        outputs = self.critics.online(batch.obs, batch.actions)
+        losses = self.loss_fn(outputs, rewards, batch.discounts, *target)
+        loss = (batch.weights * losses).mean()
+        self.critics.descend(loss, self.updates)
+        self.stats[:2] = torch.stack([loss.detach(), self.expected(outputs.detach()).mean()])
+        return losses
+
+    def fused_parts(self, draw: Draw, shards: int) -> "ActorCritic":
+        from rl_training.fused.actor_critic import make_actor_critic
+
+        support = None if self.support is None else self.support.numpy()
+        weights = self.actor.weights(), self.critics.weights()
+        return make_actor_critic(*weights, support, draw, self.stats.numpy(), shards)
+
+    def fused_obstacle(self) -> str | None:
+        return "an actor and critics see images" if self.obs.images else super().fused_obstacle()

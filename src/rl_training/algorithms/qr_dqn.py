@@ -1,0 +1,61 @@
+"""QR-DQN (Dabney et al., 2018): DQN over evenly spaced quantiles of the return."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from rl_training.algorithms.learner import Batch
+from rl_training.algorithms.value import ValueLearner
+from rl_training.config.discrete import QRDQNSettings
+from rl_training.data.agent_replay import Draw
+from rl_training.envs.layout import ObsLayout
+from rl_training.networks.encoders import Inputs
+
+__all__ = ["QRDQNLearner", "qr_dqn_loss"]
+
+
+def qr_dqn_loss(
+    quantiles: Tensor, rewards: Tensor, discounts: Tensor, next_quantiles: Tensor, kappa: float
+) -> Tensor:
+    """Each sample's quantile Huber loss, summed over its quantiles: (B,).
+
+    `quantiles` (B, N) are those of the action taken, and `next_quantiles` (B, N) the target
+    network's for the best next action. The Huber loss is divided by `kappa`, so that it becomes
+    the absolute error at 0.
+    """
+    count = quantiles.shape[1]
+    levels = (torch.arange(count, device=quantiles.device)[:, None] + 0.5) / count
+    targets = rewards[:, None] + discounts[:, None] * next_quantiles
+    errors = targets[:, None, :] - quantiles[:, :, None]  # (B, quantile, target)
+    huber = torch.nn.functional.smooth_l1_loss(
+        errors, torch.zeros_like(errors), reduction="none", beta=kappa
+    )
+    return (torch.where(errors < 0, 1 - levels, levels) * huber).mean(2).sum(1)
+
+
+class QRDQNLearner(ValueLearner[QRDQNSettings]):
+    default_loss = qr_dqn_loss
+    distributional = True
+
+    def build(self, obs: ObsLayout, action_size: int) -> None:
+        self.build_q(obs, action_size, self.settings.n_quantiles)
+
+    def expected(self, outputs: Tensor) -> Tensor:
+        return outputs.mean(-1)
+
+    def distribution(self, obs: Inputs, memory: Tensor | None) -> tuple[Tensor, Tensor]:
+        quantiles = self.raw_outputs(obs, None, memory)[0].sort(-1).values
+        return quantiles, torch.full_like(quantiles, 1 / self.settings.n_quantiles)
+
+    def learn(self, batch: Batch) -> Tensor:
+        quantiles, next_quantiles = self.taken_and_best_next(batch)
+        losses = self.loss_fn(
+            quantiles, batch.rewards, batch.discounts, next_quantiles, self.settings.kappa
+        )
+        return self.descend(losses, batch, quantiles)
+
+    def fused_update(self, draw: Draw, shards: int) -> Callable[[int], None]:
+        from rl_training.fused.qr_dqn import make_update
+
+        return make_update(self.settings, self.weights(), draw, self.stats.numpy(), shards)

@@ -1,0 +1,81 @@
+"""SAC with a learned temperature (Haarnoja et al., 2018). Actions are in units of [-1, 1]."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rl_training.algorithms.actor_critic import ActorCriticLearner
+from rl_training.algorithms.learner import Batch, Outputs
+from rl_training.config.continuous import SACSettings
+from rl_training.data.agent_replay import Draw
+from rl_training.envs.layout import ObsLayout
+from rl_training.networks.actor_critic import GaussianActor
+from rl_training.networks.encoders import Inputs
+
+__all__ = ["SACLearner"]
+
+
+def sample(policy: tuple[Tensor, Tensor], noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Actions (B, A) from standard normal `noise`, and their log densities (B,)."""
+    mean, log_std = policy
+    raw = mean + log_std.exp() * noise
+    log_slope = 2 * (math.log(2) - raw - nn.functional.softplus(-2 * raw))  # of tanh, at `raw`
+    log_probs = -0.5 * noise**2 - log_std - 0.5 * math.log(2 * math.pi) - log_slope
+    return raw.tanh(), log_probs.sum(1)
+
+
+class SACLearner(ActorCriticLearner[SACSettings]):
+    stat_names = (*ActorCriticLearner.stat_names, "entropy", "temperature")
+
+    def build(self, obs: ObsLayout, action_size: int) -> None:
+        settings = self.settings
+        self.build_with(GaussianActor(settings, obs, action_size), obs, action_size)
+        logarithm = nn.ParameterDict({"log": torch.tensor([settings.initial_temperature]).log()})
+        self.temperature = self.trainable("temperature", logarithm, settings.actor_lr)
+        given = settings.target_entropy
+        self.target_entropy = float(-action_size if given is None else given)
+        self._action_size, self.noise_size = action_size, 2 * action_size
+
+    def acting_noise(self, rng: np.random.Generator, rows: int) -> np.ndarray:
+        return rng.standard_normal((rows, self._action_size), np.float32)
+
+    def outputs(
+        self, obs: Inputs, noise: Tensor | None, memory: Tensor | None
+    ) -> tuple[Tensor, None]:
+        policy = self.actor.online(obs)
+        return policy[0].tanh() if noise is None else sample(policy, noise)[0], None
+
+    def learn(self, batch: Batch) -> Tensor:
+        settings, log_temperature = self.settings, self.temperature.online["log"][0]
+        next_noise, noise = batch.noise.chunk(2, dim=1)
+        with torch.no_grad():
+            temperature = log_temperature.exp()
+            next_actions, next_log_probs = sample(self.actor.online(batch.next_obs), next_noise)
+            soft_rewards = batch.rewards - batch.discounts * temperature * next_log_probs
+        losses = self.fit_critics(batch, soft_rewards, next_actions)
+
+        if self.updates % settings.policy_delay == 0:
+            step = self.updates // settings.policy_delay
+            actions, log_probs = sample(self.actor.online(batch.obs), noise)
+            q = self.expected(self.critics.online(batch.obs, actions)).min(0).values
+            actor_loss, entropy = (temperature * log_probs - q).mean(), -log_probs.detach().mean()
+            self.actor.descend(actor_loss, step)
+            if settings.learn_temperature:
+                self.temperature.descend(log_temperature * (entropy - self.target_entropy), step)
+            self.critics.move_target(settings.tau)
+            self.stats[2:] = torch.stack([actor_loss.detach(), entropy, temperature])
+        return losses
+
+    def fused_outputs(self) -> Outputs:
+        from rl_training.fused.acting import SAMPLED, make_actor
+
+        return make_actor(self.actor.weights(), SAMPLED, atoms=2)
+
+    def fused_update(self, draw: Draw, shards: int) -> Callable[[int], None]:
+        from rl_training.fused.sac import make_update
+
+        parts, temperature = self.fused_parts(draw, shards), self.temperature.weights()
+        return make_update(self.settings, parts, temperature, self.target_entropy)

@@ -1,0 +1,85 @@
+"""Settings of the algorithms for continuous actions. Noise is in units of half the action range."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from rl_training.config.fields import (
+    IsName,
+    IsReal,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    Real,
+    Sizes,
+)
+from rl_training.config.settings import SHAPING, Atoms, Settings
+
+LOG_STD_RANGE = (-20.0, 2.0)  # of a Gaussian policy
+
+
+class _ActorAndCritics(Settings):
+    batch_size: PositiveCount = 256
+    buffer_capacity: PositiveCount = 1_000_000
+    hidden_sizes: Annotated[Sizes, SHAPING] = (256, 256)
+    critic_hidden_sizes: Annotated[Sizes | None, SHAPING] = None
+    actor_lr: Positive | None = None
+    critic_lr: Positive | None = None
+    tau: Annotated[float, Field(gt=0, le=1), IsReal] = 0.005
+    critic: Annotated[Literal["scalar", "categorical"], IsName, SHAPING] = "scalar"
+
+
+class ActorCriticSettings(_ActorAndCritics, Atoms):
+    """What TD3, DDPG and SAC share."""
+
+    continuous = True
+    n_critics: ClassVar[int] = 2
+
+    def _unused(self) -> dict[str, str]:
+        unused = super()._unused()
+        if self.actor_lr and self.critic_lr:
+            unused["learning_rate"] = "actor_lr and critic_lr are both set"
+        if self.critic == "scalar":
+            unused |= dict.fromkeys(("n_atom", "v_min", "v_max"), "critic is scalar")
+        return unused
+
+    def _hidden_layers(self) -> tuple[int, ...]:
+        return self.hidden_sizes + (self.critic_hidden_sizes or ())
+
+
+class TD3Settings(ActorCriticSettings):
+    """Settings of `td3`."""
+
+    title = "TD3"
+
+    noise_std: NonNegative = 0.1
+    policy_delay: PositiveCount = 2
+    target_noise_std: NonNegative = 0.2
+    target_noise_clip: NonNegative = 0.5
+
+
+class DDPGSettings(ActorCriticSettings):
+    """Settings of `ddpg`: TD3's, with its three changes fixed at off."""
+
+    title = "DDPG"
+    n_critics = 1
+    policy_delay: ClassVar[int] = 1
+    target_noise_std: ClassVar[float] = 0.0
+    target_noise_clip: ClassVar[float] = 0.0
+
+    noise_std: NonNegative = 0.1
+
+
+class SACSettings(ActorCriticSettings):
+    """Settings of `sac`."""
+
+    title = "SAC"
+
+    policy_delay: PositiveCount = 1
+    initial_temperature: Positive = 1.0
+    learn_temperature: bool = True
+    target_entropy: Real | None = None  # by default, minus the length of an action
+
+    def _unused(self) -> dict[str, str]:
+        fixed = {} if self.learn_temperature else {"target_entropy": "learn_temperature is false"}
+        return super()._unused() | fixed

@@ -1,0 +1,123 @@
+"""Settings of the algorithms for discrete actions."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from rl_training.config.fields import (
+    Count,
+    Fraction,
+    IsName,
+    IsWhole,
+    NonNegative,
+    Positive,
+    PositiveCount,
+)
+from rl_training.config.settings import SHAPING, Atoms, Settings, Steps, Switch
+
+Core = Literal["lstm", "gru"]
+
+
+def _off_as_none(value: Any) -> Any:
+    return None if str(value).lower() in ("false", "none") else value
+
+
+class DQNSettings(Settings):
+    """Settings of `dqn`."""
+
+    continuous = False
+    title = "DQN"
+
+    max_grad_norm: Positive | None = 10.0
+    target_update_interval: PositiveCount = 250
+    double: bool = False
+    dueling: Switch = False
+    noisy: Switch = False
+    recurrent: Annotated[Core | None, IsName, BeforeValidator(_off_as_none), SHAPING] = None
+    sequence_length: Steps = 16
+    burn_in: Annotated[int, Field(ge=0, le=10_000), IsWhole] = 8
+    exploration: Annotated[Literal["epsilon_greedy", "multinomial"], IsName] = "epsilon_greedy"
+    epsilon_start: Fraction = 1.0
+    epsilon_end: Fraction = 0.05
+    epsilon_schedule: Annotated[Literal["linear", "exponential"], IsName] = "linear"
+    exploration_steps: Count = 10_000
+    exploration_fraction: Fraction | None = None
+    temperature: Positive = 1.0
+
+    def _unused(self) -> dict[str, str]:
+        unused = super()._unused()
+        if not self.recurrent:
+            unused |= dict.fromkeys(("sequence_length", "burn_in"), "recurrent is not set")
+        if self.exploration == "multinomial":
+            keys = ["epsilon_start", "epsilon_end", "epsilon_schedule"]
+            keys += ["exploration_steps", "exploration_fraction"]
+            return unused | dict.fromkeys(keys, "exploration is multinomial")
+        unused["temperature"] = "exploration is epsilon_greedy"
+        if self.exploration_fraction is None:
+            return unused | {"exploration_fraction": "it is null"}
+        return unused | {"exploration_steps": "exploration_fraction is also set"}
+
+    def _check(self) -> None:
+        super()._check()
+        if self.recurrent and not self.hidden_sizes:
+            raise self.error(
+                "hidden_sizes", "is empty, but its last entry sizes the recurrent core."
+            )
+
+    def scheduled_for(self, total_timesteps: int | None) -> "DQNSettings":
+        settings = super().scheduled_for(total_timesteps)
+        if self.exploration_fraction is None:
+            return settings
+        if total_timesteps is None:
+            raise self.error(
+                "exploration_fraction",
+                "needs a total, which a step-wise agent does not have. Use exploration_steps.",
+            )
+        steps = round(self.exploration_fraction * total_timesteps)
+        return settings.replace(exploration_fraction=None, exploration_steps=steps)
+
+
+class NStepDQNSettings(DQNSettings):
+    """Settings of `n_step_dqn`."""
+
+    n_step: Steps = 3
+
+
+class C51Settings(DQNSettings, Atoms):
+    """Settings of `c51`."""
+
+    title = "C51"
+
+    priority_alpha: Fraction = 0.5
+
+
+class QRDQNSettings(DQNSettings):
+    """Settings of `qr_dqn`."""
+
+    title = "QR-DQN"
+
+    priority_alpha: Fraction = 0.5
+    n_quantiles: Annotated[int, Field(ge=1, le=1024), IsWhole, SHAPING] = 32
+    kappa: NonNegative = 1.0  # errors below this are squared; 0 gives exact quantiles
+
+
+class RainbowSettings(C51Settings):
+    """Settings of `rainbow`: C51 with its extensions on. Its noisy layers do the exploring."""
+
+    n_step: Steps = 3
+    prioritized: bool = True
+    double: bool = True
+    dueling: Switch = True
+    noisy: Switch = True
+    epsilon_start: Fraction = 0.0
+    epsilon_end: Fraction = 0.0
+
+    def _check(self) -> None:
+        super()._check()
+        explores = self.noisy or self.epsilon_start or self.exploration == "multinomial"
+        if not explores and "epsilon_start" not in self.model_fields_set:
+            raise self.error(
+                "noisy",
+                "is false, and rainbow's epsilon is 0, so nothing would explore. "
+                "Set epsilon_start and epsilon_end too, such as 1.0 and 0.05.",
+            )
