@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -57,3 +58,22 @@ def metric_lines(run_dir):
 def python(*arguments, cwd=ROOT, **options):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True, **options)
+
+
+def same_run(folder, other):
+    """Whether two run folders hold the same checkpoints and metrics, bit for bit."""
+
+    def content(path):
+        names = ("latest", "best")
+        return [
+            stored_arrays(Path(path, f"checkpoints/{n}.safetensors")) for n in names
+        ], metric_lines(path)
+
+    return content(folder) == content(other)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

@@ -180,6 +180,21 @@ class Sloppy(Drift):
         return obs * 1e4, reward * 1e-5, *rest
 
 
-for kind in (Drift, Unseeded, Sloppy):
+class Painted(Drift):
+    """Draws a red bar that grows with each step."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, render_mode=None, **kwargs):
+        super().__init__(**kwargs)
+        self.render_mode = render_mode
+
+    def render(self):
+        frame = np.zeros((21, 15, 3), np.uint8)
+        frame[:, : self.steps, 0] = 255
+        return frame
+
+
+for kind in (Drift, Unseeded, Sloppy, Painted):
     if f"{kind.__name__}-v0" not in gym.registry:
         gym.register(f"{kind.__name__}-v0", kind)

@@ -7,9 +7,9 @@ eval_interval: 10_000
 eval_episodes: 20
 stop_return: 250
 algo_kwargs:
-  # The worst early crashes fall below this range, which gets a warning and does no harm.
-  v_min: -200
-  v_max: 200
+  v_min: -400  # the worst early crashes
+  v_max: 240
+  n_atom: 81
   hidden_sizes: [128, 128]
   learning_rate: 5e-4
   train_frequency: 2

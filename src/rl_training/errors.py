@@ -1,6 +1,7 @@
 """The errors and the warning that the library raises."""
 
 import difflib
+import importlib.util
 import warnings
 from collections.abc import Iterable
 
@@ -17,6 +18,10 @@ class ConfigError(InputError):
     def __init__(self, message: str, key: tuple[str, ...] = ()) -> None:
         super().__init__(message)
         self.key = key  # lets whoever read the file add the line
+
+
+class IgnoredKeyError(ConfigError):
+    """A setting would have no effect beside the others."""
 
 
 class CheckpointError(InputError):
@@ -50,6 +55,17 @@ def warn(message: str) -> None:
 def describe(error: BaseException) -> str:
     """An exception from other people's code, as one phrase."""
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def missing_extra(name: str, extra: str) -> ConfigError:
+    return ConfigError(
+        f'{name} needs the {extra} extra. In a clone of rl-training, run: pip install ".[{extra}]"'
+    )
+
+
+def require_extra(name: str, extra: str, *modules: str) -> None:
+    if not all(importlib.util.find_spec(module) for module in modules):
+        raise missing_extra(name, extra)
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

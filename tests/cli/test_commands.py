@@ -70,7 +70,7 @@ def test_list(cli):
         (["c15", "CartPole-v1"], "Did you mean 'c51'"),
         (["dqn", "CartPol-v1"], "Did you mean 'CartPole-v1'"),
         (["td3", "CartPole-v1"], "continuous (Box) action space"),
-        (["dqn", "Pendulum-v1"], "Choices: td3"),
+        (["dqn", "Pendulum-v1"], "Choices: ddpg, sac, td3"),
         (["dqn", "nowhere:Env-v0"], "Cannot import"),
         (["dqn"], "ALGO and ENV_ID"),
         (["--config", "absent.yaml"], "absent.yaml"),
@@ -79,7 +79,7 @@ def test_list(cli):
             for assignment, advice in [
                 ("algo_kwargs.gama=0.9", "Did you mean 'gamma'"),
                 ("algo_kwargs.gamma=1.5", "at most 1"),
-                ("algo_kwargs.tau=0.1", "belongs to TD3"),
+                ("algo_kwargs.tau=0.1", "belongs to DDPG, SAC, TD3"),
                 ("algo_kwargs.buffer_capacity=1e13", "GB of memory"),
                 ("algo_kwargs.train_frequency=null", "never learn"),
                 ("num_env=2", "Did you mean 'num_envs'"),

@@ -52,6 +52,7 @@ class Core:
         seeds = np.random.SeedSequence(options.seed).spawn(4)
         names = ("networks", "replay", "acting", "predicting")
         self.rngs = dict(zip(names, map(np.random.default_rng, seeds), strict=True))
+        self.masked = False  # whether an episode has come with an action mask
         self.explorer = explorer_for(settings, actions.size)
         # Copied out, because every step reads them and a settings object is slow to read.
         self._frequency, self._gradient_steps = settings.train_frequency, settings.gradient_steps
@@ -99,6 +100,7 @@ class Core:
     def begin(self, row: Row, obs: np.ndarray, allowed: Mask) -> None:
         self.cut(row)
         self.experience.begin(row, obs, allowed)
+        self.masked |= allowed is not None
 
     def observe(
         self,
@@ -208,6 +210,7 @@ class Core:
             "total_steps": self.total_steps,
             "since_target_copy": self._since_target_copy,
             "warned_of_support": self._watch is not None and self._watch.warned,
+            "masked": self.masked,
             "rngs": {name: rng.bit_generator.state for name, rng in self.rngs.items()},
             "learner": self.brain.learner.state(),
             "normalizer": self.normalizer and self.normalizer.state(),
@@ -218,6 +221,7 @@ class Core:
         """Take a saved state into a new core. Replay is read when it is first needed."""
         self.total_steps = count(state["total_steps"])
         self._since_target_copy = count(state["since_target_copy"])
+        self.masked = bool(state["masked"])
         if self._watch is not None:
             self._watch.warned = bool(state["warned_of_support"])
         for name, rng in self.rngs.items():

@@ -7,9 +7,10 @@ import typer
 
 from rl_training import __version__
 from rl_training.cli.terminal import command
+from rl_training.errors import InputError
 
 app = typer.Typer(
-    help="Train, resume and evaluate off-policy reinforcement learning agents.",
+    help="Train, compare and export off-policy reinforcement learning agents.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -42,6 +43,26 @@ Imports = Annotated[
 CheckpointPath = Annotated[
     Path, typer.Option(metavar="PATH", help="A checkpoint file or a run folder.")
 ]
+OutputDir = Annotated[
+    Path | None, typer.Option(metavar="PARENT", help="Make the folder under this.")
+]
+RunDir = Annotated[
+    Path | None,
+    typer.Option(metavar="FOLDER", help="Start in exactly this folder, or continue there."),
+]
+Seeds = Annotated[
+    str | None, typer.Option(metavar="0,1,2", help="A run for each seed, side by side.")
+]
+Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Train on this Ray cluster.")]
+Workers = Annotated[
+    int | None,
+    typer.Option(metavar="N", min=1, help="Runs at a time. By default, they fill the cores."),
+]
+
+
+def _require_one_place(output_dir: Path | None, run_dir: Path | None) -> None:
+    if output_dir is not None and run_dir is not None:
+        raise InputError("Give either --output-dir or --run-dir, not both.")
 
 
 def _show_version(asked: bool) -> None:
@@ -66,13 +87,11 @@ def train(
     config: Config = None,
     sets: Sets = None,
     total_timesteps: Total = None,
-    output_dir: Annotated[
-        Path | None, typer.Option(metavar="PARENT", help="Make the run's new folder under this.")
-    ] = None,
-    run_dir: Annotated[
-        Path | None,
-        typer.Option(metavar="FOLDER", help="Start the run in this folder, or continue it there."),
-    ] = None,
+    seeds: Seeds = None,
+    output_dir: OutputDir = None,
+    run_dir: RunDir = None,
+    ray: Ray = None,
+    workers: Workers = None,
     imports: Imports = None,
 ) -> None:
     """Train from a config file, or ALGO on ENV_ID (with a shipped config if there is one)."""
@@ -80,7 +99,19 @@ def train(
         from rl_training.cli import commands
 
         source = commands.config_source(algo, env_id, config, sets, total_timesteps)
-        commands.train(out, source, output_dir, run_dir)
+        _require_one_place(output_dir, run_dir)
+        if output_dir is not None:
+            source.values["output_dir"] = str(output_dir)
+        if seeds is not None:
+            from rl_training.cli import studies
+
+            studies.train_seeds(
+                out, source, seeds, run_dir, studies.Resources(imports, ray, workers)
+            )
+        elif ray is not None or workers is not None:
+            raise InputError("--ray and --workers need --seeds. One seed will do: --seeds 0")
+        else:
+            commands.train(out, source, run_dir)
 
 
 @app.command()
@@ -108,6 +139,102 @@ def evaluate(
         from rl_training.cli import commands
 
         commands.evaluate(out, checkpoint, num_episodes, seed)
+
+
+@app.command()
+def study(
+    config: Annotated[Path, typer.Option(metavar="FILE", help="A study file.")],
+    seeds: Seeds = None,
+    output_dir: OutputDir = None,
+    run_dir: RunDir = None,
+    ray: Ray = None,
+    workers: Workers = None,
+    imports: Imports = None,
+) -> None:
+    """Train variants x environments x seeds. Repeating the command finishes what is left."""
+    with command(imports) as out:
+        from rl_training.cli import studies
+
+        _require_one_place(output_dir, run_dir)
+        studies.study(
+            out, config, seeds, output_dir, run_dir, studies.Resources(imports, ray, workers)
+        )
+
+
+@app.command()
+def tune(
+    config: Annotated[Path, typer.Option(metavar="FILE", help="A tuning file.")],
+    output_dir: OutputDir = None,
+    run_dir: RunDir = None,
+    ray: Ray = None,
+    workers: Workers = None,
+    imports: Imports = None,
+) -> None:
+    """Search for settings, and check the winner on fresh seeds. Repeating the command goes on."""
+    with command(imports) as out:
+        from rl_training.cli import studies
+
+        _require_one_place(output_dir, run_dir)
+        studies.tune(out, config, output_dir, run_dir, studies.Resources(imports, ray, workers))
+
+
+@app.command()
+def report(
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="Runs, studies, or their parents.")
+    ],
+    output: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path(
+        "report.html"
+    ),
+    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the numbers too.")] = None,
+    imports: Imports = None,
+) -> None:
+    """Compare runs in one HTML file that works offline."""
+    with command(imports) as out:
+        from rl_training.cli import outputs
+
+        outputs.report(out, folders, output, csv)
+
+
+@app.command()
+def record(
+    checkpoint: CheckpointPath,
+    output: Annotated[Path, typer.Option(metavar="FILE", help="An .mp4 or a .gif.")] = Path(
+        "episode.mp4"
+    ),
+    seed: Annotated[int, typer.Option(metavar="S", min=0, help="The episode's seed.")] = 0,
+    max_steps: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Stop after this many steps.")
+    ] = None,
+    fps: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, max=1000, help="Steps a second. By default, real time."),
+    ] = None,
+    imports: Imports = None,
+) -> None:
+    """Film a greedy episode, with the agent's return distributions beside it."""
+    with command(imports) as out:
+        from rl_training.cli import outputs
+
+        outputs.record(out, checkpoint, output, seed, max_steps, fps)
+
+
+@app.command()
+def export(
+    checkpoint: CheckpointPath,
+    output: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")] = Path(
+        "policy.onnx"
+    ),
+    action_mask: Annotated[
+        bool, typer.Option("--action-mask", help="Take a mask even if training had none.")
+    ] = False,
+    imports: Imports = None,
+) -> None:
+    """Write the policy as ONNX, from raw observations to the environment's actions."""
+    with command(imports) as out:
+        from rl_training.cli import outputs
+
+        outputs.export(out, checkpoint, output, action_mask)
 
 
 @app.command("config")

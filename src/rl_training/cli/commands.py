@@ -45,11 +45,7 @@ def config_source(
     return source
 
 
-def train(out: TextIO, source: ConfigSource, output_dir: Path | None, run_dir: Path | None) -> None:
-    if output_dir is not None:
-        if run_dir is not None:
-            raise InputError("Give either --output-dir or --run-dir, not both.")
-        source.values["output_dir"] = str(output_dir)
+def train(out: TextIO, source: ConfigSource, run_dir: Path | None) -> None:
     with source.locating_errors():
         config = TrainConfig(**source.values)
         resolved = resolve(config)

@@ -20,6 +20,19 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def show_table(title: str, header: list[str], rows: list[list[str]]) -> None:
+    """Cells stay text, whatever control characters a user's names hold."""
+    cells = [
+        ["".join(c if c.isprintable() else "?" for c in cell) for cell in row]
+        for row in (header, *rows)
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    if rows:
+        say(f"\n{title}")
+        for row in cells:
+            say("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
 class _Say(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage())

@@ -81,6 +81,21 @@ class ConfigSource:
         self.lines = {at: line for at, line in self.lines.items() if at[: len(key)] != changed}
 
 
+def merged(*layers: Mapping[str, Any], parents: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Config values, where each layer changes only the keys that it names."""
+    values: dict[str, Any] = {}
+    for layer in layers:
+        named = {_spelling(key, parents): value for key, value in layer.items()}
+        if _EXCLUSIVE & named.keys():
+            values = {key: value for key, value in values.items() if key not in _EXCLUSIVE}
+        for key, value in named.items():
+            if isinstance(value, Mapping):
+                below = values[key] if isinstance(values.get(key), Mapping) else {}
+                value = merged(below, value, parents=(*parents, key))
+            values[key] = value
+    return values
+
+
 def _spelling(name: str, parents: tuple[str, ...]) -> str:
     """Our own keys have one spelling. Keys meant for an environment stay as they are."""
     ours = not parents or (

@@ -15,7 +15,7 @@ from rl_training.config.fields import (
     Section,
     Sizes,
 )
-from rl_training.errors import suggest
+from rl_training.errors import IgnoredKeyError, suggest
 
 Self = TypeVar("Self", bound="Settings")
 
@@ -68,7 +68,8 @@ class Settings(Section):
     def _check(self) -> None:
         for name, reason in self._unused().items():
             if name in self.model_fields_set and getattr(self, name) is not None:
-                raise self.error(name, f"would be ignored, because {reason}. Remove it.")
+                error = self.error(name, f"would be ignored, because {reason}. Remove it.")
+                raise IgnoredKeyError(str(error), error.key)
         if self.layer_norm and not any(self._hidden_layers()):
             raise self.error("layer_norm", "would be ignored, because there are no hidden layers.")
 

@@ -87,6 +87,9 @@ def _folder(value: Any) -> Any:
     return value
 
 
+Folder = Annotated[str, BeforeValidator(_folder)]
+
+
 def _algo_kwargs(value: Any) -> Any:
     if isinstance(value, Settings):
         return value.active()
@@ -127,7 +130,7 @@ class TrainConfig(Section):
     env_id: Annotated[str, AfterValidator(str.strip)] | None = None
     seed: Count = 0
     total_timesteps: PositiveCount = 100_000
-    output_dir: Annotated[str, BeforeValidator(_folder)] = "runs"
+    output_dir: Folder = "runs"
     device: Device = "auto"
     backend: Backend = "auto"
     threads: Threads = None
@@ -136,6 +139,7 @@ class TrainConfig(Section):
     eval_interval: Count = 5_000
     eval_max_steps: PositiveCount | None = None
     log_interval: Count = 1_000
+    tensorboard: bool = False
     checkpoint_interval: Count | None = None
     stop_return: Real | None = None
     restore_env: bool = True

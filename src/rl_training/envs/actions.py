@@ -97,24 +97,24 @@ class BoxActions:
             )
         self._dtype, self._shape = np.dtype(dtype), low.shape
         self.size, self.stored_shape = low.size, (low.size,)
-        self._low, self._high = low.astype(dtype), high.astype(dtype)
+        self.low, self.high = low.astype(dtype), high.astype(dtype)
         self._whole = self._dtype.kind != "f"
         exact = float if self._whole else dtype
-        self._center = ((high + low) / 2).astype(exact)
-        self._half_range = ((high - low) / 2).astype(exact)
-        self._symmetric = not self._whole and not self._center.any()
+        self.center = ((high + low) / 2).astype(exact)
+        self.half_range = ((high - low) / 2).astype(exact)
+        self._symmetric = not self._whole and not self.center.any()
 
     def _scale(self, actions: np.ndarray) -> np.ndarray:
-        scaled = actions * self._half_range
+        scaled = actions * self.half_range
         if not self._symmetric:
-            scaled = scaled + self._center
+            scaled = scaled + self.center
             scaled = np.rint(scaled) if self._whole else scaled
-            scaled = np.minimum(np.maximum(scaled, self._low), self._high)  # rounding may overshoot
+            scaled = np.minimum(np.maximum(scaled, self.low), self.high)  # rounding may overshoot
         return np.asarray(scaled, self._dtype)
 
     def decode(self, action: Any) -> np.ndarray:
         if self._symmetric and action.shape == self._shape and self._dtype == action.dtype:
-            return action * self._half_range
+            return action * self.half_range
         return self._scale(action.reshape(self._shape))
 
     def decode_batch(self, actions: Any) -> np.ndarray:
@@ -125,11 +125,11 @@ class BoxActions:
         if self.size == 1 and array.shape == (rows,):
             array = array.reshape(rows, *self._shape)
         finite_copy(require_shape(array, (rows, *self._shape), what), what)
-        unit = (array.astype(float) - self._center) / self._half_range
+        unit = (array.astype(float) - self.center) / self.half_range
         if (np.abs(unit) > 1.001).any():
             raise InputError(
                 f"{what} has the value {array[np.abs(unit) > 1.001][0]:g}, outside the bounds "
-                f"{self._low.tolist()} to {self._high.tolist()}. Give actions as they were "
+                f"{self.low.tolist()} to {self.high.tolist()}. Give actions as they were "
                 "applied, in the environment's units."
             )
         return list(unit.clip(-1, 1).astype(np.float32).reshape(rows, self.size))
@@ -144,7 +144,7 @@ class BoxActions:
         return list(actions)
 
     def describe(self) -> Tree:
-        low, high = self._low.tolist(), self._high.tolist()
+        low, high = self.low.tolist(), self.high.tolist()
         return {"type": "Box", "low": low, "high": high, "dtype": self._dtype.name}
 
 

@@ -32,51 +32,51 @@ class Categories:
     """To a one-hot vector for each entry."""
 
     def __init__(self, counts: Any, starts: Any) -> None:
-        self._counts, self._starts = np.array(counts, np.int64), np.array(starts, np.int64)
-        self.shape, self.size = self._counts.shape, int(self._counts.sum())
-        self._offsets = np.cumsum(self._counts) - self._counts.ravel()
+        self.counts, self.starts = np.array(counts, np.int64), np.array(starts, np.int64)
+        self.shape, self.size = self.counts.shape, int(self.counts.sum())
+        self._offsets = np.cumsum(self.counts) - self.counts.ravel()
 
     def encode(self, values: np.ndarray, what: str) -> np.ndarray:
-        indices = indices_of(values, self._starts, self._counts, what).reshape(len(values), -1)
+        indices = indices_of(values, self.starts, self.counts, what).reshape(len(values), -1)
         features = np.zeros((len(values), self.size), np.float32)
         features[np.arange(len(values))[:, None], indices + self._offsets] = 1
         return features
 
     def describe(self) -> Tree:
-        return {"type": "Discrete", "n": self._counts.tolist(), "start": self._starts.tolist()}
+        return {"type": "Discrete", "n": self.counts.tolist(), "start": self.starts.tolist()}
 
 
 class Pixels:
     """To channels-first uint8, where 255 stands for `high`. A stack's frames become channels."""
 
     def __init__(self, shape: tuple[int, ...], high: int) -> None:
-        self.shape, self._high = shape, high
-        self._last = _channels_last(shape)
+        self.shape, self.high = shape, high
+        self.channels_last = _channels_last(shape)
         height, width = _sides(shape)
         channels = math.prod(shape) // (height * width)
-        stacked = len(shape) == 4 or (len(shape) == 3 and not self._last and channels != 3)
+        stacked = len(shape) == 4 or (len(shape) == 3 and not self.channels_last and channels != 3)
         self.image = Image((channels, height, width), shape[0] if stacked else 1)
 
     def encode(self, values: np.ndarray, what: str) -> np.ndarray:
         if values.dtype == bool:
             values = values * np.uint8(255)
-        elif values.dtype != np.uint8 or self._high != 255:
+        elif values.dtype != np.uint8 or self.high != 255:
             low, high = values.min(), values.max()
-            if not 0 <= low <= high <= self._high:
+            if not 0 <= low <= high <= self.high:
                 finite_copy(values, what)
                 raise InputError(
-                    f"{what} is an image with values from 0 to {self._high}, "
+                    f"{what} is an image with values from 0 to {self.high}, "
                     f"but has some from {low:g} to {high:g}."
                 )
-            if self._high == 255 and 0 < high <= 1 and (values % 1).any():
+            if self.high == 255 and 0 < high <= 1 and (values % 1).any():
                 raise InputError(f"{what} is an image with values from 0 to 255, not 0 to 1.")
-            values = np.rint(values * (255 / self._high)).astype(np.uint8)
-        if self._last:
+            values = np.rint(values * (255 / self.high)).astype(np.uint8)
+        if self.channels_last:
             values = np.moveaxis(values, -1, -3)
         return values.reshape(len(values), *self.image.shape)
 
     def describe(self) -> Tree:
-        return {"type": "Image", "shape": list(self.shape), "high": self._high}
+        return {"type": "Image", "shape": list(self.shape), "high": self.high}
 
 
 Leaf = Numbers | Categories | Pixels

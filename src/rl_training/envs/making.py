@@ -12,9 +12,9 @@ from gymnasium.envs.registration import EnvSpec
 
 from rl_training.config.train import AtariSettings, TrainConfig
 from rl_training.envs.remote import RemoteEnv
-from rl_training.envs.suites import FreshMinAtar, is_atari, missing_extra, register_suite_of
+from rl_training.envs.suites import FreshMinAtar, is_atari, register_suite_of
 from rl_training.envs.wrappers import Wrapper, look_up, wrap
-from rl_training.errors import ConfigError, InputError, describe, suggest
+from rl_training.errors import ConfigError, InputError, describe, missing_extra, suggest
 
 EnvFactory = Callable[[], gymnasium.Env]
 

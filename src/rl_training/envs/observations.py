@@ -25,7 +25,7 @@ class Observations:
     """Every encoded observation is checked, and shares no memory with the input."""
 
     def __init__(self, leaves: dict[Place, Leaf]) -> None:
-        self._leaves = leaves
+        self.leaves = leaves
         images = tuple(leaf.image for leaf in leaves.values() if isinstance(leaf, Pixels))
         features = sum(leaf.size for leaf in leaves.values() if not isinstance(leaf, Pixels))
         if not images and features < 1:
@@ -37,7 +37,7 @@ class Observations:
         self._short_vector = (features,) if short else None
 
     def _parts(self, obs: Any, what: str) -> Iterator[tuple[Leaf, np.ndarray, str]]:
-        for place, leaf in self._leaves.items():
+        for place, leaf in self.leaves.items():
             part, name = obs, what
             for key in place:
                 try:
@@ -91,7 +91,7 @@ class Observations:
         return obs[MASK_KEY] if given is None and self.has_mask else given
 
     def describe(self) -> list[Tree]:
-        return [{"at": list(place), **leaf.describe()} for place, leaf in self._leaves.items()]
+        return [{"at": list(place), **leaf.describe()} for place, leaf in self.leaves.items()]
 
 
 def _leaves_of(space: Space, place: Place = ()) -> dict[Place, Leaf]:

@@ -7,15 +7,9 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from rl_training.errors import ConfigError
+from rl_training.errors import missing_extra
 
 _ATARI_ID = re.compile(r"ale/.*|.*noframeskip.*", re.IGNORECASE)
-
-
-def missing_extra(name: str, extra: str) -> ConfigError:
-    return ConfigError(
-        f'{name} needs the {extra} extra. In a clone of rl-training, run: pip install ".[{extra}]"'
-    )
 
 
 def register_suite_of(name: str) -> None:

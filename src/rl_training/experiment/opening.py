@@ -13,7 +13,7 @@ from rl_training.errors import (
     warn,
 )
 from rl_training.experiment.registry import AlgorithmSpec, get_algorithm_spec
-from rl_training.experiment.resolving import require_fit, resolve
+from rl_training.experiment.resolving import require_fit, require_same_run, resolve
 from rl_training.runtime.folder import RunFolder
 from rl_training.runtime.run import Origin, Run, environments_for
 from rl_training.storage.file import Checkpoint, read_checkpoint
@@ -94,15 +94,8 @@ def run_to_resume(folder: RunFolder) -> Run:
 def run_at(folder: RunFolder, config: TrainConfig) -> Run:
     """The run of `config` in exactly this folder: a new one, or the one that is there."""
     if folder.holds_a_run() and not _never_saved(folder):
-        resolved = resolve(config)
         run = run_in_folder(folder, Run.restored)
-        first_planned = config.replace(total_timesteps=run.progress.planned_timesteps)
-        differences = _differences(run.config, resolved)
-        if differences and _differences(run.config, resolve(first_planned)):
-            raise InputError(
-                f"{folder.path} holds a run with another config ({'; '.join(differences)}). "
-                "Choose another folder, or go on with that run with `rl-training resume`."
-            )
+        require_same_run(folder.path, run.config, run.progress.planned_timesteps, config)
     else:
         for path in (folder.config, folder.metadata, folder.metrics, folder.best):
             if path.exists() and not folder.holds_a_run():
@@ -112,13 +105,3 @@ def run_at(folder: RunFolder, config: TrainConfig) -> Run:
     assert run.origin is not None
     run.origin.pinned = True
     return run
-
-
-def _differences(there: TrainConfig, here: TrainConfig) -> list[str]:
-    def flat(config: TrainConfig) -> dict[str, object]:
-        values = config.model_dump(exclude={"algo_kwargs", "output_dir", "total_timesteps"})
-        return values | {f"algo_kwargs.{key}": value for key, value in config.algo_kwargs.items()}
-
-    old, new = flat(there), flat(here)
-    changed = [key for key in old | new if old.get(key) != new.get(key)]
-    return [f"{key} is {old.get(key)}, not {new.get(key)}" for key in changed]

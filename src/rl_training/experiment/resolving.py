@@ -1,9 +1,11 @@
 """From a config as it was written to one with every active key. Torch is not needed."""
 
+from pathlib import Path
+
 from rl_training.config.train import TrainConfig
 from rl_training.envs.actions import Actions
 from rl_training.envs.making import with_environment_resolved
-from rl_training.errors import ConfigError, suggest
+from rl_training.errors import ConfigError, InputError, require_extra, suggest
 from rl_training.experiment.registry import get_algorithm_spec, list_algorithms
 
 
@@ -13,6 +15,8 @@ def resolve(config: TrainConfig, *, own_env: bool = False, may_import: bool = Tr
     if settings.train_frequency is None:
         raise settings.error("train_frequency", "is null, so the run would never learn.")
     config = config.replace(algo_kwargs=settings.scheduled_for(config.total_timesteps).active())
+    if config.tensorboard:
+        require_extra("tensorboard: true", "tensorboard", "tensorboard")
     if not own_env:
         return with_environment_resolved(config, may_import=may_import)
     for key in ("env_kwargs", "atari"):
@@ -35,4 +39,24 @@ def require_fit(config: TrainConfig, actions: Actions) -> None:
             f"{config.env_id or 'the environment'} has a {kinds[actions.continuous]} one. "
             f"{suggest(config.algo, fitting)}",
             ("algo",),
+        )
+
+
+def _differences(there: TrainConfig, here: TrainConfig) -> list[str]:
+    def flat(config: TrainConfig) -> dict[str, object]:
+        values = config.model_dump(exclude={"algo_kwargs", "output_dir", "total_timesteps"})
+        return values | {f"algo_kwargs.{key}": value for key, value in config.algo_kwargs.items()}
+
+    old, new = flat(there), flat(here)
+    changed = [key for key in old | new if old.get(key) != new.get(key)]
+    return [f"{key} is {old.get(key)}, not {new.get(key)}" for key in changed]
+
+
+def require_same_run(folder: Path, saved: TrainConfig, planned: int, config: TrainConfig) -> None:
+    """Refuse `config` unless it asks for the saved run, whose first total was `planned`."""
+    differences = _differences(saved, resolve(config))
+    if differences and _differences(saved, resolve(config.replace(total_timesteps=planned))):
+        raise InputError(
+            f"{folder} holds a run with another config ({'; '.join(differences)}). "
+            "Choose another folder, or go on with that run with `rl-training resume`."
         )

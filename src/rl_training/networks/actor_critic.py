@@ -56,4 +56,5 @@ class Critics(nn.Module):
     def forward(self, obs: Inputs, actions: Tensor, first_only: bool = False) -> Tensor:
         x = torch.cat([self.encoder(obs), actions], dim=-1)
         members = itertools.islice(self.members, 1 if first_only else None)
-        return torch.stack([member(x).squeeze(-1) for member in members])
+        outputs = torch.stack([member(x) for member in members])
+        return outputs[..., 0] if outputs.shape[-1] == 1 else outputs

@@ -19,6 +19,37 @@ from rl_training.runtime.callbacks import Metrics
 from rl_training.storage.atomic import remove_partial_writes, write_text
 from rl_training.storage.file import FORMAT, read_checkpoint
 
+Line = tuple[int, Metrics]  # a step, and what was measured there
+
+
+def folder_name(text: str) -> str:
+    """A user's text as one harmless part of a path."""
+    return re.sub(r"^[.-]|[^\w.-]+", "_", text)[:80] or "_"
+
+
+def task_name(env_id: str | None) -> str:
+    return folder_name((env_id or "env").rpartition(":")[2])
+
+
+@contextlib.contextmanager
+def sole_writer(folder: Path, patience: float = 0) -> Iterator[None]:
+    """The system drops the lock when its holder dies, so a killed process blocks nothing."""
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=patience)
+    except filelock.Timeout:
+        raise InputError(
+            f"{folder} is in use: another process holds its lock and is writing to it."
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
+    try:
+        remove_partial_writes(folder)
+        yield
+    finally:
+        lock.release()
+
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
@@ -26,6 +57,8 @@ class RunFolder:
         self.config = path / "config.yaml"
         self.metadata = path / "metadata.json"
         self.metrics = path / "metrics.jsonl"
+        self.tensorboard = path / "tensorboard"
+        self.log = path / "log.txt"  # what a study's run would have shown on the terminal
         self.latest = path / "checkpoints" / "latest.safetensors"
         self.previous = self.latest.with_stem("previous")
         self.damaged = self.latest.with_stem("damaged")
@@ -33,8 +66,8 @@ class RunFolder:
 
     @classmethod
     def create_under(cls, config: TrainConfig) -> "RunFolder":
-        task = re.sub(r"[^\w.-]+", "_", (config.env_id or "env").rpartition(":")[2])[:80]
-        stem = f"{config.algo}-{task}-seed{config.seed}-{time.strftime('%Y%m%d-%H%M%S')}"
+        now = time.strftime("%Y%m%d-%H%M%S")
+        stem = f"{config.algo}-{task_name(config.env_id)}-seed{config.seed}-{now}"
         parent = Path(config.output_dir).expanduser()
         try:
             parent.mkdir(parents=True, exist_ok=True)
@@ -64,24 +97,11 @@ class RunFolder:
             return False
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        """The system drops the lock when its holder dies, so a killed run blocks nothing."""
-        lock = filelock.FileLock(self.path / ".lock")
-        try:
-            self.latest.parent.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise InputError(
-                f"{self.path} is in use: another process holds its lock and is writing this run."
-            ) from None
-        except OSError as error:
-            raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from None
-        try:
-            remove_partial_writes(self.path)
+    def writing(self, patience: float = 0) -> Iterator[None]:
+        with sole_writer(self.path, patience):
+            self.latest.parent.mkdir(exist_ok=True)
             remove_partial_writes(self.latest.parent)
             yield
-        finally:
-            lock.release()
 
     def describe(self, config: TrainConfig, metadata: dict[str, Any]) -> None:
         write_text(self.metadata, json.dumps({"format": FORMAT, **metadata}, indent=2) + "\n")
@@ -113,6 +133,17 @@ class RunFolder:
                         break
                     keep = position
             file.truncate(keep)
+
+    def read_metrics(self) -> list[Line]:
+        """The lines that are whole. The run may be writing more."""
+        lines = []
+        with contextlib.suppress(FileNotFoundError):
+            for text in self.metrics.read_bytes().splitlines():
+                with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+                    line = json.loads(text)
+                    numbers = {name: value + 0 for name, value in line["metrics"].items()}
+                    lines.append((int(line["step"]), numbers))
+        return lines
 
     def append_metrics(self, step: int, metrics: Metrics) -> None:
         with self.metrics.open("ab") as file:

@@ -11,12 +11,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rl_training.envs.episode import EnvironmentFault
-from rl_training.errors import CheckpointError, InputError, TrainingError, describe, warn
+from rl_training.errors import (
+    CheckpointError,
+    InputError,
+    TrainingError,
+    describe,
+    require_extra,
+    warn,
+)
 from rl_training.machine import cpu_name, usable_cores, versions
 from rl_training.runtime.callbacks import Callbacks, Metrics
 from rl_training.runtime.folder import RunFolder
 from rl_training.runtime.run import Origin, Run
 from rl_training.runtime.signals import Halt
+from rl_training.runtime.tensorboard import TensorBoardLog
 
 CHECKPOINT_SECONDS = 300.0  # unless `checkpoint_interval` is set
 
@@ -40,6 +48,7 @@ class Training:
         self._run, self._total, self._notify = run, total, callbacks
         self._core, self._halt = run.agent._core, Halt()
         self._folder: RunFolder
+        self._tensorboard: TensorBoardLog | None = None
         self._best_in_folder: float | None = None
         self._clock = self._saved_at = time.monotonic()
         self._clock_step = self._core.total_steps
@@ -128,6 +137,9 @@ class Training:
             raise TrainingError(f"The run stopped at step {step}: {cause}.{kept}") from (
                 error.__cause__ if ours else error
             )
+        finally:
+            if self._tensorboard is not None:
+                self._tensorboard.close()
 
     def _prepare_folder(self, finished: bool) -> None:
         run, folder = self._run, self._folder
@@ -150,6 +162,9 @@ class Training:
         where = {**dataclasses.asdict(placement), "versions": versions(), "hardware": hardware}
         folder.describe(run.config, where)
         folder.cut_metrics(run.progress.reported_step)
+        if run.config.tensorboard:
+            require_extra("tensorboard: true", "tensorboard", "tensorboard")
+            self._tensorboard = TensorBoardLog(folder)
         self._best_in_folder = folder.best_return()
         if changed:
             self._checkpoint()
@@ -202,6 +217,8 @@ class Training:
         self._count_time()
         metrics["time_elapsed"] = round(progress.seconds, 3)
         self._folder.append_metrics(step, metrics)
+        if self._tensorboard is not None:
+            self._tensorboard.add(step, metrics)
         progress.reported_step, progress.metrics = step, metrics
         if evaluating:
             self._judge(metrics["eval_return_mean"])

@@ -1,0 +1,155 @@
+"""The charts of a report, as Plotly figures."""
+
+import html
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from rl_training.analysis.comparison import Score
+from rl_training.analysis.results import Result
+from rl_training.analysis.statistics import mean_with_band
+
+if TYPE_CHECKING:
+    from rl_training.analysis.playing import Moment
+
+STEPS, SECONDS = range(2)  # rows of `Result.series`
+
+_PALETTE = (
+    "0,114,178",
+    "213,94,0",
+    "0,158,115",
+    "204,121,167",
+    "230,159,0",
+    "86,180,233",
+    "60,60,60",
+)
+_DASHES = ("solid", "dash", "dot")
+_POINTS = 200
+
+
+def _text(name: str) -> str:
+    """Plotly reads tags and templates in its labels."""
+    return html.escape(name, quote=False).replace("%", "&#37;")
+
+
+def _styled(figure: Any, title: str, height: int = 340) -> Any:
+    return figure.update_layout(
+        title={"text": _text(title), "x": 0.02, "font": {"size": 15}},
+        template="plotly_white",
+        height=height,
+        margin={"l": 60, "r": 20, "t": 50, "b": 50},
+        font={"family": "system-ui, sans-serif", "size": 12},
+    )
+
+
+def _on_grid(runs: list[Result], name: str | None, axis: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each run's curve at common points. A finished run keeps its last return to the end."""
+    series = [(run, run.series(name or run.return_name)) for run in runs]
+    series = [(run, values) for run, values in series if values.size]
+    if not series:
+        return np.zeros(0), np.zeros((0, 0))
+    grid = np.unique(np.concatenate([values[axis] for _, values in series]))
+    if axis == SECONDS or len(grid) > _POINTS:
+        grid = np.unique(np.linspace(grid[0], grid[-1], _POINTS))
+    curves = [
+        np.interp(grid, s[axis], s[2], right=s[2, -1] if run.finished and not name else np.nan)
+        for run, s in series
+    ]
+    return grid, np.array(curves)
+
+
+def curves(
+    title: str,
+    groups: dict[str, list[Result]],
+    order: list[str],
+    name: str | None = None,
+    axis: int = STEPS,
+) -> Any:
+    """Each group's mean of a metric, or of its returns, in a band. None if no run has it."""
+    figure, positive = go.Figure(), True
+    for group, runs in groups.items():
+        grid, values = _on_grid(runs, name, axis)
+        if not len(grid):
+            continue
+        mean, low, high = mean_with_band(values)
+        rank, positive = order.index(group), positive and bool(np.nanmin(low) > 0)
+        colour, dash = _PALETTE[rank % len(_PALETTE)], _DASHES[rank // len(_PALETTE) % len(_DASHES)]
+        figure.add_scatter(
+            x=np.concatenate([grid, grid[::-1]]),
+            y=np.concatenate([high, low[::-1]]),
+            mode="none",
+            fill="toself",
+            fillcolor=f"rgba({colour},0.14)",
+            hoverinfo="skip",
+            showlegend=False,
+            legendgroup=str(rank),
+        )
+        figure.add_scatter(
+            x=grid,
+            y=mean,
+            mode="lines" if len(grid) > 1 else "markers",
+            name=_text(group),
+            line={"color": f"rgb({colour})", "width": 2, "dash": dash},
+            showlegend=True,
+            legendgroup=str(rank),
+        )
+    figure.update_xaxes(title="environment steps" if axis == STEPS else "seconds")
+    figure.update_yaxes(type="log" if positive and (name or "").endswith("loss") else "linear")
+    figure.update_layout(
+        hovermode="x unified", legend={"orientation": "h", "y": -0.22, "yanchor": "top"}
+    )
+    return _styled(figure, title, 360) if figure.data else None
+
+
+def intervals(title: str, scores: list[Score], order: list[str]) -> Any:
+    figure = go.Figure()
+    for score in sorted(scores, key=lambda score: score.iqm.value):
+        value, low, high = score.iqm
+        colour = f"rgb({_PALETTE[order.index(score.group) % len(_PALETTE)]})"
+        figure.add_scatter(
+            x=[value],
+            y=[_text(score.group)],
+            error_x={"array": [high - value], "arrayminus": [value - low], "thickness": 2.5},
+            marker={"color": colour, "size": 11},
+            hoverinfo="x",
+            showlegend=False,
+        )
+    figure.update_yaxes(type="category", automargin=True)
+    return _styled(figure, title, 110 + 30 * len(scores))
+
+
+def distributions(title: str, moments: list["Moment"], names: list[str]) -> Any:
+    """A panel for each action: returns against steps, darker where they are more likely."""
+    from rl_training.analysis.playing import bin_centres, histograms
+
+    moments, names = moments[:: -(-len(moments) // _POINTS)], names[:18]
+    centres, columns = bin_centres(moments), min(len(names), 3)
+    masses = np.array([histograms(moment, centres) for moment in moments], np.float32)
+    rows, steps = -(-len(names) // columns), [moment.step for moment in moments]
+    titles = list(map(_text, names))
+    figure = make_subplots(
+        rows, columns, shared_yaxes="all", subplot_titles=titles, horizontal_spacing=0.02
+    )
+    for index in range(len(names)):
+        place = {"row": index // columns + 1, "col": index % columns + 1}
+        hover = "step %{x}, return %{y:.3g}: %{z:.3f}<extra></extra>"
+        figure.add_heatmap(
+            x=steps,
+            y=centres,
+            z=masses[:, index].T,
+            coloraxis="coloraxis",
+            hovertemplate=hover,
+            **place,
+        )
+    darkest = float(np.median(masses.max(axis=2)))
+    scale = {
+        "colorscale": "Blues",
+        "cmin": 0,
+        "cmax": darkest,
+        "colorbar": {"title": "probability", "thickness": 12},
+    }
+    figure.update_layout(coloraxis=scale).update_annotations(font_size=12)
+    figure.update_yaxes(title="return", col=1).update_xaxes(title="step", row=rows)
+    return _styled(figure, title, 120 + 200 * rows).update_layout(margin_t=70)

@@ -1,0 +1,93 @@
+"""An agent's whole greedy policy as one torch module, from raw observations to actions."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rl_training.agents.policy import Policy
+from rl_training.data.normalizer import LIMIT
+from rl_training.envs.actions import BoxActions, DiscreteActions
+from rl_training.envs.leaves import Categories, Leaf, Pixels
+from rl_training.envs.observations import MASK_KEY, Place
+
+MEMORY = "memory"
+
+
+def input_name(place: Place) -> str:
+    return ".".join(["obs", *map(str, place)])
+
+
+def input_dtype(leaf: Leaf) -> type:
+    if isinstance(leaf, Pixels) and leaf.high == 255:
+        return np.uint8
+    return np.int64 if isinstance(leaf, Categories) else np.float32
+
+
+def _encoded(leaf: Leaf, values: Tensor) -> Tensor:
+    """The leaf's `encode`, without its checks."""
+    if isinstance(leaf, Pixels):
+        values = values if leaf.high == 255 else (values * (255 / leaf.high)).round()
+        return (values.movedim(-1, -3) if leaf.channels_last else values).reshape(
+            -1, *leaf.image.shape
+        )
+    if isinstance(leaf, Categories):
+        counts, starts = leaf.counts.ravel(), np.broadcast_to(leaf.starts, leaf.shape).ravel()
+        entries = torch.from_numpy(np.repeat(np.arange(len(counts)), counts))
+        choices = np.concatenate(
+            [start + np.arange(n) for start, n in zip(starts, counts, strict=True)]
+        )
+        return (values.reshape(-1, len(counts))[:, entries] == torch.from_numpy(choices)).float()
+    return values.reshape(-1, leaf.size)
+
+
+def _decoded(actions: BoxActions | DiscreteActions, outputs: Tensor) -> Tensor:
+    if isinstance(actions, DiscreteActions):
+        return torch.from_numpy(actions.decode_batch(np.arange(actions.size)))[outputs.argmax(1)]
+    low, high = (torch.tensor(bound) for bound in (actions.low, actions.high))
+    centre, half_range = (torch.tensor(array) for array in (actions.center, actions.half_range))
+    scaled = outputs.reshape(-1, *low.shape) * half_range + centre
+    scaled = scaled if low.is_floating_point() else scaled.round()
+    return scaled.maximum(low.to(scaled)).minimum(high.to(scaled)).to(low.dtype)
+
+
+class PolicyGraph(nn.Module):
+    """It takes the tensors of `input_names` and gives those of `output_names`, all as batches."""
+
+    def __init__(self, agent: Policy, masked: bool) -> None:
+        super().__init__()
+        core, self._actions = agent._core, agent._actions
+        self._leaves, self._normalizer = agent._observations.leaves, core.normalizer
+        self._learner: Any = core.brain.learner
+        self.networks = nn.ModuleList(part.online for part in self._learner.trainables.values())
+        discrete, recurrent = not self._actions.continuous, bool(self._learner.memory_size)
+        in_obs = agent._observations.has_mask
+        self.mask_name = input_name((MASK_KEY,)) if in_obs else MASK_KEY if masked else None
+        self.input_names = list(map(input_name, self._leaves))
+        self.input_names += [MASK_KEY] * (masked and not in_obs) + [MEMORY] * recurrent
+        self.output_names = ["action"] + ["q_values"] * discrete
+        self.output_names += ["support", "probabilities"] * self._learner.distributional
+        self.output_names += ["next_memory"] * recurrent
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        inputs = dict(zip(self.input_names, tensors, strict=True))
+        features: list[Tensor] = []
+        images: list[Tensor] = []
+        for place, leaf in self._leaves.items():
+            encoded = _encoded(leaf, inputs[input_name(place)])
+            (images if isinstance(leaf, Pixels) else features).append(encoded)
+        flat = torch.cat(features, dim=1) if features else torch.zeros(images[0].shape[0], 0)
+        if self._normalizer is not None:
+            shift, scale = torch.from_numpy(self._normalizer.scaling)
+            flat = ((flat - shift) * scale).clamp(-LIMIT, LIMIT)
+        obs, memory = [flat, *images] if images else flat, inputs.get(MEMORY)
+
+        outputs, next_memory = self._learner.outputs(obs, None, memory)
+        results = {"q_values": outputs, "next_memory": next_memory}
+        if self._learner.distributional:
+            results["support"], results["probabilities"] = self._learner.distribution(obs, memory)
+        if self.mask_name is not None and not self._actions.continuous:
+            outputs = outputs.masked_fill(inputs[self.mask_name].flatten(1) == 0, -torch.inf)
+        results["action"] = _decoded(self._actions, outputs)
+        return tuple(results[name].clone() for name in self.output_names)

@@ -1,0 +1,76 @@
+"""A saved policy at play: what it sees and what it expects, step by step."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from rl_training.envs.episode import Episode
+from rl_training.envs.making import time_limit
+from rl_training.runtime.evaluation import DEFAULT_MAX_STEPS
+from rl_training.runtime.run import Run
+
+
+class Moment(NamedTuple):
+    step: int
+    total_reward: float
+    action: Any  # the one about to be taken, in the learner's units; None at the end
+    support: np.ndarray | None  # (rows, N): a row for each action, or one for the action taken
+    probabilities: np.ndarray | None
+
+
+def play(run: Run, env: gymnasium.Env, seed: int, max_steps: int | None = None) -> Iterator[Moment]:
+    """One greedy episode. `env` is at each moment while that is being looked at."""
+    core, memory = run.agent._core, None
+    episode = Episode(*run.environments.spaces, record=False)
+    episode.env = env
+    episode.reset(seed)
+    cap = max_steps or run.config.eval_max_steps or time_limit(env) or DEFAULT_MAX_STEPS
+    while True:
+        support = probabilities = None
+        if core.brain.learner.distributional:
+            support, probabilities = core.brain.distribution(episode.obs[None], memory)
+            probabilities = probabilities.reshape(-1, probabilities.shape[-1])
+            support = np.broadcast_to(support.reshape(-1, support.shape[-1]), probabilities.shape)
+        over = episode.ended or episode.steps >= cap
+        actions, memory = core.act(episode.obs[None], [episode.allowed], memory, None)
+        yield Moment(
+            episode.steps,
+            episode.total_reward,
+            None if over else actions[0],
+            support,
+            probabilities,
+        )
+        if over:
+            return
+        episode.step(actions[0])
+
+
+def action_names(run: Run, env: gymnasium.Env) -> list[str]:
+    """A name for each row of a moment's distributions."""
+    actions = run.environments.spaces[1]
+    if actions.continuous:
+        return ["the action taken"]
+    if meanings := getattr(env.unwrapped, "get_action_meanings", None):
+        names = [str(name).lower() for name in meanings()]
+        if len(names) == actions.size:
+            return names
+    return [f"action {np.asarray(actions.decode(index)).tolist()}" for index in range(actions.size)]
+
+
+def bin_centres(moments: list[Moment], most: int = 60) -> np.ndarray:
+    """The atoms if they are fixed, and otherwise even steps across all the quantiles."""
+    supports = np.array([moment.support for moment in moments])
+    if (supports == supports[0, 0]).all() and supports.shape[-1] > 1:
+        return supports[0, 0]
+    return np.linspace(supports.min() - 1e-3, supports.max() + 1e-3, most)
+
+
+def histograms(moment: Moment, centres: np.ndarray) -> np.ndarray:
+    """The probability nearest to each of `centres`, (rows, centres)."""
+    assert moment.support is not None
+    assert moment.probabilities is not None
+    bins = np.searchsorted((centres[1:] + centres[:-1]) / 2, moment.support)
+    pairs = zip(bins, moment.probabilities, strict=True)
+    return np.array([np.bincount(row, mass, len(centres)) for row, mass in pairs])

@@ -1,0 +1,151 @@
+"""Finding the runs under some folders, and sorting them into groups that differ only by seed."""
+
+import json
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rl_training.config.reading import read_config
+from rl_training.errors import InputError, warn
+from rl_training.runtime.folder import Line, RunFolder
+from rl_training.studies.running import MANIFEST, read_manifest
+
+EVALUATION, TRAINING = "eval_return_mean", "episode_return_mean"
+
+# Keys that say where a run was or what it logged, not what it did.
+_INCIDENTAL = {"seed", "output_dir", "log_interval", "checkpoint_interval", "tensorboard"}
+_INCIDENTAL |= {"device", "backend", "threads", "restore_env", "subprocess_envs"}
+
+
+@dataclass
+class Result:
+    folder: RunFolder
+    env: str
+    seed: Any
+    settings: dict[str, Any]  # by dotted key
+    lines: list[Line]
+    variant: str | None  # its name in a study
+    group: str = ""
+
+    @property
+    def return_name(self) -> str:
+        """The metric that scores the run: training's returns stand in if it never evaluates."""
+        return EVALUATION if self.settings.get("eval_interval") else TRAINING
+
+    def series(self, name: str) -> np.ndarray:
+        """Steps, seconds and values, (3, lines that have this metric)."""
+        rows = [(step, m.get("time_elapsed", 0), m[name]) for step, m in self.lines if name in m]
+        return np.array(rows, float).reshape(-1, 3).T
+
+    @property
+    def returns(self) -> np.ndarray:
+        return self.series(self.return_name)[2]
+
+    @property
+    def at_goal(self) -> bool:
+        goal = self.settings.get("stop_return")
+        return isinstance(goal, int | float) and bool(self.returns[-1] >= goal)
+
+    @property
+    def finished(self) -> bool:
+        return self.at_goal or self.lines[-1][0] >= self.settings.get("total_timesteps", 0)
+
+
+def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= (
+            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat
+
+
+def _run_folders(root: Path) -> list[RunFolder]:
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder. Give run folders, studies, or their parents.")
+    found = []
+    for path, children, _ in os.walk(root):
+        children.sort()
+        if (folder := RunFolder(Path(path).resolve())).holds_a_run():
+            found.append(folder)
+            children.clear()
+    if not found:
+        raise InputError(f"There is no run in {root}.")
+    return found
+
+
+def load_results(roots: list[Path]) -> tuple[list[Result], list[str]]:
+    """The runs that have a score, and remarks on the others."""
+    folders = {folder.path: folder for root in roots for folder in _run_folders(root)}
+    studies = {
+        study for path in folders for study in path.parents[:3] if (study / MANIFEST).exists()
+    }
+    listed = {
+        study / at: run for study in sorted(studies) for at, run in read_manifest(study).items()
+    }
+    results, notes = [], []
+    for path, run in listed.items():
+        if run.get("error") and any(path.is_relative_to(root.resolve()) for root in roots):
+            notes.append(f"{run['variant']}, {path.parent.name}/{path.name} failed. {run['error']}")
+    for path in [path for path in listed if path in folders] + [
+        p for p in folders if p not in listed
+    ]:
+        try:
+            values = read_config(folders[path].config).values
+        except InputError as error:
+            warn(f"{path} is left out. {error}")
+            continue
+        env, seed = str(values.pop("env_id", None) or "own environment"), values.get("seed")
+        settings = _flat({key: value for key, value in values.items() if key not in _INCIDENTAL})
+        variant = str(listed[path]["variant"]) if path in listed else None
+        result = Result(folders[path], env, seed, settings, folders[path].read_metrics(), variant)
+        if len(result.returns):
+            results.append(result)
+        else:
+            notes.append(f"{'/'.join(path.parts[-3:])} is left out: it has no score yet.")
+    if not results:
+        raise InputError("None of these runs has a score yet: no evaluation and no whole episode.")
+    _name_groups(results)
+    return _without_repeats(results, notes), notes
+
+
+def differing(settings: list[dict[str, Any]]) -> list[str]:
+    """The keys whose values are not the same in all of these."""
+    keys = dict.fromkeys(key for each in settings for key in each)
+    return [key for key in keys if len({shown(each, key) for each in settings}) > 1]
+
+
+def shown(settings: dict[str, Any], key: str) -> str:
+    value = settings.get(key, "")
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _name_groups(results: list[Result]) -> None:
+    """A variant's name, or else the algorithm's, with what tells it from its namesakes."""
+    namesakes = defaultdict(list)
+    for result in results:
+        namesakes[result.variant or str(result.settings.get("algo")), result.env].append(result)
+    for (name, _), runs in namesakes.items():
+        keys = differing([run.settings for run in runs])
+        for run in runs:
+            pairs = [
+                f"{k.rpartition('.')[2]}={shown(run.settings, k)}"
+                for k in keys
+                if k in run.settings
+            ]
+            run.group = f"{name} ({', '.join(pairs)})" if pairs else name
+
+
+def _without_repeats(results: list[Result], notes: list[str]) -> list[Result]:
+    """The same settings and seed give the same run, which must not count as two."""
+    kept: dict[tuple[str, str, str], Result] = {}
+    for result in results:
+        key = (result.group, result.env, str(result.seed))
+        if key in kept:
+            notes.append(f"{key[0]} on {key[1]} has seed {key[2]} twice. It counts once.")
+        kept[key] = max(kept.get(key, result), result, key=lambda run: run.lines[-1][0])
+    return list(kept.values())

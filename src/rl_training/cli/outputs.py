@@ -1,0 +1,91 @@
+"""What `report`, `record` and `export` do."""
+
+import contextlib
+import csv
+import io
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from rl_training.cli.terminal import say, show_table
+from rl_training.errors import InputError, require_extra
+from rl_training.storage.atomic import write_text
+
+
+@contextlib.contextmanager
+def _writing(path: Path, *suffixes: str) -> Iterator[None]:
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise InputError(f"{path} must name a file that ends in {' or '.join(suffixes)}.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from None
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet would take some names for formulas."""
+    if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+        return "'" + value
+    return "" if isinstance(value, float) and math.isnan(value) else value
+
+
+def report(out: TextIO, folders: list[Path], output: Path, numbers: Path | None) -> None:
+    require_extra("report", "report", "plotly")
+
+    from rl_training.analysis.comparison import Comparison
+    from rl_training.analysis.report import render
+    from rl_training.analysis.results import load_results
+
+    comparison = Comparison(*load_results(folders))
+    if numbers is not None:
+        with _writing(numbers, ".csv"):
+            text = io.StringIO()
+            csv.writer(text, lineterminator="\n").writerows(
+                map(_cell, row) for row in comparison.numbers()
+            )
+            write_text(numbers, text.getvalue())
+        print(f"csv_path={numbers.absolute()}", file=out)
+    with _writing(output, ".html", ".htm"):
+        names = [folder.resolve().name for folder in folders]
+        write_text(output, render(comparison, ", ".join(names) if len(names) < 4 else "Report"))
+    for table in (comparison.score_table(), comparison.duel_table()):
+        show_table(*table)
+    for note in comparison.notes:
+        say(note)
+    print(f"report_path={output.absolute()}", file=out)
+
+
+def record(
+    out: TextIO, path: Path, output: Path, seed: int, max_steps: int | None, fps: float | None
+) -> None:
+    require_extra("record", "video", "imageio_ffmpeg", "PIL")
+
+    from rl_training.analysis import video
+    from rl_training.experiment.model import best_checkpoint, open_run
+
+    run = open_run(best_checkpoint(path), device="cpu")
+    with _writing(output, *video.FORMATS):
+        last = video.record(run, output, seed, max_steps, fps)
+    metrics = {"episode_return": last.total_reward, "episode_length": last.step}
+    print(f"video_path={output.absolute()}\nmetrics={json.dumps(metrics)}", file=out)
+
+
+def export(out: TextIO, path: Path, output: Path, masked: bool) -> None:
+    require_extra("export", "onnx", "onnx", "onnxscript", "onnxruntime")
+
+    from rl_training.analysis import export
+    from rl_training.api import load
+    from rl_training.experiment.model import best_checkpoint
+
+    loaded = load(best_checkpoint(path), device="cpu")
+    with _writing(output, ".onnx"):
+        graph, difference = export.export(getattr(loaded, "agent", loaded), output, masked)
+    say(f"It agrees with predict on {export.ROUNDS * export.ROWS:,} observations.")
+    print(f"onnx_path={output.absolute()}", file=out)
+    print(f"inputs={','.join(graph.input_names)}\noutputs={','.join(graph.output_names)}", file=out)
+    print(f"largest_difference={difference:.3g}", file=out)

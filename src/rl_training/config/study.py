@@ -1,0 +1,115 @@
+"""The keys of a study file and of a tuning file."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from rl_training.config.fields import Count, IsName, Keywords, PositiveCount, Real, Section
+from rl_training.config.train import Folder
+from rl_training.errors import ConfigError
+
+MOST_RUNS = 10_000
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, int | str) else value
+
+
+def _distinct(seeds: tuple[int, ...]) -> tuple[int, ...]:
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise ValueError("needs at least one seed, and none twice")
+    return seeds
+
+
+def _named(value: Any) -> Any:
+    """A list of names stands for a mapping that adds nothing to them."""
+    names = _listed(value)
+    if not isinstance(names, list):
+        return value
+    if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise ValueError("needs a list of different names, or a mapping from names to config keys")
+    return dict.fromkeys(names)
+
+
+Seeds = Annotated[tuple[Count, ...], BeforeValidator(_listed), AfterValidator(_distinct)]
+Layers = Annotated[dict[str, Keywords], BeforeValidator(_named)]
+Name = Annotated[str | None, BeforeValidator(lambda name: name if name is None else str(name))]
+
+
+class StudyConfig(Section):
+    """Variants x environments x seeds."""
+
+    name: Name = None
+    output_dir: Folder = "runs"
+    algos: Layers = Field(default_factory=dict)
+    variants: Layers = Field(default_factory=dict)
+    envs: Layers = Field(default_factory=dict)
+    seeds: Seeds = (0, 1, 2, 3, 4)
+    base: Keywords = Field(default_factory=dict)
+    tuned: bool = True
+
+    def _check(self) -> None:
+        if not self.algos and not self.variants:
+            raise self.error("algos", "or variants is required, such as `algos: [dqn, c51]`.")
+        if not self.envs:
+            raise self.error("envs", "is required, such as `envs: [CartPole-v1]`.")
+        if twice := self.algos.keys() & self.variants.keys():
+            raise self.error("variants", f"has the name of one of the algos: {min(twice)}.")
+        runs = (len(self.algos) + len(self.variants)) * len(self.envs) * len(self.seeds)
+        if runs > MOST_RUNS:
+            raise ConfigError(f"The study has {runs:,} runs. At most {MOST_RUNS:,} are allowed.")
+
+
+class Range(Section):
+    """Numbers to search. They are whole if both ends are written as whole numbers."""
+
+    low: Real
+    high: Real
+    log: bool = False
+    whole: bool = False
+
+    def _check(self) -> None:
+        if self.low >= self.high or (self.log and self.low <= 0):
+            raise self.error("low", "must be below high, and above 0 if log is true.")
+
+
+def _space(space: Any) -> Any:
+    if not isinstance(space, Mapping) or not space:
+        raise ValueError("needs keys to search, such as `algo_kwargs.n_step: [1, 3, 5]`")
+    checked: dict[str, Range | list[Any]] = {}
+    for key, values in space.items():
+        try:
+            if isinstance(values, Mapping):
+                whole = all(type(values.get(end)) is int for end in ("low", "high"))
+                checked[key] = Range(**{"whole": whole, **values})
+            elif isinstance(values, list) and 0 < len(values) == len(set(map(json.dumps, values))):
+                checked[key] = values
+            else:
+                raise ConfigError("give a list of different choices, or {low: 1, high: 5}.")
+        except ConfigError as error:
+            raise ConfigError(f"space: {key}: {error}", ("space", key)) from None
+    return checked
+
+
+class TuneConfig(Section):
+    """A search for the settings of one algorithm on one environment."""
+
+    name: Name = None
+    output_dir: Folder = "runs"
+    base: Keywords
+    tuned: bool = True
+    space: Annotated[dict[str, Any], BeforeValidator(_space)]
+    trials: PositiveCount = 30
+    seeds: Seeds = (0, 1)
+    check_seeds: Seeds = (100, 101, 102, 103, 104)
+    objective: Annotated[Literal["mean", "final"], IsName] = "mean"
+    pruning: bool = True
+    sampler_seed: Annotated[Count, Field(lt=2**31)] = 0
+
+    def _check(self) -> None:
+        if shared := set(self.seeds) & set(self.check_seeds):
+            raise self.error(
+                "check_seeds", f"has {min(shared)}, which the search uses too. Choose fresh ones."
+            )

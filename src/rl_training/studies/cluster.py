@@ -1,0 +1,136 @@
+"""Runs on a Ray cluster. The study's folder is on the driver's disk, and on no other."""
+
+import contextlib
+import logging
+import os
+import re
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from rl_training.errors import InputError, describe
+from rl_training.runtime.folder import RunFolder
+from rl_training.runtime.tensorboard import TensorBoardLog
+from rl_training.storage.atomic import replacing
+from rl_training.studies.jobs import Job, Outcome
+from rl_training.studies.node import CODE, PIECE, RUN, Node, travelling
+
+_LOSSES = 5  # of its node or its process, after which a run counts as failed
+_SYNC_SECONDS, _LONGEST_SYNC_SECONDS = 0.3, 30.0
+
+_log = logging.getLogger(__name__)
+
+
+def _connect(address: str) -> None:
+    advice = "Start one with `ray start --head`, and pass the HOST:PORT that it prints."
+    if address != "auto":
+        match = re.fullmatch(r"(?:ray://)?\[?([\w.:-]+?)\]?:(\d{1,5})", address)
+        if match is None or int(match[2]) > 65535:
+            raise InputError(f"--ray: {address!r} is not the address of a cluster. {advice}")
+        try:  # Ray itself would keep trying for minutes
+            socket.create_connection((match[1], int(match[2])), timeout=10).close()
+        except OSError as error:
+            raise InputError(f"--ray: nothing answers at {address} ({error}). {advice}") from None
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:
+        raise InputError(f"--ray: cannot join {address}. {describe(error)} {advice}") from None
+
+
+def _own_sources(root: Path) -> dict[str, Path]:
+    """The files of the imported modules that were found in `root`, by their paths inside it."""
+    sources = {}
+    for name, module in list(sys.modules.items()):
+        file, parts = getattr(module, "__dict__", {}).get("__file__"), name.split(".")
+        if isinstance(file, str) and parts[0] != "rl_training":
+            for inside in ("/".join(parts) + ".py", "/".join([*parts, "__init__.py"])):
+                if Path(file).absolute() == root / inside:
+                    sources[inside] = root / inside
+    return sources
+
+
+class RayPool:
+    """The user's modules under `root` are sent along. All else must be installed on the nodes."""
+
+    def __init__(self, address: str, imports: list[str], root: Path) -> None:
+        self._imports, self._sources = imports, _own_sources(root)
+        _connect(address)
+        self._node: Any = ray.remote(Node)
+        _log.info("The Ray cluster has %d cores.", self.cores())
+
+    def cores(self) -> int:
+        return int(ray.cluster_resources().get("CPU", 0))
+
+    def close(self) -> None:
+        ray.shutdown()
+
+    def run(self, job: Job, stop: threading.Event) -> Outcome:
+        needs = {"CPU": job.config.threads or 1, "GPU": int(job.config.device.startswith("cuda"))}
+        offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        if not any(all(offer.get(k, 0) >= n for k, n in needs.items()) for offer in offers):
+            _log.info("%s waits for a node that has %s.", job.name, needs)
+        with job.folder.writing():
+            for _ in range(_LOSSES):
+                node = self._node.options(num_cpus=needs["CPU"], num_gpus=needs["GPU"]).remote()
+                try:
+                    outcome = self._run_on(node, job, stop)
+                except ray.exceptions.RayError as error:
+                    if isinstance(error, ray.exceptions.RayTaskError):
+                        return Outcome(f"Its node could not run it. {describe(error.cause)}")
+                    outcome = Outcome(f"Its node was lost. {describe(error)}", killed=True)
+                finally:
+                    ray.kill(node)
+                if not outcome.killed or stop.is_set():
+                    break
+                _log.info("%s lost its node, and goes on from its last checkpoint.", job.name)
+            if job.config.tensorboard:
+                TensorBoardLog(job.folder).close()
+        return outcome
+
+    def _run_on(self, node: Any, job: Job, stop: threading.Event) -> Outcome:
+        placed = node.changes.remote()
+        while not ray.wait([placed], timeout=_SYNC_SECONDS)[0]:
+            if stop.is_set():
+                return Outcome()
+        try:
+            self._send(node, job.folder)
+            ray.get(node.start.remote(job.written(), self._imports))
+            while True:
+                began = time.monotonic()
+                if stop.is_set():
+                    ray.get(node.stop.remote())
+                if (outcome := self._fetch(node, job.folder)) is not None:
+                    return outcome
+                rest = min(_SYNC_SECONDS + 5 * (time.monotonic() - began), _LONGEST_SYNC_SECONDS)
+                time.sleep(_SYNC_SECONDS) if stop.is_set() else stop.wait(rest)
+        finally:
+            with contextlib.suppress(ray.exceptions.RayError):
+                ray.get(node.close.remote())
+
+    def _send(self, node: Any, folder: RunFolder) -> None:
+        files = {f"{CODE}/{name}": path for name, path in self._sources.items()}
+        for path in (*travelling(folder), folder.previous):
+            if path.exists():
+                files[f"{RUN}/{path.relative_to(folder.path).as_posix()}"] = path
+        for name, path in files.items():
+            with path.open("rb") as file:
+                while True:
+                    ray.get(node.append.remote(name, piece := file.read(PIECE)))
+                    if len(piece) < PIECE:
+                        break
+
+    def _fetch(self, node: Any, folder: RunFolder) -> Outcome | None:
+        outcome, changed = ray.get(node.changes.remote())
+        for index in changed:
+            path = travelling(folder)[index]
+            keep_as = folder.previous if path == folder.latest else None
+            with replacing(path, keep_as) as new, new.open("wb") as file:
+                while file.write(ray.get(node.read.remote(index))) == PIECE:
+                    pass
+        return outcome

@@ -1,0 +1,50 @@
+"""One run of a study: what it is, and how far its folder has come."""
+
+import contextlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from rl_training.config.train import TrainConfig
+from rl_training.errors import CheckpointError
+from rl_training.experiment.resolving import require_same_run
+from rl_training.runtime.callbacks import Metrics
+from rl_training.runtime.folder import RunFolder
+from rl_training.storage.file import read_checkpoint
+from rl_training.storage.tree import understanding
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    variant: str
+    config: TrainConfig  # as written, with its seed and its threads
+    folder: RunFolder
+
+    @property
+    def name(self) -> str:
+        return f"{self.variant} on {self.config.env_id}, seed {self.config.seed}"
+
+    def written(self) -> dict[str, Any]:
+        """The keys that were set, as JSON values."""
+        return self.config.model_dump(mode="json", exclude_unset=True)
+
+    def finished(self) -> Metrics | None:
+        """The last metrics if the run is complete. A folder with another run is refused."""
+        saved: Any = None
+        with contextlib.suppress(CheckpointError), understanding(self.folder.latest):
+            run = read_checkpoint(self.folder.latest).tree["run"]
+            saved, progress = TrainConfig(**run["config"]), run["progress"]
+        if saved is None:  # the run itself falls back to its previous checkpoint, or says why not
+            return None
+        require_same_run(self.folder.path, saved, progress["planned_timesteps"], self.config)
+        total, best = self.config.total_timesteps, progress["best_return"]
+        at_goal = progress["reached_goal"] and total <= saved.total_timesteps
+        if not at_goal and progress["reported_step"] < total:
+            return None
+        return progress["metrics"] | ({} if best is None else {"best_eval_return": best})
+
+
+@dataclass(frozen=True)
+class Outcome:
+    error: str | None = None
+    warnings: list[str] = field(default_factory=list)
+    killed: bool = False  # ended from outside, so that trying again could help

@@ -1,0 +1,146 @@
+"""From a study's description to its jobs. Everything is checked before anything is written."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rl_training.config.fields import by_name
+from rl_training.config.reading import ConfigSource, merged, read_config
+from rl_training.config.shipped import shipped_config
+from rl_training.config.study import StudyConfig
+from rl_training.config.train import TrainConfig
+from rl_training.envs.actions import Actions, actions_for
+from rl_training.envs.making import EnvMaker, resolve_env_id
+from rl_training.errors import ConfigError
+from rl_training.experiment import registry
+from rl_training.experiment.resolving import require_fit, resolve
+from rl_training.runtime.folder import RunFolder, folder_name, task_name
+from rl_training.studies.jobs import Job
+
+Layers = dict[tuple[str, ...], Mapping[str, Any]]  # by their place in the file, the lowest first
+
+_SET_ELSEWHERE = {"seed": "Use seeds.", "output_dir": "Set it at the top of the file."}
+
+
+@dataclass(frozen=True)
+class Study:
+    folder: Path
+    jobs: list[Job]
+
+
+class Planner:
+    """Makes checked configs from the layers of one file."""
+
+    def __init__(self, source: ConfigSource, tuned: bool) -> None:
+        self._source, self._tuned = source, tuned
+        self._actions: dict[str, Actions] = {}
+
+    def config(self, layers: Layers, what: str) -> TrainConfig:
+        with self._locating(layers, what):
+            values = merged(*layers.values())
+            for key in values.keys() & _SET_ELSEWHERE.keys():
+                raise ConfigError(f"{key} cannot be set for one run. {_SET_ELSEWHERE[key]}", (key,))
+            start = self._start(values)
+            values.pop("config", None)
+            return self.checked(TrainConfig(**merged(start, values)))
+
+    def _start(self, values: dict[str, Any]) -> dict[str, Any]:
+        """The file that `config` names, or else the config that `train ALGO ENV_ID` would take."""
+        if values.get("config") is not None:
+            return read_config(Path(self._source.name).parent / str(values["config"])).values
+        named = TrainConfig(**{key: values[key] for key in ("algo", "env_id") if key in values})
+        if not self._tuned or not named.env_id:
+            return {}
+        shipped = shipped_config(named.algo, resolve_env_id(named.env_id, may_import=True))
+        return shipped.values if shipped else {}
+
+    def checked(self, config: TrainConfig) -> TrainConfig:
+        """One thread unless it asks for more, so that no result depends on the machine's cores."""
+        resolved = resolve(config)
+        if registry.get_algorithm_spec(config.algo).train_fn is not registry.train:
+            raise ConfigError(f"algo: {config.algo} has its own train_fn, which cannot resume.")
+        task = resolved.model_dump_json(include={"env_id", "env_kwargs", "wrappers", "atari"})
+        if task not in self._actions:
+            with EnvMaker(resolved)() as env:
+                self._actions[task] = actions_for(env.action_space)
+        require_fit(resolved, self._actions[task])
+        return config.replace(env_id=resolved.env_id, threads=config.threads or 1)
+
+    @contextlib.contextmanager
+    def _locating(self, layers: Layers, what: str) -> Iterator[None]:
+        try:
+            yield
+        except ConfigError as error:
+            at = next((at for at in reversed(layers) if _holds(layers[at], error.key)), ())
+            places = (
+                (*at, *error.key)[:length] for length in range(len(at) + len(error.key), 0, -1)
+            )
+            key = next((place for place in places if place in self._source.lines), error.key)
+            raise type(error)(f"{what}: {error}", key) from None
+
+
+def _holds(layer: Mapping[str, Any], key: tuple[str, ...]) -> bool:
+    values: Any = merged(layer)
+    for part in key:
+        if not isinstance(values, dict) or part not in values:
+            return False
+        values = values[part]
+    return bool(key)
+
+
+def seeded_jobs(variant: str, config: TrainConfig, seeds: tuple[int, ...], at: Path) -> list[Job]:
+    return [Job(variant, config.replace(seed=s), RunFolder(at / f"seed{s}")) for s in seeds]
+
+
+def folder_of(source: ConfigSource, name: str | None, parent: str | Path) -> Path:
+    return Path(parent).expanduser().absolute() / folder_name(name or Path(source.name).stem)
+
+
+def plan_study(source: ConfigSource, parent: Path | None, folder: Path | None) -> Study:
+    with source.locating_errors():
+        study = StudyConfig(**source.values)
+        planner, jobs = Planner(source, study.tuned), []
+        folder = folder or folder_of(source, study.name, parent or study.output_dir)
+        variants = {("algos", name): {"algo": name, **keys} for name, keys in study.algos.items()}
+        variants |= {("variants", name): keys for name, keys in study.variants.items()}
+        for (section, name), keys in variants.items():
+            keys = by_name(keys)
+            by_env = _by_env(keys.pop("envs", None), study, (section, name, "envs"))
+            for env, env_keys in study.envs.items():
+                layers: Layers = {("base",): study.base, ("envs", env): {"env_id": env, **env_keys}}
+                layers |= {(section, name): keys, (section, name, "envs", env): by_env.get(env, {})}
+                config = planner.config(layers, f"{name} on {env}")
+                at = folder / folder_name(name) / task_name(env)
+                jobs += seeded_jobs(name, config, study.seeds, at)
+    taken: dict[str, Job] = {}
+    for job in jobs:
+        if (other := taken.setdefault(str(job.folder.path).lower(), job)) is not job:
+            raise ConfigError(f"{other.name} and {job.name} would share a folder. Rename one.")
+    return Study(folder.absolute(), jobs)
+
+
+def _by_env(layers: Any, study: StudyConfig, key: tuple[str, ...]) -> dict[str, Any]:
+    layers = layers or {}
+    if not isinstance(layers, dict) or not all(
+        env in study.envs and isinstance(keys, dict) for env, keys in layers.items()
+    ):
+        raise ConfigError(
+            f"{'.'.join(key)} must map some of {', '.join(study.envs)} to config keys.", key
+        )
+    return layers
+
+
+def plan_seeds(source: ConfigSource, seeds: tuple[int, ...], folder: Path | None) -> Study:
+    """Without a `folder`, its name follows from the config, so the same command finds it again."""
+    with source.locating_errors():
+        config = Planner(source, tuned=False).checked(TrainConfig(**source.values))
+    if folder is None:
+        values = resolve(config).model_dump(mode="json", exclude={"seed", "output_dir"})
+        digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:8]
+        name = f"{config.algo}-{task_name(config.env_id)}-{digest}"
+        folder = folder_of(source, name, config.output_dir)
+    return Study(folder.absolute(), seeded_jobs(config.algo, config, seeds, folder))

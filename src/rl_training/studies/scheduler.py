@@ -1,0 +1,96 @@
+"""Keeping a pool's cores busy with jobs."""
+
+import queue
+import threading
+from collections import deque
+from pathlib import Path
+from typing import Protocol
+
+from rl_training.errors import InputError, describe, require_extra
+from rl_training.studies.jobs import Job, Outcome
+from rl_training.studies.local import LocalPool
+
+
+class Pool(Protocol):
+    def cores(self) -> int: ...
+
+    def run(self, job: Job, stop: threading.Event) -> Outcome:
+        """Train until the run ends or `stop` is set, and leave its files in its folder."""
+
+    def close(self) -> None: ...
+
+
+class Scheduler:
+    """Leaving its `with` block stops the running jobs, and waits until they have saved."""
+
+    def __init__(self, imports: list[str], ray: str | None, workers: int | None) -> None:
+        self._pool: Pool = LocalPool(imports)
+        if ray is not None:
+            require_extra("--ray", "ray", "ray")
+            from rl_training.studies.cluster import RayPool
+
+            self._pool = RayPool(ray, imports, Path.cwd())
+        self._workers = workers
+        self._waiting: deque[Job] = deque()
+        self._running: dict[Job, tuple[threading.Thread, threading.Event]] = {}
+        self._ended: queue.SimpleQueue[tuple[Job, Outcome]] = queue.SimpleQueue()
+
+    def __enter__(self) -> "Scheduler":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for _, stop in self._running.values():
+            stop.set()
+        for thread, _ in self._running.values():
+            thread.join()
+        self._pool.close()
+
+    def busy(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def has_room(self, threads: int = 1) -> bool:
+        if self._workers:
+            return len(self._running) < self._workers
+        used = sum(job.config.threads or 1 for job in self._running)
+        return not used or used + threads <= self._pool.cores()
+
+    def idle(self) -> bool:
+        """Whether another job would start at once."""
+        return not self._waiting and self.has_room()
+
+    def submit(self, job: Job) -> None:
+        self._waiting.append(job)
+        self._start_what_fits()
+
+    def cancel(self, job: Job) -> None:
+        """The job still ends through `next_ended`."""
+        if job in self._running:
+            self._running[job][1].set()
+        elif job in self._waiting:
+            self._waiting.remove(job)
+            self._ended.put((job, Outcome("It was cancelled.")))
+
+    def next_ended(self, seconds: float) -> tuple[Job, Outcome] | None:
+        self._start_what_fits()
+        try:
+            job, outcome = self._ended.get(timeout=seconds)
+        except queue.Empty:
+            return None
+        self._running.pop(job, None)
+        return job, outcome
+
+    def _start_what_fits(self) -> None:
+        while self._waiting and self.has_room(self._waiting[0].config.threads or 1):
+            job, stop = self._waiting.popleft(), threading.Event()
+            thread = threading.Thread(target=self._run, args=(job, stop), daemon=True)
+            thread.start()
+            self._running[job] = thread, stop
+
+    def _run(self, job: Job, stop: threading.Event) -> None:
+        try:
+            outcome = self._pool.run(job, stop)
+            if outcome.error is None and job.finished() is None:
+                outcome = Outcome("It was stopped before its end.", outcome.warnings)
+        except Exception as error:
+            outcome = Outcome(str(error) if isinstance(error, InputError) else describe(error))
+        self._ended.put((job, outcome))

@@ -1,0 +1,209 @@
+"""A search with Optuna. A trial is one config, trained on each of the search's seeds."""
+
+import json
+import logging
+import shutil
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.trial import TrialState
+
+from rl_training.config.reading import to_yaml
+from rl_training.config.study import Range, TuneConfig
+from rl_training.config.train import TrainConfig
+from rl_training.errors import ConfigError, InputError, TrainingError, describe
+from rl_training.storage.atomic import write_text
+from rl_training.studies.jobs import Job
+from rl_training.studies.planning import Study, seeded_jobs
+from rl_training.studies.running import run_study
+from rl_training.studies.scheduler import Scheduler
+from rl_training.studies.space import Point, Space
+
+VERSION = 1  # of what the database's attributes mean
+_RANDOM_TRIALS = 8  # before the sampler follows the results
+_UNPRUNED_TRIALS = 4
+
+_log = logging.getLogger(__name__)
+
+
+def _evaluations(job: Job) -> int:
+    return -(-job.config.total_timesteps // job.config.eval_interval)
+
+
+def _curve(job: Job) -> list[float]:
+    """The run's evaluations so far. One that stops at its goal keeps that score to the end."""
+    lines = job.folder.read_metrics()
+    scores = [metrics["eval_return_mean"] for _, metrics in lines if "eval_return_mean" in metrics]
+    goal = job.config.stop_return
+    if scores and goal is not None and scores[-1] >= goal:
+        scores += scores[-1:] * (_evaluations(job) - len(scores))
+    return scores
+
+
+def _score(jobs: list[Job], objective: str) -> float:
+    curves = map(_curve, jobs)
+    return statistics.fmean(c[-1] if objective == "final" else statistics.fmean(c) for c in curves)
+
+
+@dataclass
+class _Trial:
+    trial: optuna.Trial
+    point: Point
+    jobs: list[Job]
+    running: set[Job] = field(default_factory=set)
+    reported: int = 0
+    verdict: TrialState | None = None  # once it is known to end early
+    error: str = ""
+
+    def should_prune(self) -> bool:
+        """Report the mean of the evaluations so far, taking the seeds one after another."""
+        scores: list[float] = []
+        for job in self.jobs:
+            scores += (curve := _curve(job))
+            if len(curve) < _evaluations(job):
+                break
+        if len(scores) <= self.reported:
+            return False
+        for step in range(self.reported, len(scores)):
+            self.trial.report(statistics.fmean(scores[: step + 1]), step)
+        self.reported = len(scores)
+        return self.trial.should_prune()
+
+    def end_early(self, verdict: TrialState, scheduler: Scheduler) -> None:
+        self.verdict = verdict
+        for job in self.running:
+            scheduler.cancel(job)
+
+
+@dataclass(frozen=True)
+class Winner:
+    path: Path
+    point: Point
+    search_score: float
+    check_score: float
+    base_score: float
+
+
+class Search:
+    """The caller is the folder's sole writer."""
+
+    def __init__(self, tune: TuneConfig, space: Space, folder: Path) -> None:
+        self._tune, self._space, self._folder = tune, space, folder
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self.database = folder / "optuna.sqlite"
+        warm_up = -(-space.base.total_timesteps // space.base.eval_interval) // 2
+        try:
+            self._storage = optuna.storages.RDBStorage(f"sqlite:///{self.database}")
+            self._study = optuna.create_study(
+                storage=self._storage,
+                study_name="search",
+                direction="maximize",
+                pruner=optuna.pruners.MedianPruner(_UNPRUNED_TRIALS, warm_up),
+                load_if_exists=True,
+            )
+        except Exception as error:
+            cause = describe(error).partition("\n")[0]
+            raise InputError(f"Cannot open the search in {self.database}. {cause}") from None
+        self._require_same_search()
+        seed = tune.sampler_seed + len(self._study.trials)  # or a resumed one would draw repeats
+        self._study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
+        self._active: list[_Trial] = []
+
+    def _require_same_search(self) -> None:
+        tune, saved = self._tune, self._study.user_attrs.get("search")
+        space = {k: v.model_dump() if isinstance(v, Range) else v for k, v in tune.space.items()}
+        search = {"base": self._space.base.model_dump(mode="json", exclude_unset=True)}
+        search |= json.loads(json.dumps({"space": space, "seeds": tune.seeds}))
+        search |= {"objective": tune.objective, "format_version": VERSION}  # type: ignore[dict-item]
+        if saved is None:
+            self._study.set_user_attr("search", search)
+        elif changed := [key for key in search if saved.get(key) != search[key]]:
+            raise InputError(
+                f"{self._folder} holds a search with another {' and '.join(changed)}. "
+                "Give this one another name."
+            )
+
+    def run(self, scheduler: Scheduler) -> None:
+        study = self._study
+        study_id = self._storage.get_study_id_from_name(study.study_name)
+        for broken in study.get_trials(states=[TrialState.RUNNING]):
+            found = self._storage.get_trial_id_from_study_id_trial_number(study_id, broken.number)
+            self._begin(optuna.Trial(study, found), scheduler, len(broken.intermediate_values))
+        begun = len(study.trials)
+        while self._active or begun < self._tune.trials:
+            if begun < self._tune.trials and scheduler.idle():
+                self._begin(study.ask(), scheduler)
+                begun += 1
+            else:
+                self._follow(scheduler)
+
+    def _begin(self, trial: optuna.Trial, scheduler: Scheduler, reported: int = 0) -> None:
+        name, point = f"trial{trial.number}", self._space.suggested(trial)
+        try:
+            config, point = self._space.at(point)
+        except ConfigError as error:  # values that are each allowed, but not together
+            self._tell(_Trial(trial, point, [], verdict=TrialState.FAIL, error=str(error)))
+            return
+        trial.set_user_attr("point", point)
+        jobs = seeded_jobs(name, config, self._tune.seeds, self._folder / "trials" / name)
+        unfinished = [job for job in jobs if job.finished() is None]
+        self._active.append(_Trial(trial, point, jobs, set(unfinished), reported))
+        for job in unfinished:
+            scheduler.submit(job)
+
+    def _follow(self, scheduler: Scheduler) -> None:
+        job, outcome = scheduler.next_ended(0.3) or (None, None)
+        for active in list(self._active):
+            if outcome is not None and job in active.running:
+                active.running.remove(job)
+                if outcome.error is not None and active.verdict is None:
+                    active.error = outcome.error
+                    active.end_early(TrialState.FAIL, scheduler)
+            judged = active.verdict is None and self._tune.pruning
+            if judged and active.should_prune() and active.running:
+                active.end_early(TrialState.PRUNED, scheduler)
+            if not active.running:
+                self._active.remove(active)
+                self._tell(active)
+
+    def _tell(self, ended: _Trial) -> None:
+        score = None if ended.verdict else _score(ended.jobs, self._tune.objective)
+        self._study.tell(ended.trial, score, ended.verdict)
+        for job in ended.jobs:  # replay is large, and the winner is trained anew
+            shutil.rmtree(job.folder.latest.parent, ignore_errors=True)
+        news = f"failed. {ended.error}" if ended.error else "pruned"
+        news = news if score is None else f"{score:.5g}"
+        _log.info("Trial %d (%s): %s", ended.trial.number, _shown(ended.point), news)
+
+    def check_winner(self, scheduler: Scheduler) -> Winner:
+        """Write the best trial's config, and train it beside the base on seeds new to both."""
+        if not self._study.get_trials(states=[TrialState.COMPLETE]):
+            raise TrainingError(f"Every trial failed. Their logs are in {self._folder / 'trials'}.")
+        best, tune, folder = self._study.best_trial, self._tune, self._folder / "check"
+        point: Point = best.user_attrs["point"]
+        config, name = self._space.at(point)[0], f"trial{best.number}"
+        path = self._folder / "best.yaml"
+        write_text(path, _as_yaml(config))
+        _log.info("Checking trial %d (%s) on fresh seeds.", best.number, _shown(point))
+        winner = seeded_jobs(name, config, tune.check_seeds, folder / name)
+        base = seeded_jobs("base", self._space.base, tune.check_seeds, folder / "base")
+        folder.mkdir(exist_ok=True)
+        for job, error in run_study(Study(folder, winner + base), scheduler).items():
+            raise TrainingError(f"The check of {path} failed: {job.name}. {error}")
+        assert best.value is not None
+        scores = (_score(jobs, tune.objective) for jobs in (winner, base))
+        return Winner(path, point, best.value, *scores)
+
+
+def _shown(point: Point) -> str:
+    def text(value: Any) -> str:
+        return f"{value:.3g}" if isinstance(value, float) else json.dumps(value)
+
+    return ", ".join(f"{key.rpartition('.')[2]}={text(value)}" for key, value in point.items())
+
+
+def _as_yaml(config: TrainConfig) -> str:
+    return to_yaml(config.model_dump(mode="json", exclude_unset=True))

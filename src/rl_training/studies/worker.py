@@ -1,0 +1,80 @@
+"""The process that trains one run of a study.
+
+It reads its order as a line of JSON, and answers with one. It saves a checkpoint and ends when
+more input comes, which means stop, or when its input closes, which means that the driver has died.
+"""
+
+import json
+import logging
+import os
+import platform
+import shutil
+import sys
+import threading
+import time
+import traceback
+import warnings
+from pathlib import Path
+from typing import Any
+
+from rl_training.config.train import TrainConfig
+from rl_training.envs.making import import_module
+from rl_training.errors import InputError, TrainingError, TrainingWarning, describe
+from rl_training.runtime.folder import RunFolder
+
+_SECONDS_TO_SAVE = 120  # after that, a run that was told to stop is taken to hang
+
+
+def _stop_on_input(models: list[Any], orphaned: threading.Event) -> None:
+    if not os.read(0, 1):
+        orphaned.set()
+    deadline = time.monotonic() + _SECONDS_TO_SAVE
+    while time.monotonic() < deadline:
+        for model in models:
+            model.stop()
+        time.sleep(0.02)
+    os._exit(1)
+
+
+def _train(order: dict[str, Any], models: list[Any]) -> None:
+    from rl_training.experiment.model import Model
+    from rl_training.experiment.opening import run_at
+
+    sys.path += [path for path in order["path"] if path not in sys.path]
+    for module in order["imports"]:
+        import_module(module)
+    config, folder = TrainConfig(**order["config"]), RunFolder(Path(order["folder"]))
+    with folder.writing(patience=_SECONDS_TO_SAVE):
+        pass  # a killed driver's worker may still be saving
+    with Model._around(run_at(folder, config)) as model:
+        print(f"From step {model.total_steps:,}, on {platform.node()}.", file=sys.stderr)
+        models.append(model)
+        model.learn(config.total_timesteps)
+
+
+def main() -> None:
+    with open(0, "rb", buffering=0, closefd=False) as unbuffered:  # reads nothing past the line
+        order, answer = json.loads(unbuffered.readline()), os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("rl_training").setLevel(logging.INFO)
+    models: list[Any] = []
+    orphaned, error = threading.Event(), None
+    threading.Thread(target=_stop_on_input, args=(models, orphaned), daemon=True).start()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", TrainingWarning)
+        try:
+            _train(order, models)
+        except Exception as fault:
+            traceback.print_exc()
+            error = str(fault) if isinstance(fault, InputError | TrainingError) else describe(fault)
+    for warning in caught:
+        print(f"warning: {warning.message}", file=sys.stderr)
+    if orphaned.is_set() and order["scratch"]:
+        shutil.rmtree(order["scratch"], ignore_errors=True)
+    ours = [str(warning.message) for warning in caught if warning.category is TrainingWarning]
+    print(json.dumps({"error": error, "warnings": ours}), file=answer, flush=True)
+
+
+if __name__ == "__main__":
+    main()

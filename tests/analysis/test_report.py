@@ -1,0 +1,113 @@
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from rl_training import TrainConfig
+from rl_training.runtime.folder import RunFolder
+
+HOSTILE = '</script><img src=x onerror="console.error(1)"><b>%{x} & \x1b[31m'
+
+
+def made_up(path, finals, env_id="A-v0", seed=0, total=20, **algo_kwargs):
+    """A run folder for each final score."""
+    for number, final in enumerate(finals, seed):
+        folder = RunFolder(Path(path, f"{env_id}-{number}"))
+        folder.path.mkdir(parents=True)
+        fields = {"env_id": env_id, "seed": number, "total_timesteps": total}
+        folder.describe(TrainConfig(algo="dqn", algo_kwargs=algo_kwargs, **fields), {})
+        for step, score in ((10, 0), (20, final)):
+            folder.append_metrics(step, {"eval_return_mean": score, "time_elapsed": step / 9})
+
+
+def numbers(cli, *folders):
+    outcome = cli("report", *folders, "--csv", "numbers.csv")
+    assert list(outcome.values) == ["csv_path", "report_path"], outcome.err
+    with open("numbers.csv") as file:
+        rows = list(csv.reader(file))[1:]
+    return {tuple(row[:4]): float(row[5]) for row in rows}, outcome.err
+
+
+def test_groups_are_named_by_what_differs_and_compared(cli):
+    made_up("low", [1, 2, 3, 4, 10], gamma=0.5)
+    made_up("high", [6, 7, 8, 9, 10], gamma=0.9)
+    made_up("low", [10] * 5, "B-v0", gamma=0.5)
+    made_up("high", [20] * 5, "B-v0", gamma=0.9)
+    found, table = numbers(cli, "low", "high")
+    low, high = "dqn (gamma=0.5)", "dqn (gamma=0.9)"
+    assert (found["iqm", "A-v0", low, ""], found["mean", "A-v0", low, ""]) == (3, 4)
+    assert found["iqm", "all environments, scaled", low, ""] == pytest.approx(
+        (0.3 + 0.4 + 4 * 0.5) / 6
+    )
+    assert found["probability_of_improvement", "", high, low] == pytest.approx((20.5 / 25 + 1) / 2)
+    assert ("A is better" in table, "too few seeds" in table) == (True, False)
+    assert "<td>algo_kwargs.gamma</td><td>0.5</td><td>0.9</td>" in Path("report.html").read_text()
+
+
+def test_it_says_what_weakens_the_answer(cli):
+    made_up("a", [1, 2], gamma=0.5)
+    made_up("again", [1], gamma=0.5)
+    made_up("b", [8, 9], gamma=0.9, total=99)
+    with Path("a/A-v0-0/metrics.jsonl").open("a") as file:
+        file.write('{"step": 30, "metr')
+    _, table = numbers(cli, ".")
+    for remark in (
+        "too few seeds to tell",
+        "seed 0 twice",
+        "2 of the runs are unfinished",
+        "numbers of steps",
+    ):
+        assert remark in table
+        assert remark in Path("report.html").read_text()
+    assert "A is better" not in table
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [(["missing"], "not a folder"), (["empty"], "no run"), (["a", "--output", "x.txt"], ".html")],
+)
+def test_bad_input_is_refused(cli, arguments, cause):
+    made_up("a", [1])
+    Path("empty").mkdir()
+    outcome = cli("report", *arguments)
+    assert (outcome.status, cause in outcome.err) == (2, True)
+
+
+def test_a_browser_draws_it_offline_and_names_stay_text(cli, small):
+    browser_path = next(
+        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+    )
+    if browser_path is None:
+        pytest.skip("needs Chromium")
+    runs = {}
+    for algo, name in (("c51", HOSTILE), ("qr_dqn", "=1+1"), ("dqn", "plain")):
+        for seed in (0, 1):
+            folder = small(algo, seed=seed, output_dir="study").learn().run_dir
+            runs[folder.name] = {"variant": name}
+    manifest = {"format": "rl-training study", "format_version": 1, "runs": runs}
+    Path("study/study.json").write_text(json.dumps(manifest))
+    found, table = numbers(cli, "study")
+    assert ("iqm", "Drift-v0", "'=1+1", "") in found
+    assert "\x1b" not in table
+
+    trouble, requests = [], []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=browser_path)
+        page = browser.new_context(offline=True).new_page()
+        page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
+        page.on("pageerror", lambda error: trouble.append(error))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(url := Path("report.html").absolute().as_uri())
+        page.wait_for_function("document.querySelectorAll('.heatmaplayer image').length == 4")
+        charts = page.locator(".chart").all()
+        assert len(charts) == 2 + 1 + 3 + 2
+        assert all(chart.locator(".trace, .hm").count() for chart in charts)
+        assert HOSTILE in charts[0].locator(".legendtext").all_text_contents()
+        assert page.locator("img").count() == 0
+    assert (
+        trouble,
+        [request for request in requests if not request.startswith(("data:", "blob:"))],
+    ) == ([], [url])

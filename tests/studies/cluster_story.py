@@ -1,0 +1,66 @@
+"""A study on two Ray nodes, which loses a node and then its driver.
+
+test_cluster.py runs this in a network namespace of its own.
+"""
+
+import fcntl
+import os
+import socket
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+from ray.cluster_utils import Cluster
+
+from tests.helpers import wait_until
+
+SET_FLAGS, UP = 0x8914, 1
+
+
+def command(*arguments):
+    with Path("driver.log").open("ab") as log:
+        return subprocess.Popen([sys.executable, "-m", "rl_training", *arguments], stderr=log)
+
+
+def waiting():
+    return sorted(path.read_text() for path in Path().glob("waiting-*"))
+
+
+def add_node(cluster, name):
+    os.environ["TEST_NODE"] = name
+    return cluster.add_node(num_cpus=1, object_store_memory=80 * 2**20, include_dashboard=False)
+
+
+def main():
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, SET_FLAGS, struct.pack("16sH22x", b"lo", UP))
+    assert command("train", "dqn", "CartPole-v1", "--seeds=0", "--ray=127.0.0.1:9").wait() == 2
+
+    cluster = Cluster()
+    try:
+        add_node(cluster, "head")
+        second = add_node(cluster, "second")
+        on_ray = ["--ray", cluster.address]
+        study = ["train", "--config", "run.json", "--seeds=0,1", "--run-dir=study", *on_ray]
+        driver = command(*study)
+        wait_until(lambda: waiting() == ["head", "second"])
+        logs = [Path(f"study/seed{seed}/metrics.jsonl") for seed in (0, 1)]
+        wait_until(lambda: all(log.exists() and b'"step": 80' in log.read_bytes() for log in logs))
+
+        cluster.remove_node(second, allow_graceful=False)
+        add_node(cluster, "third")
+        wait_until(lambda: "third" in waiting())
+        driver.kill()
+        driver.wait()
+
+        Path("gate").touch()
+        assert command(*study).wait() == 0
+        assert command("tune", "--config", "search.json", *on_ray).wait() == 0
+    finally:
+        Path("gate").touch()
+        cluster.shutdown()
+
+
+if __name__ == "__main__":
+    main()

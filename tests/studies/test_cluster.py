@@ -1,0 +1,38 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ROOT, same_run
+from tests.studies.test_study import gated_config, written
+
+# No network but loopback, and no process that outlives the test.
+ALONE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+def test_runs_on_ray_survive_a_lost_node_and_a_killed_driver(cli):
+    if not shutil.which("unshare") or subprocess.run([*ALONE, "true"]).returncode:
+        pytest.skip("needs a network namespace, to keep Ray on loopback")
+    file = gated_config()
+    search = {"base": {"config": file}, "space": {"num_envs": [1, 2]}, "trials": 1}
+    written("search.json", search | {"seeds": [0], "check_seeds": [1]})
+    story = subprocess.run(
+        [*ALONE, sys.executable, "-m", "tests.studies.cluster_story"],
+        env=os.environ | QUIET | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    log = Path("driver.log").read_text()
+    assert story.returncode == 0, story.stderr + log
+    assert "nothing answers at" in log
+    assert "goes on from its last checkpoint" in log
+    assert Path("runs/search/best.yaml").exists()
+    for seed in (0, 1):
+        alone = cli("train", "--config", file, f"--set=seed={seed}", "--set=threads=1")
+        assert same_run(f"study/seed{seed}", alone.values["run_dir"])
+        assert "From step 80" in Path(f"study/seed{seed}/log.txt").read_text()

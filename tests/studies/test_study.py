@@ -1,0 +1,168 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rl_training.config.reading import read_config
+from rl_training.config.study import TuneConfig
+from rl_training.runtime.folder import sole_writer
+from rl_training.studies.planning import plan_study
+from rl_training.studies.space import Space
+from tests.helpers import ROOT, same_run, wait_until
+
+SETTINGS = {"hidden_sizes": [8], "batch_size": 8, "learning_starts": 20, "buffer_capacity": 500}
+BASE = {"total_timesteps": 200, "eval_interval": 50, "eval_episodes": 1, "checkpoint_interval": 40}
+BASE |= {"log_interval": 10, "device": "cpu", "algo_kwargs": SETTINGS}
+
+
+def written(name, values):
+    Path(name).write_text(values if isinstance(values, str) else json.dumps(values))
+    return name
+
+
+def gated_config():
+    shutil.copy(ROOT / "tests/studies/gated.py", ".")
+    task = {"algo": "dqn", "env_id": "gated:Gated-v0"}
+    return written("run.json", BASE | task | {"env_kwargs": {"gate": str(Path("gate").absolute())}})
+
+
+def test_seeds_are_the_runs_that_train_gives_and_are_not_repeated(cli):
+    file = written("run.json", BASE | {"algo": "dqn", "env_id": "CartPole-v1"})
+    first = cli("train", "--config", file, "--seeds", "3,4")
+    study = Path(first.values["study_dir"])
+    assert (first.status, first.values["finished"]) == (0, "2"), first.err
+    assert "Final scores" in first.err
+    for seed in (3, 4):
+        alone = cli("train", "--config", file, f"--set=seed={seed}", "--set=threads=1")
+        assert same_run(study / f"seed{seed}", alone.values["run_dir"])
+    stamps = {path: path.stat().st_mtime_ns for path in study.glob("seed*/**/*.*")}
+    assert cli("train", "--config", file, "--seeds", "3-4").out == first.out
+    assert stamps == {path: path.stat().st_mtime_ns for path in stamps}
+    other = cli("train", "--config", file, "--seeds", 3, "--run-dir", study, "--set=num_envs=2")
+    assert (other.status, "num_envs is 1, not 2" in other.err) == (2, True)
+    with sole_writer(study):
+        assert "in use" in cli("train", "--config", file, "--seeds", 3).err
+
+
+def test_a_failed_run_shows_and_stops_no_other(cli):
+    variants = {"broken": {"env_kwargs": {"fault": "raise", "fault_at": 150}}, "<b>sound": {}}
+    values = {
+        "variants": variants,
+        "envs": ["Drift-v0"],
+        "seeds": 0,
+        "base": BASE | {"algo": "dqn"},
+    }
+    command = ["study", "--config", written("mine.json", values), "--import", "tests.tasks"]
+    outcome = cli(*command, "--workers", 1)
+    assert (outcome.status, outcome.values["finished"], outcome.values["failed"]) == (1, "1", "1")
+    assert "step 150" in outcome.values["error"]
+    assert "error: broken on Drift-v0, seed 0" in outcome.err
+    assert "ZeroDivisionError" in Path("runs/mine/broken/Drift-v0/seed0/log.txt").read_text()
+    assert "motor burned out" in cli("report", "runs/mine").err
+    again = cli(*command)  # its new environment does not get as far as the fault
+    assert (again.status, again.values["finished"]) == (0, "2")
+    assert "1 are finished already" in again.err
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+def test_a_study_goes_on_after_its_driver_is_stopped(cli, number, status):
+    train = ["train", "--config", gated_config(), "--set=total_timesteps=3000"]
+    seeds = [*train, "--seeds", "0,1", "--run-dir", "study"]
+    with subprocess.Popen([sys.executable, "-m", "rl_training", *seeds]) as driver:
+        wait_until(lambda: any(Path().glob("waiting-*")))
+        driver.send_signal(number)
+        Path("gate").touch()
+    assert driver.returncode == status
+    assert cli(*seeds).values["finished"] == "2"
+    for seed in (0, 1):
+        alone = cli(*train, f"--set=seed={seed}", "--set=threads=1").values["run_dir"]
+        assert same_run(f"study/seed{seed}", alone)
+
+
+def test_each_layer_changes_only_the_keys_that_it_names():
+    written("own.yaml", "algo: c51\nenv_id: Acrobot-v1\nnum_envs: 3")
+    text = """
+    algos: [dqn]
+    variants:
+      wide: {algo: dqn, Algo-Kwargs: {Gamma: 0.5}, envs: {Acrobot-v1: {algo_kwargs: {n_step: 4}}}}
+      filed: {config: own.yaml, threads: 2}
+    envs: {CartPole-v1: {total_timesteps: 7}, Acrobot-v1: }
+    seeds: [5]
+    base: {total_timesteps: 9, algo_kwargs: {gamma: 0.9, n_step: 2}}
+    """
+    jobs = plan_study(read_config(Path(written("s.yaml", text))), None, None).jobs
+    keys = ("gamma", "n_step", "double")
+    found = [(j.config.total_timesteps, *map(j.config.algo_kwargs.get, keys)) for j in jobs[:4]]
+    assert found == [(7, 0.9, 2, True), (9, 0.9, 2, None), (7, 0.5, 2, True), (9, 0.5, 4, None)]
+    filed = jobs[4].config
+    assert (filed.algo, filed.env_id, filed.num_envs, filed.threads) == ("c51", "CartPole-v1", 3, 2)
+    assert (jobs[0].config.seed, jobs[0].config.threads) == (5, 1)
+
+
+@pytest.mark.parametrize(
+    "path",
+    sorted([*ROOT.glob("studies/*.yaml"), *ROOT.glob("benchmarks/studies/*.yaml")]),
+    ids=lambda path: path.stem,
+)
+def test_shipped_studies_can_be_planned(path):
+    source = read_config(path)
+    if "space" in source.values:
+        assert Space(source, TuneConfig(**source.values)).base.env_id
+    else:
+        assert plan_study(source, None, None).jobs
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("algos: [dqn]", "envs is required"),
+        ("algos: [dqn]\nenvs: [CartPole-v1]\nseed: 3", "line 3: seed is not a known key"),
+        ("algos: [dqn]\nenvs: [CartPole-v1]\nseeds: [1, 1]", "none twice"),
+        ("algos: [dqn, dqn]\nenvs: [CartPole-v1]", "different names"),
+        ("algos: [dqm]\nenvs: [CartPole-v1]", "Did you mean 'dqn'"),
+        ("algos: [td3]\nenvs: [CartPole-v1]", "td3 on CartPole-v1: algo: td3 needs"),
+        (
+            "algos: [dqn]\nenvs: [CartPole-v1]\nbase:\n  algo_kwargs:\n    v_max: 1",
+            "line 5: dqn on",
+        ),
+        ("algos: [dqn]\nenvs: [CartPole-v1]\nbase: {seed: 1}", "Use seeds"),
+        ("variants: [a]\nenvs: [CartPole-v1]", "algo is required"),
+        ("variants: [a b, A/b]\nenvs: [CartPole-v1]\nbase: {algo: dqn}", "share a folder"),
+        ("algos: {dqn: {envs: {Other-v0: {}}}}\nenvs: [CartPole-v1]", "some of CartPole-v1"),
+    ],
+)
+def test_a_bad_study_is_refused_before_anything_is_written(cli, text, cause):
+    outcome = cli("study", "--config", written("bad.yaml", text))
+    assert (outcome.status, Path("runs").exists()) == (2, False)
+    assert cause in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--seeds", "1,1"], "twice"),
+        (["--seeds", "4-1"], "like 0,1,2"),
+        (["--seeds", "0-99999999999"], "like 0,1,2"),
+        (["--ray", "auto"], "need --seeds"),
+        (["--seeds", "0", "--ray", "local"], "not the address"),
+    ],
+)
+def test_bad_flags_are_refused(cli, flags, cause):
+    outcome = cli("train", "dqn", "CartPole-v1", *flags)
+    assert (outcome.status, Path("runs").exists()) == (2, False)
+    assert cause in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("manifest", "cause"),
+    [({"format": "rl-training study", "format_version": 99}, "newer"), ("{", "damaged")],
+)
+def test_a_manifest_that_cannot_be_read_is_left_alone(cli, manifest, cause):
+    before = Path(written("study.json", manifest)).read_text()
+    outcome = cli("train", "dqn", "CartPole-v1", "--seeds", 0, "--run-dir", ".")
+    assert (outcome.status, cause in outcome.err) == (2, True)
+    assert Path("study.json").read_text() == before
