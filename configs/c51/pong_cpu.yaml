@@ -8,15 +8,15 @@ eval_interval: 50_000
 eval_episodes: 12
 log_interval: 10_000
 stop_return: 20.6
+atari:
+  screen_size: 75  # all of which the small encoder covers
 algo_kwargs:
   encoder: small
   hidden_sizes: [256]
   layer_norm: true
   v_min: -4
   v_max: 4
-  n_step: 8
-  double: false
-  dueling: true
+  n_step: 10
   learning_rate: 3e-4
   lr_schedule: linear
   batch_size: 32
@@ -24,5 +24,5 @@ algo_kwargs:
   train_frequency: 4
   target_update_interval: 2_000
   epsilon_end: 0.01
-  exploration_steps: 60_000
+  exploration_steps: 50_000
   buffer_capacity: 100_000

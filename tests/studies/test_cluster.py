@@ -1,4 +1,5 @@
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from tests.studies.test_study import gated_config, written
 # No network but loopback, and no process that outlives the test.
 ALONE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
 
 
 def test_runs_on_ray_survive_a_lost_node_and_a_killed_driver(cli):
@@ -22,7 +24,7 @@ def test_runs_on_ray_survive_a_lost_node_and_a_killed_driver(cli):
     written("search.json", search | {"seeds": [0], "check_seeds": [1]})
     story = subprocess.run(
         [*ALONE, sys.executable, "-m", "tests.studies.cluster_story"],
-        env=os.environ | QUIET | {"PYTHONPATH": str(ROOT)},
+        env=os.environ | QUIET | TOKEN | {"PYTHONPATH": str(ROOT)},
         capture_output=True,
         text=True,
         timeout=400,

@@ -68,13 +68,14 @@ def curves(
     axis: int = STEPS,
 ) -> Any:
     """Each group's mean of a metric, or of its returns, in a band. None if no run has it."""
-    figure, positive = go.Figure(), True
+    figure, lowest, highest = go.Figure(), np.inf, -np.inf
     for group, runs in groups.items():
         grid, values = _on_grid(runs, name, axis)
         if not len(grid):
             continue
         mean, low, high = mean_with_band(values)
-        rank, positive = order.index(group), positive and bool(np.nanmin(low) > 0)
+        lowest, highest = min(lowest, np.nanmin(low)), max(highest, np.nanmax(high))
+        rank = order.index(group)
         colour, dash = _PALETTE[rank % len(_PALETTE)], _DASHES[rank // len(_PALETTE) % len(_DASHES)]
         figure.add_scatter(
             x=np.concatenate([grid, grid[::-1]]),
@@ -96,7 +97,8 @@ def curves(
             legendgroup=str(rank),
         )
     figure.update_xaxes(title="environment steps" if axis == STEPS else "seconds")
-    figure.update_yaxes(type="log" if positive and (name or "").endswith("loss") else "linear")
+    if (name or "").endswith("loss") and 0 < 100 * lowest < highest:
+        figure.update_yaxes(type="log", dtick=1)
     figure.update_layout(
         hovermode="x unified", legend={"orientation": "h", "y": -0.22, "yanchor": "top"}
     )

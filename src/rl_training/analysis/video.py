@@ -49,6 +49,14 @@ def _without_a_display(env_id: str) -> None:
     )
 
 
+def _follow_the_robot(env: gymnasium.Env) -> None:
+    """Gymnasium's default MuJoCo camera may stand still, and a runner soon leaves its view."""
+    task: Any = env.unwrapped
+    if getattr(getattr(task, "mujoco_renderer", None), "camera_id", None) == -1:
+        with contextlib.suppress(KeyError):  # the model has no such camera
+            task.mujoco_renderer.camera_id = task.model.camera("track").id
+
+
 def _picture(env: gymnasium.Env, env_id: str) -> Image.Image:
     try:
         frame = np.asarray(env.render())
@@ -70,6 +78,7 @@ def record(run: Run, output: Path, seed: int, max_steps: int | None, fps: float 
     _without_a_display(config.env_id)
     drawn = config.replace(env_kwargs=config.env_kwargs | {"render_mode": "rgb_array"})
     with EnvMaker(drawn)() as env:
+        _follow_the_robot(env)
         centres, learner = None, run.agent._core.brain.learner
         if learner.distributional:  # quantiles move, so a first pass finds their range
             centres = bin_centres(

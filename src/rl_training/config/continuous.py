@@ -20,13 +20,19 @@ LOG_STD_RANGE = (-20.0, 2.0)  # of a Gaussian policy
 
 class _ActorAndCritics(Settings):
     batch_size: PositiveCount = 256
+    """Transitions in an update."""
     buffer_capacity: PositiveCount = 1_000_000
     hidden_sizes: Annotated[Sizes, SHAPING] = (256, 256)
     critic_hidden_sizes: Annotated[Sizes | None, SHAPING] = None
+    """By default, `hidden_sizes`."""
     actor_lr: Positive | None = None
+    """By default, `learning_rate`."""
     critic_lr: Positive | None = None
+    """By default, `learning_rate`."""
     tau: Annotated[float, Field(gt=0, le=1), IsReal] = 0.005
+    """How far the targets move towards the networks each time."""
     critic: Annotated[Literal["scalar", "categorical"], IsName, SHAPING] = "scalar"
+    """Or `categorical`, which takes `n_atom`, `v_min` and `v_max`."""
 
 
 class ActorCriticSettings(_ActorAndCritics, Atoms):
@@ -53,9 +59,13 @@ class TD3Settings(ActorCriticSettings):
     title = "TD3"
 
     noise_std: NonNegative = 0.1
+    """Of the exploration noise."""
     policy_delay: PositiveCount = 2
+    """Updates for each step of the actor and the targets."""
     target_noise_std: NonNegative = 0.2
+    """Of the noise on the target's action."""
     target_noise_clip: NonNegative = 0.5
+    """That noise's limit."""
 
 
 class DDPGSettings(ActorCriticSettings):
@@ -68,6 +78,7 @@ class DDPGSettings(ActorCriticSettings):
     target_noise_clip: ClassVar[float] = 0.0
 
     noise_std: NonNegative = 0.1
+    """Of the exploration noise, in units of half the action range."""
 
 
 class SACSettings(ActorCriticSettings):
@@ -76,9 +87,13 @@ class SACSettings(ActorCriticSettings):
     title = "SAC"
 
     policy_delay: PositiveCount = 1
+    """Updates for each step of the actor, the temperature and the targets."""
     initial_temperature: Positive = 1.0
+    """The first weight of entropy."""
     learn_temperature: bool = True
-    target_entropy: Real | None = None  # by default, minus the length of an action
+    """Moves the temperature until the entropy meets its target."""
+    target_entropy: Real | None = None
+    """By default, minus the length of an action."""
 
     def _unused(self) -> dict[str, str]:
         fixed = {} if self.learn_temperature else {"target_entropy": "learn_temperature is false"}

@@ -30,19 +30,33 @@ class DQNSettings(Settings):
 
     max_grad_norm: Positive | None = 10.0
     target_update_interval: PositiveCount = 250
+    """Steps between copies into the target network."""
     double: bool = False
+    """The online network chooses the next action."""
     dueling: Switch = False
+    """A dueling head."""
     noisy: Switch = False
+    """Noisy layers."""
     recurrent: Annotated[Core | None, IsName, BeforeValidator(_off_as_none), SHAPING] = None
+    """`lstm` or `gru`."""
     sequence_length: Steps = 16
+    """Steps in a recurrent agent's sequences."""
     burn_in: Annotated[int, Field(ge=0, le=10_000), IsWhole] = 8
+    """Steps before a sequence that refresh its memory."""
     exploration: Annotated[Literal["epsilon_greedy", "multinomial"], IsName] = "epsilon_greedy"
+    """Or `multinomial`, which draws from the softmax of the values over `temperature`."""
     epsilon_start: Fraction = 1.0
+    """The first chance of a random action, drawn for each environment."""
     epsilon_end: Fraction = 0.05
+    """The last one."""
     epsilon_schedule: Annotated[Literal["linear", "exponential"], IsName] = "linear"
+    """Or `exponential`."""
     exploration_steps: Count = 10_000
+    """How long epsilon falls for, or its time constant if exponential."""
     exploration_fraction: Fraction | None = None
+    """The same, as a share of the total."""
     temperature: Positive = 1.0
+    """For `multinomial`."""
 
     def _unused(self) -> dict[str, str]:
         unused = super()._unused()
@@ -89,6 +103,7 @@ class C51Settings(DQNSettings, Atoms):
     title = "C51"
 
     priority_alpha: Fraction = 0.5
+    """The power of the loss, for priorities."""
 
 
 class QRDQNSettings(DQNSettings):
@@ -97,8 +112,11 @@ class QRDQNSettings(DQNSettings):
     title = "QR-DQN"
 
     priority_alpha: Fraction = 0.5
+    """The power of the loss, for priorities."""
     n_quantiles: Annotated[int, Field(ge=1, le=1024), IsWhole, SHAPING] = 32
-    kappa: NonNegative = 1.0  # errors below this are squared; 0 gives exact quantiles
+    """Quantiles for each action."""
+    kappa: NonNegative = 1.0
+    """Errors below this are squared."""
 
 
 class RainbowSettings(C51Settings):

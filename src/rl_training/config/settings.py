@@ -35,24 +35,43 @@ class Settings(Section):
     title: ClassVar[str] = ""  # the algorithm's name in messages
 
     gamma: Fraction = 0.99
+    """The discount."""
     n_step: Steps = 1
+    """Rewards in each target."""
     learning_rate: Positive = 1e-3
+    """Adam's."""
     lr_schedule: Annotated[Literal["constant", "linear"], IsName] = "constant"
-    lr_final_fraction: Fraction = 0.1  # not 0, so that a run that is extended still learns
+    """`linear` lowers every rate over `schedule_steps`."""
+    lr_final_fraction: Fraction = 0.1
+    """The share of each rate that is then left. Above 0, an extended run still learns."""
     batch_size: PositiveCount = 64
+    """Transitions in an update, or sequences if recurrent."""
     buffer_capacity: PositiveCount = 100_000
+    """Transitions that replay holds."""
     learning_starts: Count = 1_000
+    """Steps before the first update."""
     train_frequency: PositiveCount | None = 1
+    """Steps between rounds of updates."""
     gradient_steps: PositiveCount = 1
+    """Updates in each round."""
     hidden_sizes: Annotated[Sizes, SHAPING] = (64, 64)
+    """The ReLU layers after the encoder."""
     layer_norm: Switch = False
+    """Normalises each hidden layer before its ReLU."""
     encoder: Annotated[str, IsName, SHAPING] = "auto"
+    """`auto`, `nature`, `small`, `wide`, `flatten`, or a registered name."""
     normalize_obs: Switch = False
+    """Standardises features by their running mean and deviation."""
     max_grad_norm: Positive | None = None
+    """Clips each network's gradient to this norm."""
     prioritized: bool = False
-    priority_alpha: Fraction = 0.3  # of a squared error, so 0.6 of the error itself
+    """Draws transitions by their loss."""
+    priority_alpha: Fraction = 0.3
+    """The power of the loss. 0.3 of a squared error is 0.6 of the error."""
     priority_beta: Fraction = 0.4
+    """The importance weights' first exponent. It rises to 1."""
     schedule_steps: PositiveCount | None = None
+    """How long the learning rate and beta change for. By default, the total."""
 
     def _unused(self) -> dict[str, str]:
         """The keys that have no effect beside the others, each with the reason."""
@@ -112,8 +131,11 @@ class Atoms(Settings):
     """The support of a categorical value distribution."""
 
     n_atom: Annotated[int, Field(ge=2), IsWhole, SHAPING] = 51
+    """Atoms of the return distribution."""
     v_min: Real = -10.0
+    """The lowest atom."""
     v_max: Real = 10.0
+    """The highest atom."""
 
     def _check(self) -> None:
         super()._check()

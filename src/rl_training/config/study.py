@@ -42,13 +42,21 @@ class StudyConfig(Section):
     """Variants x environments x seeds."""
 
     name: Name = None
+    """The folder's name. By default, the file's."""
     output_dir: Folder = "runs"
+    """The folder is made under this."""
     algos: Layers = Field(default_factory=dict)
+    """Algorithms, as a list, or each with config keys."""
     variants: Layers = Field(default_factory=dict)
+    """Names of your choice, each with config keys. `envs` in one sets keys by environment."""
     envs: Layers = Field(default_factory=dict)
+    """Environment ids, as a list, or each with config keys."""
     seeds: Seeds = (0, 1, 2, 3, 4)
+    """`--seeds` replaces them."""
     base: Keywords = Field(default_factory=dict)
+    """Config keys for every run."""
     tuned: bool = True
+    """Starts from the shipped config, if there is one. Make it false for equal settings."""
 
     def _check(self) -> None:
         if not self.algos and not self.variants:
@@ -97,16 +105,28 @@ class TuneConfig(Section):
     """A search for the settings of one algorithm on one environment."""
 
     name: Name = None
+    """The folder's name. By default, the file's."""
     output_dir: Folder = "runs"
+    """The folder is made under this."""
     base: Keywords
+    """Config keys, or `config: FILE`."""
     tuned: bool = True
+    """Starts from the shipped config, if there is one."""
     space: Annotated[dict[str, Any], BeforeValidator(_space)]
+    """Dotted keys, each with a list of choices or `{low, high, log}`. Whole ends give whole
+    numbers."""
     trials: PositiveCount = 30
+    """Configs to try."""
     seeds: Seeds = (0, 1)
+    """Each trial's score is the mean over these."""
     check_seeds: Seeds = (100, 101, 102, 103, 104)
+    """For checking the winner."""
     objective: Annotated[Literal["mean", "final"], IsName] = "mean"
+    """`mean` of a run's evaluations, which rewards quick learning, or the `final` one."""
     pruning: bool = True
+    """Stops poor trials early."""
     sampler_seed: Annotated[Count, Field(lt=2**31)] = 0
+    """Seeds the proposals."""
 
     def _check(self) -> None:
         if shared := set(self.seeds) & set(self.check_seeds):

@@ -102,13 +102,21 @@ class AtariSettings(Section):
     prefix = ("atari",)
 
     noop_max: Annotated[int, Field(ge=0, le=10_000), IsWhole] = 30
+    """A game begins with 1 to this many idle frames."""
     frame_skip: Annotated[int, Field(ge=1, le=100), IsWhole] = 4
+    """Frames for each action."""
     screen_size: Annotated[int, Field(ge=8, le=256), IsWhole] = 84
+    """The side of a frame, in pixels."""
     frame_stack: Annotated[int, Field(ge=1, le=32), IsWhole] = 4
+    """Frames in an observation."""
     fire_on_reset: bool = True
-    sticky_actions: Fraction | None = None  # by default, what the environment's id says
+    """Presses fire at the start, if the game has it."""
+    sticky_actions: Fraction | None = None
+    """The chance that a frame repeats the last action. By default, what the id says."""
     terminal_on_life_loss: bool = True
+    """A lost life ends the return, and the game goes on."""
     clip_rewards: bool = True
+    """Learns from each reward's sign."""
 
 
 def _atari(value: Any) -> Any:
@@ -127,29 +135,51 @@ class TrainConfig(Section):
     """
 
     algo: Annotated[str, IsName]
+    """A name from `rl-training list`."""
     env_id: Annotated[str, AfterValidator(str.strip)] | None = None
+    """A Gymnasium id, or `module:Id`. Required unless Python passes `env=`."""
     seed: Count = 0
+    """Decides networks, replay, exploration and episodes."""
     total_timesteps: PositiveCount = 100_000
+    """Steps from the start of the run."""
     output_dir: Folder = "runs"
+    """The run's folder is made under this."""
     device: Device = "auto"
+    """`cpu`, `cuda` or another torch device. `auto` takes CUDA where there is one."""
     backend: Backend = "auto"
+    """`fused`, `torch`, or `auto` for `fused` wherever it applies."""
     threads: Threads = None
+    """By default, chosen from the networks' size and the usable cores."""
     num_envs: Annotated[int, Field(ge=1, le=4096), IsWhole] = 1
+    """Environments that training steps in turn."""
     eval_episodes: PositiveCount = 10
+    """Greedy episodes in each evaluation."""
     eval_interval: Count = 5_000
+    """With 0 there is no evaluation, no best checkpoint and no second environment."""
     eval_max_steps: PositiveCount | None = None
+    """Cuts evaluation episodes. By default the time limit, or else 10,000."""
     log_interval: Count = 1_000
+    """Steps between lines of metrics."""
     tensorboard: bool = False
+    """Also writes the metrics for TensorBoard."""
     checkpoint_interval: Count | None = None
+    """Steps between checkpoints. By default five minutes, and with 0 only at the ends."""
     stop_return: Real | None = None
+    """Ends the run when an evaluation's mean reaches this."""
     restore_env: bool = True
+    """Replays unfinished episodes on resume. Make it false for hardware."""
     subprocess_envs: bool = False
+    """Steps each training environment in its own process."""
     env_kwargs: Annotated[Keywords, AfterValidator(_plain)] = Field(default_factory=dict)
+    """Passed to `gymnasium.make`."""
     wrappers: Annotated[list[dict[str, Any]], BeforeValidator(_wrappers)] = Field(
         default_factory=list
     )
+    """Names, each alone or with its arguments, the innermost first."""
     atari: Annotated[AtariSettings | None, BeforeValidator(_atari)] = None
+    """Preprocessing, for Atari games alone."""
     algo_kwargs: Annotated[Keywords, BeforeValidator(_algo_kwargs)] = Field(default_factory=dict)
+    """The algorithm's settings."""
 
     def _check(self) -> None:
         if self.stop_return is not None and not self.eval_interval:

@@ -208,6 +208,7 @@ class Training:
         if not due or step == progress.reported_step:
             return
         speed = (step - self._clock_step) / max(time.monotonic() - self._clock, 1e-9)
+        speed = speed or progress.metrics.get("steps_per_second", 0.0)  # a report that was owed
         metrics = self._counters() | {"steps_per_second": round(speed, 1)}
         if evaluating:
             scores = run.evaluator(self._core, config.eval_episodes, None, self._halt)

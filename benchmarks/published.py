@@ -1,0 +1,96 @@
+"""Keep studies' evaluation curves in benchmarks/results, and make the results page's table.
+
+python -m benchmarks.published runs/td3_paper    keeps that study, then makes the table
+python -m benchmarks.published                   makes the table
+"""
+
+import argparse
+import itertools
+import json
+import re
+import statistics
+from pathlib import Path
+from typing import Any
+
+import rl_training
+from rl_training.analysis.comparison import number
+from rl_training.analysis.results import EVALUATION, Result, load_results
+
+RESULTS = Path(__file__).parent / "results"
+PAGE = Path(__file__).parent.parent / "docs" / "results.md"
+FRESH_GAMES = 30
+
+PUBLISHED = {
+    "HalfCheetah-v5": "TD3: 7,697 ± 727. CrossQ: 10,012",
+    "Hopper-v5": "TD3: 2,410 ± 900",
+    "PongNoFrameskip-v4": "DI-engine: 20.6",
+    "QbertNoFrameskip-v4": "DI-engine: 20,006",
+    "SpaceInvadersNoFrameskip-v4": "DI-engine: 2,766",
+}
+_TABLE = re.compile(r"(<!-- made by benchmarks.published -->\n).*?(<!-- end -->)", re.DOTALL)
+
+Run = dict[str, Any]
+
+
+def kept(result: Result) -> Run:
+    """The score is the last evaluation. On Atari it is the best checkpoint's, on fresh games."""
+    steps, seconds, returns = result.series(EVALUATION)
+    metadata, score = json.loads(result.folder.metadata.read_text()), returns[-1]
+    if "atari.frame_skip" in result.settings:
+        with rl_training.load(result.folder.best) as model:
+            score = model.evaluate(num_episodes=FRESH_GAMES, seed=0)[EVALUATION]
+    return {
+        "env_id": result.env,
+        "seed": result.seed,
+        "cpu": metadata["hardware"]["cpu"],
+        "threads": metadata["threads"],
+        "score": round(score, 2),
+        "steps": steps.astype(int).tolist(),
+        "seconds": seconds.round().astype(int).tolist(),
+        "returns": returns.round(1).tolist(),
+    }
+
+
+def _span(values: list[float]) -> str:
+    return " to ".join(dict.fromkeys(f"{value:,.0f}" for value in (min(values), max(values))))
+
+
+def _row(study: str, env_id: str, runs: list[Run]) -> str:
+    scores = [run["score"] for run in runs]
+    cells = [
+        f"[{study}](../benchmarks/studies/{study}.yaml)",
+        env_id,
+        _span([run["steps"][-1] for run in runs]),
+        f"**{number(statistics.fmean(scores))}**",
+        "; ".join(map(number, scores)),
+        PUBLISHED[env_id],
+        _span([run["seconds"][-1] / 60 for run in runs]),
+        "; ".join(sorted({f"{run['threads']} of {run['cpu']}" for run in runs})),
+    ]
+    return f"| {' | '.join(cells)} |\n"
+
+
+def filled(page: str) -> str:
+    table = "| Study | Task | Steps | Score | Each seed | Published | Minutes a run | Cores |\n"
+    table += "|---" * 8 + "|\n"
+    for path in sorted(RESULTS.glob("*.jsonl"), reverse=True):
+        runs = map(json.loads, path.read_text().splitlines())
+        for env_id, group in itertools.groupby(runs, lambda run: run["env_id"]):
+            table += _row(path.stem, env_id, list(group))
+    return _TABLE.sub(lambda match: match[1] + table + match[2], page)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("studies", nargs="*", type=Path)
+    for study in parser.parse_args().studies:
+        results = sorted(load_results([study])[0], key=lambda result: (result.env, result.seed))
+        if not all(result.finished for result in results):
+            parser.error(f"{study} has unfinished runs.")
+        lines = [json.dumps(kept(result)) + "\n" for result in results]
+        (RESULTS / f"{study.name}.jsonl").write_text("".join(lines))
+    PAGE.write_text(filled(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""The manual's examples run, its commands and configs are valid, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import typer
+
+from benchmarks import published
+from docs.reference import filled
+from rl_training import TrainConfig
+from rl_training.cli.app import app
+from rl_training.config.reading import read_config
+from rl_training.config.study import TuneConfig
+from rl_training.experiment.resolving import resolve
+from rl_training.networks import encoders
+from rl_training.studies.planning import plan_study
+from rl_training.studies.space import Space
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def text_of(page):
+    return page.read_text(encoding="utf-8")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
+
+
+def pages_with(language):
+    return pytest.mark.parametrize(
+        "page", [page for page in PAGES if blocks(page, language)], ids=lambda page: page.stem
+    )
+
+
+@pages_with("python")
+def test_python_examples_run(page, monkeypatch):
+    monkeypatch.setattr(encoders, "_REGISTERED", {})
+    exec("\n".join(blocks(page, "python")), {"__name__": "__main__"})
+    assert any(Path("runs").glob("*/checkpoints/latest.safetensors"))
+
+
+@pages_with("yaml")
+def test_configs_are_valid(page):
+    for block in blocks(page, "yaml"):
+        Path("file.yaml").write_text(block)
+        source = read_config(Path("file.yaml"))
+        if "space" in source.values:
+            assert Space(source, TuneConfig(**source.values)).base
+        elif "envs" in source.values:
+            assert plan_study(source, None, None).jobs
+        else:
+            assert resolve(TrainConfig(**source.values)).algo_kwargs
+
+
+@pages_with("bash")
+def test_commands_have_these_flags_and_files(page):
+    commands = typer.main.get_command(app).commands
+    for line in "".join(blocks(page, "bash")).replace("\\\n", " ").splitlines():
+        words = shlex.split(line.partition(" > ")[0], comments=True)
+        if words[:1] == ["rl-training"]:
+            assert commands[words[1]].make_context(words[1], words[2:])
+        for word in words:
+            if word.startswith(("configs/", "studies/", "examples/", "benchmarks/")):
+                assert (ROOT / word).exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere_and_tables_are_current(page):
+    assert filled(text_of(page)) == text_of(page), "Run python -m docs.reference"
+    for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", text_of(page)):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", text_of(target), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_results_table_is_that_of_the_kept_curves():
+    assert published.filled(text_of(published.PAGE)) == text_of(published.PAGE)
