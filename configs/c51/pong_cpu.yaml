@@ -10,6 +10,7 @@ log_interval: 10_000
 stop_return: 20.6
 atari:
   screen_size: 75  # all of which the small encoder covers
+  subtract_background: true
 algo_kwargs:
   encoder: small
   hidden_sizes: [256]

@@ -24,7 +24,8 @@ def test_every_shipped_config_trains_and_evaluates(cli, path):
     brief = [f"--set={assignment}" for assignment in (*brief, "total_timesteps=100")]
     outcome = cli("train", "--config", path, *QUICK, *brief, "--output-dir", "out")
     assert outcome.status == 0, outcome.err
-    assert all("capped" in line for line in outcome.err.splitlines() if line.startswith("warning"))
+    warned = [line for line in outcome.err.splitlines() if line.startswith("warning")]
+    assert [line for line in warned if "capped" not in line] == []
     values = outcome.values
     assert list(values) == [
         "run_dir",

@@ -24,6 +24,14 @@ def test_a_step_is_four_frames_under_either_id(env_id, sticky):
     assert env._settings.sticky_actions == sticky
 
 
+def test_the_background_can_be_made_black():
+    plain, black = (
+        game("ALE/Pong-v5", subtract_background=on).reset(seed=0)[0] for on in (False, True)
+    )
+    np.testing.assert_array_equal(black, abs(plain - np.median(plain)))
+    assert (black == 0).mean() > 0.7 > (plain == 0).mean()
+
+
 def test_preprocessing_is_adjustable():
     env = game(
         "ALE/Pong-v5", frame_skip=2, frame_stack=3, screen_size=42, noop_max=0, fire_on_reset=False

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ray.cluster_utils import Cluster
 
+from rl_training.storage.file import read_checkpoint
 from tests.helpers import wait_until
 
 SET_FLAGS, UP = 0x8914, 1
@@ -25,6 +26,11 @@ def command(*arguments):
 
 def waiting():
     return sorted(path.read_text() for path in Path().glob("waiting-*"))
+
+
+def saved_step(seed):
+    path = Path(f"study/seed{seed}/checkpoints/latest.safetensors")
+    return path.exists() and read_checkpoint(path).tree["agent"]["core"]["total_steps"]
 
 
 def add_node(cluster, name):
@@ -45,8 +51,7 @@ def main():
         study = ["train", "--config", "run.json", "--seeds=0,1", "--run-dir=study", *on_ray]
         driver = command(*study)
         wait_until(lambda: waiting() == ["head", "second"])
-        logs = [Path(f"study/seed{seed}/metrics.jsonl") for seed in (0, 1)]
-        wait_until(lambda: all(log.exists() and b'"step": 80' in log.read_bytes() for log in logs))
+        wait_until(lambda: saved_step(0) == saved_step(1) == 80)
 
         cluster.remove_node(second, allow_graceful=False)
         add_node(cluster, "third")

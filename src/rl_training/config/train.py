@@ -109,6 +109,8 @@ class AtariSettings(Section):
     """The side of a frame, in pixels."""
     frame_stack: Annotated[int, Field(ge=1, le=32), IsWhole] = 4
     """Frames in an observation."""
+    subtract_background: bool = False
+    """Makes each frame's commonest grey black. A bright background can kill most filters."""
     fire_on_reset: bool = True
     """Presses fire at the start, if the game has it."""
     sticky_actions: Fraction | None = None

@@ -76,7 +76,10 @@ class AtariGame(gymnasium.Wrapper):
     def _frame(self) -> np.ndarray:
         """Some games draw a sprite only on every other screen."""
         brightest = np.maximum(self._screens[0], self._screens[1])
-        return cv2.resize(brightest, self._stack.shape[1:], interpolation=cv2.INTER_AREA)
+        frame = cv2.resize(brightest, self._stack.shape[1:], interpolation=cv2.INTER_AREA)
+        if not self._settings.subtract_background:
+            return frame
+        return cv2.absdiff(frame, np.full_like(frame, np.bincount(frame.ravel()).argmax()))
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
         reward, ale = self._play(int(action)), self._ale

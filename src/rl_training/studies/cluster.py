@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import re
+import signal
 import socket
 import sys
 import threading
@@ -37,10 +38,12 @@ def _connect(address: str) -> None:
         except OSError as error:
             raise InputError(f"--ray: nothing answers at {address} ({error}). {advice}") from None
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:
         raise InputError(f"--ray: cannot join {address}. {describe(error)} {advice}") from None
+    signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own exits with another status
 
 
 def _own_sources(root: Path) -> dict[str, Path]:
