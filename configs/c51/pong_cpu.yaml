@@ -1,7 +1,7 @@
 # A small network that learns Pong on one CPU core. Needs: pip install ".[atari]"
 algo: c51
 env_id: PongNoFrameskip-v4
-total_timesteps: 1_000_000
+total_timesteps: 700_000
 device: cpu
 num_envs: 8
 eval_interval: 50_000
@@ -18,10 +18,10 @@ algo_kwargs:
   v_min: -4
   v_max: 4
   n_step: 10
-  learning_rate: 3e-4
+  learning_rate: 5e-4
   lr_schedule: linear
   batch_size: 32
-  learning_starts: 10_000
+  learning_starts: 5_000
   train_frequency: 4
   target_update_interval: 2_000
   epsilon_end: 0.01

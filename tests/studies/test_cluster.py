@@ -22,9 +22,12 @@ def test_runs_on_ray_survive_a_lost_node_and_a_killed_driver(cli):
     file = gated_config()
     search = {"base": {"config": file}, "space": {"num_envs": [1, 2]}, "trials": 1}
     written("search.json", search | {"seeds": [0], "check_seeds": [1]})
+    scratch = Path("scratch").absolute()
+    scratch.mkdir()
+    places = {"PYTHONPATH": str(ROOT), "TMPDIR": str(scratch), "RAY_TMPDIR": "/tmp"}
     story = subprocess.run(
         [*ALONE, sys.executable, "-m", "tests.studies.cluster_story"],
-        env=os.environ | QUIET | TOKEN | {"PYTHONPATH": str(ROOT)},
+        env=os.environ | QUIET | TOKEN | places,
         capture_output=True,
         text=True,
         timeout=400,
@@ -34,6 +37,7 @@ def test_runs_on_ray_survive_a_lost_node_and_a_killed_driver(cli):
     assert "nothing answers at" in log
     assert "goes on from its last checkpoint" in log
     assert Path("runs/search/best.yaml").exists()
+    assert not list(scratch.glob("rl-training-*"))
     for seed in (0, 1):
         alone = cli("train", "--config", file, f"--set=seed={seed}", "--set=threads=1")
         assert same_run(f"study/seed{seed}", alone.values["run_dir"])

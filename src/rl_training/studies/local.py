@@ -15,7 +15,7 @@ from rl_training.studies.jobs import Job, Outcome
 
 
 class WorkerProcess:
-    """`path` adds to where modules are found. The worker removes `scratch` if it is orphaned."""
+    """`path` adds to where modules are found."""
 
     def __init__(
         self,
@@ -23,11 +23,9 @@ class WorkerProcess:
         folder: RunFolder,
         imports: list[str],
         path: list[str],
-        scratch: str | None = None,
     ) -> None:
         folder.path.mkdir(parents=True, exist_ok=True)
-        order = {"config": config, "folder": str(folder.path), "imports": imports}
-        order |= {"path": path, "scratch": scratch}  # type: ignore[dict-item]
+        order = {"config": config, "folder": str(folder.path), "imports": imports, "path": path}
         with folder.log.open("ab") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", "from rl_training.studies.worker import main; main()"],

@@ -7,12 +7,14 @@ import tempfile
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from rl_training.runtime.folder import RunFolder
+from rl_training.errors import InputError
+from rl_training.runtime.folder import RunFolder, sole_writer
 from rl_training.studies.jobs import Outcome
 from rl_training.studies.local import WorkerProcess
 
 PIECE = 32 * 2**20  # bytes
 RUN, CODE = "run", "code"
+_PREFIX = "rl-training-node-"
 
 
 def travelling(folder: RunFolder) -> list[Path]:
@@ -28,9 +30,21 @@ def _stamp(file: BinaryIO) -> tuple[int, ...]:
     return status.st_ino, status.st_mtime_ns, status.st_size
 
 
+def remove_abandoned_scratch() -> None:
+    """A run whose driver was killed leaves its checkpoints behind, and they may be large."""
+    for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        with contextlib.suppress(InputError, OSError):  # in use, or another user's
+            if not path.is_symlink() and (path / RUN).exists():  # made only once it is locked
+                with sole_writer(path):
+                    shutil.rmtree(path)
+
+
 class Node:
     def __init__(self) -> None:
-        self._scratch = Path(tempfile.mkdtemp(prefix="rl-training-"))
+        remove_abandoned_scratch()
+        self._scratch = Path(tempfile.mkdtemp(prefix=_PREFIX))
+        self._claim = contextlib.ExitStack()
+        self._claim.enter_context(sole_writer(self._scratch))
         self._folder = RunFolder(self._scratch / RUN)
         self._open: dict[int, BinaryIO] = {}
         self._stamps: dict[int, tuple[int, ...]] = {}
@@ -44,8 +58,7 @@ class Node:
 
     def start(self, config: dict[str, Any], imports: list[str]) -> None:
         self.changes()  # the driver has these already
-        path, scratch = [str(self._scratch / CODE)], str(self._scratch)
-        self._worker = WorkerProcess(config, self._folder, imports, path, scratch)
+        self._worker = WorkerProcess(config, self._folder, imports, [str(self._scratch / CODE)])
 
     def changes(self) -> tuple[Outcome | None, list[int]]:
         """The outcome if there is one yet, and which of the `travelling` files are new.
@@ -75,4 +88,5 @@ class Node:
 
     def close(self) -> None:
         self._close_files()
+        self._claim.close()
         shutil.rmtree(self._scratch, ignore_errors=True)

@@ -8,7 +8,6 @@ import json
 import logging
 import os
 import platform
-import shutil
 import sys
 import threading
 import time
@@ -25,9 +24,8 @@ from rl_training.runtime.folder import RunFolder
 _SECONDS_TO_SAVE = 120  # after that, a run that was told to stop is taken to hang
 
 
-def _stop_on_input(models: list[Any], orphaned: threading.Event) -> None:
-    if not os.read(0, 1):
-        orphaned.set()
+def _stop_on_input(models: list[Any]) -> None:
+    os.read(0, 1)
     deadline = time.monotonic() + _SECONDS_TO_SAVE
     while time.monotonic() < deadline:
         for model in models:
@@ -59,8 +57,8 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("rl_training").setLevel(logging.INFO)
     models: list[Any] = []
-    orphaned, error = threading.Event(), None
-    threading.Thread(target=_stop_on_input, args=(models, orphaned), daemon=True).start()
+    error = None
+    threading.Thread(target=_stop_on_input, args=(models,), daemon=True).start()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", TrainingWarning)
         try:
@@ -70,8 +68,6 @@ def main() -> None:
             error = str(fault) if isinstance(fault, InputError | TrainingError) else describe(fault)
     for warning in caught:
         print(f"warning: {warning.message}", file=sys.stderr)
-    if orphaned.is_set() and order["scratch"]:
-        shutil.rmtree(order["scratch"], ignore_errors=True)
     ours = [str(warning.message) for warning in caught if warning.category is TrainingWarning]
     print(json.dumps({"error": error, "warnings": ours}), file=answer, flush=True)
 
