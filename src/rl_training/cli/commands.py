@@ -34,9 +34,8 @@ def config_source(
         algo = registry.get_algorithm_spec(algo).name
         env_id = resolve_env_id(env_id, may_import=True)
         shipped = shipped_config(algo, env_id)
-        say(
-            f"Using the {'tuned config' if shipped else 'default settings'} for {algo} on {env_id}."
-        )
+        chosen = f"tuned config {algo}/{Path(shipped.name).name}" if shipped else "default settings"
+        say(f"Using the {chosen} for {algo} on {env_id}.")
         source = shipped or ConfigSource("", {"algo": algo, "env_id": env_id})
     else:
         raise InputError("Give either ALGO and ENV_ID, like `c51 CartPole-v1`, or --config FILE.")
@@ -128,7 +127,9 @@ def show_algorithms(out: TextIO) -> None:
     for name in registry.list_algorithms():
         spec = registry.get_algorithm_spec(name)
         actions = "continuous" if spec.settings.continuous else "discrete"
-        tuned = ", ".join(source.values["env_id"] for source in shipped_configs(name))
+        tuned = ", ".join(
+            dict.fromkeys(source.values["env_id"] for source in shipped_configs(name))
+        )
         details = f"{actions} actions" + (f"; tuned for {tuned}" if tuned else "")
         print(f"{name}={spec.description} ({details})", file=out)
 

@@ -25,7 +25,7 @@ class Job:
 
     def written(self) -> dict[str, Any]:
         """The keys that were set, as JSON values."""
-        return self.config.model_dump(mode="json", exclude_unset=True)
+        return self.config.model_dump(exclude_unset=True)
 
     def finished(self) -> Metrics | None:
         """The last metrics if the run is complete. A folder with another run is refused."""
