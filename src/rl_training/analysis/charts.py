@@ -35,7 +35,7 @@ def _text(name: str) -> str:
 
 
 def _styled(figure: Any, title: str, height: int = 340) -> Any:
-    return figure.update_layout(
+    return figure.update_yaxes(ticklabelstandoff=6).update_layout(
         title={"text": _text(title), "x": 0.02, "font": {"size": 15}},
         template="plotly_white",
         height=height,
