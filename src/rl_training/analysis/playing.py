@@ -7,8 +7,7 @@ import gymnasium
 import numpy as np
 
 from rl_training.envs.episode import Episode
-from rl_training.envs.making import time_limit
-from rl_training.runtime.evaluation import DEFAULT_MAX_STEPS
+from rl_training.runtime.evaluation import step_cap
 from rl_training.runtime.run import Run
 
 
@@ -26,24 +25,18 @@ def play(run: Run, env: gymnasium.Env, seed: int, max_steps: int | None = None) 
     episode = Episode(*run.environments.spaces, record=False)
     episode.env = env
     episode.reset(seed)
-    cap = max_steps or run.config.eval_max_steps or time_limit(env) or DEFAULT_MAX_STEPS
+    cap = max_steps or step_cap(run.config, env)
     while True:
         support = probabilities = None
         if core.brain.learner.distributional:
             support, probabilities = core.brain.distribution(episode.obs[None], memory)
             probabilities = probabilities.reshape(-1, probabilities.shape[-1])
             support = np.broadcast_to(support.reshape(-1, support.shape[-1]), probabilities.shape)
-        over = episode.ended or episode.steps >= cap
-        actions, memory = core.act(episode.obs[None], [episode.allowed], memory, None)
-        yield Moment(
-            episode.steps,
-            episode.total_reward,
-            None if over else actions[0],
-            support,
-            probabilities,
-        )
-        if over:
+        if episode.ended or episode.steps >= cap:
+            yield Moment(episode.steps, episode.total_reward, None, support, probabilities)
             return
+        actions, memory = core.act(episode.obs[None], [episode.allowed], memory, None)
+        yield Moment(episode.steps, episode.total_reward, actions[0], support, probabilities)
         episode.step(actions[0])
 
 

@@ -4,6 +4,7 @@ import json
 import os
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ class Result:
         rows = [(step, m.get("time_elapsed", 0), m[name]) for step, m in self.lines if name in m]
         return np.array(rows, float).reshape(-1, 3).T
 
-    @property
+    @cached_property
     def returns(self) -> np.ndarray:
         return self.series(self.return_name)[2]
 

@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from rl_training.cli.terminal import say
+from rl_training.cli.terminal import say, show_run
 from rl_training.config.fields import positive_count
 from rl_training.config.reading import ConfigSource, read_config, to_yaml
 from rl_training.config.shipped import shipped_config, shipped_configs
@@ -92,11 +92,8 @@ def _learn(out: TextIO, run: "Run", total: int | None) -> None:
 
 
 def _show_result(out: TextIO, result: "TrainResult", backend: str) -> None:
-    print(f"run_dir={result.run_dir}", file=out)
-    print(f"checkpoint_path={result.checkpoint_path}", file=out)
-    print(f"best_checkpoint_path={result.best_checkpoint_path or ''}", file=out)
-    print(f"backend={backend}", file=out)
-    print(f"metrics={json.dumps(result.metrics)}", file=out)
+    paths = result.run_dir, result.checkpoint_path, result.best_checkpoint_path
+    show_run(out, backend, *paths, result.metrics)
 
 
 def evaluate(out: TextIO, path: Path, num_episodes: int | None, seed: int | None) -> None:

@@ -10,7 +10,7 @@ from typing import TextIO
 
 from rl_training.analysis.comparison import Comparison
 from rl_training.analysis.results import load_results
-from rl_training.cli.terminal import FAILED, say, show_table
+from rl_training.cli.terminal import FAILED, say, show_run, show_table
 from rl_training.config.reading import ConfigSource, read_config
 from rl_training.config.study import MOST_RUNS, TuneConfig
 from rl_training.errors import InputError, require_extra
@@ -77,15 +77,13 @@ def _run(out: TextIO, study: Study, resources: Resources) -> None:
         print(f"study_dir={study.folder}", file=out, flush=True)
         errors = run_study(study, scheduler)
     for job in study.jobs:
-        print(f"run_dir={job.folder.path}", file=out)
+        folder = job.folder
         if job in errors:
-            print(f"error={' '.join(errors[job].splitlines())}", file=out)
+            print(f"run_dir={folder.path}\nerror={' '.join(errors[job].splitlines())}", file=out)
             continue
-        best = job.folder.best
-        print(f"checkpoint_path={job.folder.latest}", file=out)
-        print(f"best_checkpoint_path={best if best.exists() else ''}", file=out)
-        print(f"backend={json.loads(job.folder.metadata.read_bytes())['backend']}", file=out)
-        print(f"metrics={json.dumps(job.finished())}", file=out)
+        backend = json.loads(folder.metadata.read_bytes())["backend"]
+        best = folder.best if folder.best.exists() else None
+        show_run(out, backend, folder.path, folder.latest, best, job.finished())
     print(f"finished={len(study.jobs) - len(errors)}\nfailed={len(errors)}", file=out)
     with contextlib.suppress(InputError):  # no run has a score
         finished = [job.folder.path for job in study.jobs if job not in errors]

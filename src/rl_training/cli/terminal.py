@@ -1,6 +1,7 @@
 """What every command shares: where its output goes, and its exit status."""
 
 import contextlib
+import json
 import logging
 import os
 import signal
@@ -8,6 +9,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, TextIO
 
 from rl_training.errors import InputError, TrainingError, TrainingWarning
@@ -18,6 +20,22 @@ BAD_INPUT, FAILED, INTERRUPTED = 2, 1, 130
 def say(message: str) -> None:
     # Looked up each time: a progress bar replaces the stream, to keep itself below the text.
     print(message, file=sys.stderr, flush=True)
+
+
+def show_run(
+    out: TextIO,
+    backend: str,
+    run_dir: Path,
+    checkpoint_path: Path,
+    best_checkpoint_path: Path | None,
+    metrics: object,
+) -> None:
+    """The keys of a finished run, alone or in a study."""
+    print(f"run_dir={run_dir}", file=out)
+    print(f"checkpoint_path={checkpoint_path}", file=out)
+    print(f"best_checkpoint_path={best_checkpoint_path or ''}", file=out)
+    print(f"backend={backend}", file=out)
+    print(f"metrics={json.dumps(metrics)}", file=out)
 
 
 def show_table(title: str, header: list[str], rows: list[list[str]]) -> None:

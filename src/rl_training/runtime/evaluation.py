@@ -1,5 +1,6 @@
 """Greedy episodes in an environment, and with seeds, that training never sees."""
 
+import gymnasium
 import numpy as np
 
 from rl_training.agents.core import Core
@@ -15,9 +16,14 @@ from rl_training.runtime.signals import Halt
 DEFAULT_MAX_STEPS = 10_000  # for an environment that declares no time limit
 
 
+def step_cap(config: TrainConfig, env: gymnasium.Env) -> int:
+    """Where a greedy episode is cut if it has not ended."""
+    return config.eval_max_steps or time_limit(env) or DEFAULT_MAX_STEPS
+
+
 class Evaluator:
     def __init__(self, config: TrainConfig, environments: Environments) -> None:
-        self._environments, self._max_steps = environments, config.eval_max_steps
+        self._environments, self._config = environments, config
         self._episode = Episode(*environments.spaces, record=False)
         rng = np.random.default_rng([config.seed, 2])
         self._first_seed = int(rng.integers(TRAINING_SEEDS[0] // 4, TRAINING_SEEDS[0] // 2))
@@ -36,7 +42,7 @@ class Evaluator:
         self.open()
         episode, returns = self._episode, []
         assert episode.env is not None
-        cap = self._max_steps or time_limit(episode.env) or DEFAULT_MAX_STEPS
+        cap = step_cap(self._config, episode.env)
         first_seed = self._first_seed if seed is None else seed
         for number in range(episodes):
             try:

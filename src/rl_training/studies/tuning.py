@@ -29,8 +29,8 @@ _UNPRUNED_TRIALS = 4
 _log = logging.getLogger(__name__)
 
 
-def _evaluations(job: Job) -> int:
-    return -(-job.config.total_timesteps // job.config.eval_interval)
+def _evaluations(config: TrainConfig) -> int:
+    return -(-config.total_timesteps // config.eval_interval)
 
 
 def _curve(job: Job) -> list[float]:
@@ -39,7 +39,7 @@ def _curve(job: Job) -> list[float]:
     scores = [metrics["eval_return_mean"] for _, metrics in lines if "eval_return_mean" in metrics]
     goal = job.config.stop_return
     if scores and goal is not None and scores[-1] >= goal:
-        scores += scores[-1:] * (_evaluations(job) - len(scores))
+        scores += scores[-1:] * (_evaluations(job.config) - len(scores))
     return scores
 
 
@@ -63,7 +63,7 @@ class _Trial:
         scores: list[float] = []
         for job in self.jobs:
             scores += (curve := _curve(job))
-            if len(curve) < _evaluations(job):
+            if len(curve) < _evaluations(job.config):
                 break
         if len(scores) <= self.reported:
             return False
@@ -94,7 +94,7 @@ class Search:
         self._tune, self._space, self._folder = tune, space, folder
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self.database = folder / "optuna.sqlite"
-        warm_up = -(-space.base.total_timesteps // space.base.eval_interval) // 2
+        warm_up = _evaluations(space.base) // 2
         try:
             self._storage = optuna.storages.RDBStorage(f"sqlite:///{self.database}")
             self._study = optuna.create_study(

@@ -70,7 +70,3 @@ def main() -> None:
         print(f"warning: {warning.message}", file=sys.stderr)
     ours = [str(warning.message) for warning in caught if warning.category is TrainingWarning]
     print(json.dumps({"error": error, "warnings": ours}), file=answer, flush=True)
-
-
-if __name__ == "__main__":
-    main()
