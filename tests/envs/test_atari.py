@@ -3,6 +3,7 @@ import pytest
 
 from rl_training import Callback, TrainConfig
 from rl_training.envs.making import EnvMaker, time_limit
+from rl_training.errors import ConfigError
 from rl_training.experiment.resolving import resolve
 from tests.helpers import stored
 
@@ -30,6 +31,15 @@ def test_the_background_can_be_made_black():
     )
     np.testing.assert_array_equal(black, abs(plain - np.median(plain)))
     assert (black == 0).mean() > 0.7 > (plain == 0).mean()
+
+
+def test_cropping_keeps_the_rows_between():
+    env = game("ALE/Pong-v5", crop_top=34, crop_bottom=16, screen_size=160, frame_skip=1)
+    env.reset(seed=0)
+    frame = env.step(0)[0][-1]
+    np.testing.assert_array_equal(frame, env.unwrapped.ale.getScreenGrayscale()[34:194])
+    with pytest.raises(ConfigError, match=r"^atari.crop_top .* 210 rows"):
+        game("ALE/Pong-v5", crop_top=200, crop_bottom=10)
 
 
 def test_preprocessing_is_adjustable():

@@ -105,6 +105,10 @@ class AtariSettings(Section):
     """A game begins with 1 to this many idle frames."""
     frame_skip: Annotated[int, Field(ge=1, le=100), IsWhole] = 4
     """Frames for each action."""
+    crop_top: Count = 0
+    """Rows of the screen to leave out at the top, before it is resized."""
+    crop_bottom: Count = 0
+    """The same at the bottom."""
     screen_size: Annotated[int, Field(ge=8, le=256), IsWhole] = 84
     """The side of a frame, in pixels."""
     frame_stack: Annotated[int, Field(ge=1, le=32), IsWhole] = 4

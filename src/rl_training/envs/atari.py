@@ -8,6 +8,7 @@ import numpy as np
 
 from rl_training.config.train import AtariSettings
 from rl_training.envs.episode import LIFE_LOST
+from rl_training.errors import ConfigError
 
 
 class AtariGame(gymnasium.Wrapper):
@@ -30,7 +31,15 @@ class AtariGame(gymnasium.Wrapper):
         )
         frames = game.ale.getInt("max_num_frames_per_episode")
         self.max_episode_steps = -(-frames // settings.frame_skip) if frames > 0 else None
-        self._screens = np.zeros((2, *game.ale.getScreenDims()), np.uint8)
+        height, width = game.ale.getScreenDims()
+        if (cropped := settings.crop_top + settings.crop_bottom) >= height:
+            raise ConfigError(
+                f"atari.crop_top and atari.crop_bottom leave out {cropped} rows, "
+                f"and this game's screen has {height}.",
+                ("atari", "crop_top" if settings.crop_top else "crop_bottom"),
+            )
+        self._screens = np.zeros((2, height, width), np.uint8)
+        self._rows = slice(settings.crop_top, height - settings.crop_bottom)
         shape = (settings.frame_stack, settings.screen_size, settings.screen_size)
         self.observation_space = gymnasium.spaces.Box(0, 255, shape, np.uint8)
         self._stack = np.zeros(shape, np.uint8)
@@ -75,7 +84,7 @@ class AtariGame(gymnasium.Wrapper):
 
     def _frame(self) -> np.ndarray:
         """Some games draw a sprite only on every other screen."""
-        brightest = np.maximum(self._screens[0], self._screens[1])
+        brightest = np.maximum(self._screens[0, self._rows], self._screens[1, self._rows])
         frame = cv2.resize(brightest, self._stack.shape[1:], interpolation=cv2.INTER_AREA)
         if not self._settings.subtract_background:
             return frame

@@ -118,6 +118,8 @@ def _registered(
             limit = kwargs.get("max_episode_steps")
             return gymnasium.wrappers.TimeLimit(env, limit) if limit else env
         env = gymnasium.make(spec, **unchecked)
+    except ConfigError:
+        raise
     except Exception as error:
         if isinstance(error, gymnasium.error.DependencyNotInstalled | ImportError):
             for word, extra in _EXTRAS.items():
