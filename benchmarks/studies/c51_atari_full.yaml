@@ -1,4 +1,7 @@
-# DI-engine's benchmark in full: configs/c51/{pong,qbert,spaceinvaders}.yaml, 10M steps each.
+# DI-engine's benchmark in full: 10M steps a run.
 algos: [c51]
-envs: [PongNoFrameskip-v4, QbertNoFrameskip-v4, SpaceInvadersNoFrameskip-v4]
+envs:
+  PongNoFrameskip-v4: {config: ../../configs/c51/pong.yaml}
+  QbertNoFrameskip-v4: {config: ../../configs/c51/qbert.yaml}
+  SpaceInvadersNoFrameskip-v4: {config: ../../configs/c51/spaceinvaders.yaml}
 seeds: [0, 1, 2, 3, 4]

@@ -5,11 +5,13 @@ total_timesteps: 700_000
 device: cpu
 num_envs: 8
 eval_interval: 50_000
-eval_episodes: 12
+eval_episodes: 8
 log_interval: 10_000
-stop_return: 20.6
+stop_return: 20.8
 atari:
-  screen_size: 75  # all of which the small encoder covers
+  crop_top: 34  # the score and a wall
+  crop_bottom: 16  # the other wall
+  screen_size: 50  # all of which the small encoder covers
   subtract_background: true
 algo_kwargs:
   encoder: small

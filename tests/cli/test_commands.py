@@ -54,6 +54,13 @@ def test_config_prints_what_train_would_run(cli):
     assert "v_max: 10.0" in cli("config", "c51", "MountainCar-v0").out
 
 
+@pytest.mark.parametrize("game", ["Pong", "Qbert", "SpaceInvaders"])
+def test_a_game_takes_its_cpu_recipe(cli, game):
+    outcome = cli("config", "c51", f"{game}NoFrameskip-v4")
+    assert f"c51/{game.lower()}_cpu.yaml" in outcome.err
+    assert "encoder: small" in outcome.out
+
+
 def test_set_without_a_value_removes_a_key(cli):
     assert "stop_return: null" in cli("config", "dqn", "CartPole-v1", "--set", "stop_return=").out
     assert "n_step: 1" in cli("config", "c51", "CartPole-v1", "--set", "algo_kwargs.n_step=").out

@@ -19,7 +19,6 @@ def shipped_configs(algo: str) -> Iterator[ConfigSource]:
 
 
 def shipped_config(algo: str, env_id: str) -> ConfigSource | None:
-    for source in shipped_configs(algo):
-        if source.values["env_id"].lower() == env_id.lower():
-            return source
-    return None
+    """Where a task has several, the one that is named for a CPU, or else the first."""
+    found = [s for s in shipped_configs(algo) if s.values["env_id"].lower() == env_id.lower()]
+    return max(found, key=lambda source: source.name.endswith("_cpu.yaml"), default=None)
