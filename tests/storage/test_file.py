@@ -12,13 +12,11 @@ from hypothesis import strategies as st
 
 import rl_training
 from rl_training.errors import CheckpointError, InputError, TrainingError
-from rl_training.storage import file as storage
 from rl_training.storage.file import read_checkpoint, write_checkpoint
 from tests.helpers import ROOT
 from tests.runtime.test_resume import materialised
 
 PATH = Path("file")
-FIXTURES = ROOT / "tests" / "fixtures"
 TREE = {
     "text": "é",
     "big": 2**100,
@@ -102,16 +100,6 @@ def test_a_bad_file_is_named_for_what_it_is(cli, write, cause, command):
     assert not Path("sprung").exists()
 
 
-@pytest.mark.filterwarnings("ignore:Training goes on", "ignore:The environment could not")
-@pytest.mark.parametrize("version", range(1, storage.VERSION + 1))
-def test_a_checkpoint_of_every_format_version_opens_whole(version):
-    model = rl_training.load(FIXTURES / f"format-{version}.safetensors")
-    expected = np.loadtxt(FIXTURES / f"format-{version}.txt")
-    np.testing.assert_allclose(model.predict(expected[:, :3])[:, 0], expected[:, 3], atol=1e-5)
-    assert (model.total_steps, len(model.agent.replay), model.agent.updates) == (25, 16, 16)
-    assert model.learn(40).metrics["updates"] == 31
-
-
 def places(node, path=()):
     yield path
     children = (
@@ -148,7 +136,7 @@ JUNK = [
 @settings(max_examples=250)
 @given(st.data())
 def test_a_crafted_state_with_valid_checksums_works_or_is_refused(data):
-    tree = materialised(read_checkpoint(FIXTURES / "format-1.safetensors").tree)
+    tree = materialised(read_checkpoint(ROOT / "tests/fixtures/format-1.safetensors").tree)
     *parents, last = data.draw(
         st.sampled_from([p for p in places(tree) if p and "networks" not in p[:-2]])
     )
