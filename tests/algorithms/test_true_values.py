@@ -16,7 +16,8 @@ CONTINUOUS = [algo for algo in ALGORITHMS if is_continuous(algo)]
 def critic_values(model, states):
     """(states, critics), for the policy's own actions."""
     learner, obs = model.agent._core.brain.learner, torch.tensor(states, dtype=torch.float32)
-    return learner.critics.online(obs, learner.outputs(obs, None, None)[0]).detach().numpy().T
+    inputs = learner.critic_inputs(obs, learner.outputs(obs, None, None)[0])
+    return learner.critics.online(*inputs).detach().numpy().T
 
 
 def learned(algo, backend, env, steps, num_envs=1, **kwargs):
@@ -64,6 +65,21 @@ def test_categorical_critics_learn_the_true_values(algo, backend):
     model = learned(algo, backend, lambda: Ring(True, 5), 900, **switches)
     support, probabilities = model.return_distribution(np.eye(4))
     np.testing.assert_allclose(probabilities @ support, Ring(limit=5).true_values(0.7), atol=0.06)
+
+
+def test_critics_with_embeddings_learn_the_true_values(backend):
+    switches = {"embedding_size": 8, "critic_activation": "elu", "lr_schedule": "linear"}
+    model = learned("td3", backend, lambda: Ring(True, 5), 900, **switches)
+    expected = Ring(limit=5).true_values(0.7)
+    np.testing.assert_allclose(critic_values(model, np.eye(4)) - expected[:, None], 0, atol=0.06)
+
+
+def test_a_pairs_embedding_is_that_of_the_next_state(backend):
+    model = learned("td3", backend, lambda: Ring(True, 5), 900, embedding_size=8)
+    networks = model.agent.networks
+    states = networks["state_embedding"](torch.eye(4))
+    pairs = networks["pair_embedding"](states, torch.zeros(4, 1))
+    assert torch.cdist(pairs, states).argmin(1).tolist() == [1, 2, 3, 0]
 
 
 def test_sacs_values_count_the_entropy_of_later_actions(backend):

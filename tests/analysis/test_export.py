@@ -71,7 +71,7 @@ def test_memory_and_masks_are_inputs(cli, small, recurrent):
     ("algo", "kwargs", "actions"),
     [
         ("dqn", {"normalize_obs": True}, spaces.MultiDiscrete([2, 3], start=[1, -1])),
-        ("td3", {"critic": "categorical"}, spaces.Box(0, 9, (2, 2), np.int32)),
+        ("td3", {"critic": "categorical", "embedding_size": 4}, spaces.Box(0, 9, (2, 2), np.int32)),
     ],
 )
 def test_each_part_of_an_observation_is_an_input(cli, small, algo, kwargs, actions):

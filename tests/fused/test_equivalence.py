@@ -50,6 +50,9 @@ VARIANTS = [
     ("sac", {"policy_delay": 2, "prioritized": True, "target_entropy": 5, "max_grad_norm": 0.05}),
     ("sac", {"critic": "categorical", "learn_temperature": False, "initial_temperature": 0.2}),
     ("sac", {"lr_schedule": "linear"}),
+    ("td3", {"embedding_size": 19, "critic_activation": "elu", "prioritized": True, "tau": 0.3}),
+    ("sac", {"embedding_size": 16, "critic": "categorical", "n_atom": 5, "policy_delay": 2}),
+    ("ddpg", {"critic_activation": "elu", "layer_norm": True}),
     *[(algo, {}) for algo in ALGORITHMS],
 ]
 
@@ -120,7 +123,7 @@ def test_gradients_and_parameters_match_autograd(algo, kwargs, shape):
         for name, part in reference.trainables.items():
             tolerance = 1e-4 * float(part.grads.abs().max()) + 1e-7
             mlp = plan.values.q.mlp if name == "q" else getattr(plan.parts, name, None)
-            mlp = mlp or getattr(plan, name)
+            mlp = mlp or getattr(plan, name, None) or getattr(plan.parts.embeddings, name)
             parts = enumerate(itertools.pairwise(split(len(part.grads), len(mlp.grads))))
             grads = np.concatenate([mlp.grads[shard, start:end] for shard, (start, end) in parts])
             np.testing.assert_allclose(grads, part.grads, atol=tolerance)

@@ -52,6 +52,13 @@ def test_a_run_stopped_again_and_again_is_the_same_run(small, algo, backend, num
     assert_same_run(model.learn(), expected)
 
 
+def test_embeddings_come_back(small, backend):
+    whole, parted = (small("td3", {"embedding_size": 5}, backend=backend) for _ in "ab")
+    assert_same_run(
+        rl_training.load(parted.learn(callbacks=[At(60)]).run_dir).learn(), whole.learn()
+    )
+
+
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Acrobot-v1", "Pendulum-v1", "HalfCheetah-v5"])
 def test_real_environments_come_back_in_mid_episode(small, env_id):
     algo = "td3" if env_id in ("Pendulum-v1", "HalfCheetah-v5") else "dqn"

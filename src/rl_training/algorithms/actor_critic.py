@@ -8,11 +8,13 @@ from torch import Tensor, nn
 
 from rl_training.algorithms.c51 import c51_loss
 from rl_training.algorithms.dqn import dqn_loss
+from rl_training.algorithms.embeddings import Embeddings
 from rl_training.algorithms.learner import Batch, Learner
 from rl_training.config.continuous import ActorCriticSettings
 from rl_training.data.agent_replay import Draw
 from rl_training.envs.layout import ObsLayout
 from rl_training.networks.actor_critic import Critics
+from rl_training.networks.embeddings import PairEmbedding, StateEmbedding
 from rl_training.networks.encoders import Inputs
 
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ def categorical_critic_loss(
 
 class ActorCriticLearner(Learner[ContinuousSettings]):
     stat_names: ClassVar[tuple[str, ...]] = ("critic_loss", "q_mean", "actor_loss")
+    embeddings: Embeddings | None = None
 
     def own_loss(self) -> Callable[..., Tensor]:
         return categorical_critic_loss if self.settings.critic == "categorical" else critic_loss
@@ -55,6 +58,17 @@ class ActorCriticLearner(Learner[ContinuousSettings]):
         self.critics = self.trainable("critics", critics, settings.critic_lr)
         if settings.critic == "categorical":
             self.use_atoms(settings)
+        if size := settings.embedding_size:
+            state = StateEmbedding(obs, settings.encoder, size)
+            self.embeddings = Embeddings(
+                self.trainable("state_embedding", state, settings.critic_lr),
+                self.trainable(
+                    "pair_embedding", PairEmbedding(action_size, size), settings.critic_lr
+                ),
+            )
+
+    def critic_inputs(self, obs: Inputs, actions: Tensor) -> tuple[Inputs, ...]:
+        return obs, actions, *(self.embeddings.of(obs, actions) if self.embeddings else ())
 
     def expected(self, outputs: Tensor) -> Tensor:
         """The critics' outputs as expected returns."""
@@ -63,18 +77,20 @@ class ActorCriticLearner(Learner[ContinuousSettings]):
     def distribution(self, obs: Inputs, memory: Tensor | None) -> tuple[Tensor, Tensor]:
         """That of the greedy action, averaged over the critics."""
         assert self.support is not None
-        logits = self.critics.online(obs, self.outputs(obs, None, None)[0])
+        logits = self.critics.online(*self.critic_inputs(obs, self.outputs(obs, None, None)[0]))
         return self.support, logits.softmax(-1).mean(0)
 
     def fit_critics(self, batch: Batch, rewards: Tensor, next_actions: Tensor) -> Tensor:
         """One step towards `rewards` plus the targets' value of `next_actions`."""
         with torch.no_grad():
-            following = self.critics.target(batch.next_obs, next_actions)
+            following = self.critics.target(*self.critic_inputs(batch.next_obs, next_actions))
         target = (following,) if self.support is None else (following.softmax(-1), self.support)
-        outputs = self.critics.online(batch.obs, batch.actions)
+        outputs = self.critics.online(*self.critic_inputs(batch.obs, batch.actions))
         losses = self.loss_fn(outputs, rewards, batch.discounts, *target)
         loss = (batch.weights * losses).mean()
         self.critics.descend(loss, self.updates)
+        if self.embeddings:
+            self.embeddings.fit(batch, self.updates, self.settings.tau)
         self.stats[:2] = torch.stack([loss.detach(), self.expected(outputs.detach()).mean()])
         return losses
 
@@ -83,7 +99,8 @@ class ActorCriticLearner(Learner[ContinuousSettings]):
 
         support = None if self.support is None else self.support.numpy()
         weights = self.actor.weights(), self.critics.weights()
-        return make_actor_critic(*weights, support, draw, self.stats.numpy(), shards)
+        embeddings = [part.weights() for part in self.embeddings or ()]
+        return make_actor_critic(*weights, embeddings, support, draw, self.stats.numpy(), shards)
 
     def fused_obstacle(self) -> str | None:
         return "an actor and critics see images" if self.obs.images else super().fused_obstacle()

@@ -60,7 +60,11 @@ class SACLearner(ActorCriticLearner[SACSettings]):
         if self.updates % settings.policy_delay == 0:
             step = self.updates // settings.policy_delay
             actions, log_probs = sample(self.actor.online(batch.obs), noise)
-            q = self.expected(self.critics.online(batch.obs, actions)).min(0).values
+            q = (
+                self.expected(self.critics.online(*self.critic_inputs(batch.obs, actions)))
+                .min(0)
+                .values
+            )
             actor_loss, entropy = (temperature * log_probs - q).mean(), -log_probs.detach().mean()
             self.actor.descend(actor_loss, step)
             if settings.learn_temperature:

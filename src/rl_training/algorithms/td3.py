@@ -39,8 +39,8 @@ class TD3Learner(ActorCriticLearner[TD3Settings | DDPGSettings]):
         losses = self.fit_critics(batch, batch.rewards, next_actions)
 
         if self.updates % settings.policy_delay == 0:
-            outputs = self.critics.online(batch.obs, self.actor.online(batch.obs), first_only=True)
-            actor_loss = -self.expected(outputs).mean()
+            inputs = self.critic_inputs(batch.obs, self.actor.online(batch.obs))
+            actor_loss = -self.expected(self.critics.online(*inputs, first_only=True)).mean()
             self.actor.descend(actor_loss, self.updates // settings.policy_delay)
             self.actor.move_target(settings.tau)
             self.critics.move_target(settings.tau)

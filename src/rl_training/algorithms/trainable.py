@@ -1,6 +1,7 @@
 """A network with its target copy and its Adam state, all in flat buffers that both backends use."""
 
 import copy
+import itertools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -52,7 +53,9 @@ class Trainable:
 
     def descend(self, loss: Tensor, step: int) -> None:
         """Take Adam's `step`-th step, counted from 1."""
-        grads = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+        self.step(gradients(loss, self)[0], step)
+
+    def step(self, grads: list[Tensor], step: int) -> None:
         with torch.no_grad():
             torch.cat([grad.reshape(-1) for grad in grads], out=self.grads[: self._size])
             clipped = self.grads
@@ -104,6 +107,7 @@ class Trainable:
             members=len(members) or 1,
             noisy_layers=sum(len(member.scales) for member in members),
             layer_norm=any(member.norms for member in members),
+            elu=any(member.elu for member in members),
             params=self.params.numpy(),
             target=self.target_params.numpy(),
             first_moment=self.first_moment.numpy(),
@@ -141,3 +145,10 @@ class Trainable:
                 read_into(on_host.numpy(), state[role][name])
                 if on_host is not tensor:
                     tensor.copy_(on_host)
+
+
+def gradients(loss: Tensor, *parts: Trainable) -> list[list[Tensor]]:
+    """For each part, the gradient of each of its parameters."""
+    parameters = [parameter for part in parts for parameter in part._parameters]
+    grads = iter(torch.autograd.grad(loss, parameters, materialize_grads=True))
+    return [list(itertools.islice(grads, len(part._parameters))) for part in parts]

@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from rl_training.config.fields import (
+    Count,
     IsName,
     IsReal,
     NonNegative,
@@ -16,6 +17,7 @@ from rl_training.config.fields import (
 from rl_training.config.settings import SHAPING, Atoms, Settings
 
 LOG_STD_RANGE = (-20.0, 2.0)  # of a Gaussian policy
+SMALLEST_EMBEDDING_SCALE = 1e-8
 
 
 class _ActorAndCritics(Settings):
@@ -25,6 +27,10 @@ class _ActorAndCritics(Settings):
     hidden_sizes: Annotated[Sizes, SHAPING] = (256, 256)
     critic_hidden_sizes: Annotated[Sizes | None, SHAPING] = None
     """By default, `hidden_sizes`."""
+    critic_activation: Annotated[Literal["relu", "elu"], IsName, SHAPING] = "relu"
+    """`elu` gives the actor a smoother slope to climb."""
+    embedding_size: Annotated[Count, SHAPING] = 0
+    """The width of the critics' learned embeddings. With 0 there are none."""
     actor_lr: Positive | None = None
     """By default, `learning_rate`."""
     critic_lr: Positive | None = None

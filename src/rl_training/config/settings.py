@@ -55,9 +55,9 @@ class Settings(Section):
     gradient_steps: PositiveCount = 1
     """Updates in each round."""
     hidden_sizes: Annotated[Sizes, SHAPING] = (64, 64)
-    """The ReLU layers after the encoder."""
+    """The hidden layers after the encoder."""
     layer_norm: Switch = False
-    """Normalises each hidden layer before its ReLU."""
+    """Normalises each hidden layer before its activation."""
     encoder: Annotated[str, IsName, SHAPING] = "auto"
     """`auto`, `nature`, `small`, `wide`, `flatten`, or a registered name."""
     normalize_obs: Switch = False

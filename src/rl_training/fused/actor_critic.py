@@ -1,4 +1,4 @@
-"""The fused twin of `algorithms/actor_critic.py`. A critic's input is obs, then the action."""
+"""The fused twin of `algorithms/actor_critic.py`. A critic's input begins with obs and action."""
 
 from typing import NamedTuple
 
@@ -11,6 +11,15 @@ from rl_training.fused.batch import Batch, gather, make_batch, report, samples_i
 from rl_training.fused.board import LEADER, NO_STAGE, claim, finish, make_board, open_stages
 from rl_training.fused.buffers import aligned
 from rl_training.fused.categorical import Atoms, cross_entropy, make_atoms, project, softmax
+from rl_training.fused.embeddings import (
+    Embeddings,
+    add_action_slopes,
+    embed,
+    fit_embeddings,
+    make_embeddings,
+    step_embeddings,
+    sum_embeddings,
+)
 from rl_training.fused.mlp import (
     Mlp,
     Weights,
@@ -35,6 +44,7 @@ class ActorCritic(NamedTuple):
     actor_adam: Adam
     critic_adam: Adam
     atoms: Atoms | None  # for scalar critics it is None, and no code for it is compiled
+    embeddings: Embeddings | None  # likewise
     noise: np.ndarray  # (numbers, batch), standard normal, with a vector of room after it
     lowest: np.ndarray  # (shards, samples): the lowest of the critics' values
     kept: np.ndarray  # (shards, rows, samples): that critic's outputs, or its slopes
@@ -50,6 +60,7 @@ class Clock(NamedTuple):
 def make_actor_critic(
     actor: Weights,
     critics: Weights,
+    embeddings: list[Weights],
     support: np.ndarray | None,
     draw: Draw,
     stats: np.ndarray,
@@ -65,6 +76,9 @@ def make_actor_critic(
         actor_adam=make_adam(actor, shards),
         critic_adam=make_adam(critics, shards),
         atoms=None if support is None else make_atoms(support, shards, samples),
+        embeddings=make_embeddings(embeddings[0], embeddings[1], shards, samples)
+        if embeddings
+        else None,
         noise=draw.noise,
         lowest=aligned(shards, samples),
         kept=aligned(shards, max(critics.sizes[-1], actor.sizes[-1]), samples),
@@ -88,9 +102,11 @@ def next_task(parts: ActorCritic, clock: Clock, worker: int, number: int) -> tup
             report(parts.batch, parts.stats if with_actor else parts.stats[:ACTOR_LOSS])
         if stage == CRITIC_SUM:
             sum_gradients(parts.critic_adam, parts.critics.grads, shard)
+            sum_embeddings(parts.embeddings, shard)
         elif stage == CRITIC_STEP:
             tau = 0.0 if current % clock.policy_delay else clock.critic_tau
             adam_step(parts.critic_adam, parts.critics, shard, current, tau)
+            step_embeddings(parts.embeddings, shard, current, clock.critic_tau)
         elif stage == ACTOR_SUM:
             sum_gradients(parts.actor_adam, parts.actor.grads, shard)
         elif stage == ACTOR_STEP:
@@ -152,6 +168,7 @@ def fit_critics(parts: ActorCritic, atoms: Atoms | None, shard: int) -> None:
     values, deltas = critics.values[shard], critics.deltas[shard]
     outputs = values[critics.output :][: critics.layers[0, -1].n_out]
 
+    embed(parts.embeddings, values, shard, samples)
     for member in range(len(critics.layers)):
         forward(critics.layers[member], critics.target, values, samples)
         for column in range(0, samples, LANES):
@@ -168,6 +185,7 @@ def fit_critics(parts: ActorCritic, atoms: Atoms | None, shard: int) -> None:
             project(atoms, shard, column, reward, discount)
 
     copy_rows(values, fields[at.obs :], at.next_obs - at.obs, samples)
+    embed(parts.embeddings, values, shard, samples)
     loss, q_mean = splat(0.0), splat(0.0)
     for member in range(len(critics.layers)):
         forward(critics.layers[member], critics.params, values, samples)
@@ -190,6 +208,7 @@ def fit_critics(parts: ActorCritic, atoms: Atoms | None, shard: int) -> None:
         parameter_gradients(critics, member, shard, samples)
     batch.stats[shard, CRITIC_LOSS] = total(loss)
     batch.stats[shard, Q_MEAN] = total(q_mean) / len(critics.layers)
+    fit_embeddings(parts.embeddings, batch, shard)
 
 
 @kernel
@@ -202,6 +221,7 @@ def judge_actions(parts: ActorCritic, atoms: Atoms | None, members: int, shard: 
     values, deltas, samples = critics.values[shard], critics.deltas[shard], samples_in(batch, shard)
     outputs, slopes = values[critics.output :], deltas[at.action - at.obs : at.next_obs - at.obs]
     fetch_shared(parts.actor, shard, True)
+    embed(parts.embeddings, values, shard, samples)
     for member in range(members):
         forward(critics.layers[member], critics.params, values, samples)
         for column in range(0, samples, LANES):
@@ -214,6 +234,7 @@ def judge_actions(parts: ActorCritic, atoms: Atoms | None, members: int, shard: 
                     store(deltas, (critics.output + atom, column), share * gradient)
                 store(outputs, (0, column), q)
         backward(critics.layers[member], critics.params, values, deltas, samples, True)
+        add_action_slopes(parts.embeddings, deltas, shard, samples)
         for column in range(0, samples, LANES):
             _keep_lowest(parts, member, shard, column, load(outputs, (0, column)), slopes)
     loss = splat(0.0)

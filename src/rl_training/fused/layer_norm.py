@@ -1,4 +1,4 @@
-"""Layer normalisation between a hidden layer's product and its ReLU.
+"""Layer normalisation between a hidden layer's product and its activation. A ReLU is applied here.
 
 From `layer.norm` on, the parameters hold a gain for each unit and then a shift for each. From row
 `layer.normalized` on, `values` keeps each unit's standard score and then 1 / their deviation.
@@ -18,6 +18,7 @@ EPSILON = 1e-5  # torch's
 def norm_forward(layer: Any, params: np.ndarray, values: np.ndarray, samples: int) -> None:
     out, scores, units = values[layer.output :], values[layer.normalized :], layer.n_out
     gains, shifts = params[layer.norm :], params[layer.norm + units :]
+    lowest = -np.inf if layer.elu else 0.0
     for column in range(0, samples, LANES):
         mean, variance = splat(0.0), splat(0.0)
         for unit in range(units):
@@ -32,7 +33,7 @@ def norm_forward(layer: Any, params: np.ndarray, values: np.ndarray, samples: in
             score = (load(out, (unit, column)) - mean) * scale
             store(scores, (unit, column), score)
             value = score * gains[unit] + shifts[unit]
-            store(out, (unit, column), where(value < 0, 0.0, value))
+            store(out, (unit, column), where(value < lowest, lowest, value))
 
 
 @kernel

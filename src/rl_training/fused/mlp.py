@@ -1,4 +1,4 @@
-"""Forward and backward passes through a ReLU network whose parameters are one flat buffer."""
+"""Forward and backward passes through a network whose parameters are one flat buffer."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,13 +8,15 @@ import numpy as np
 
 from rl_training.compiling import kernel
 from rl_training.fused.buffers import LINE, aligned, stride_for
+from rl_training.fused.elu import elu_backward, elu_forward
 from rl_training.fused.layer_norm import norm_backward, norm_forward, norm_gradients
 from rl_training.fused.matmul import matmul, matrix, transpose
 from rl_training.fused.simd import LANES, load, padded, prefetch, splat, store, total
 from rl_training.fused.tiles import BIAS, BIAS_RELU, GATED, PLAIN
 
-# `weight`, `bias` and `norm` are offsets into the parameters. The others are rows of `values`.
-_FIELDS = ("n_in", "n_out", "weight", "bias", "input", "output", "norm", "normalized")
+# `weight`, `bias` and `norm` are offsets into the parameters. `input`, `output` and `normalized`
+# are rows of `values`. With `elu`, that follows the layer in place of a ReLU.
+_FIELDS = ("n_in", "n_out", "weight", "bias", "input", "output", "norm", "normalized", "elu")
 LAYER = np.dtype([(name, np.intp) for name in _FIELDS])
 NO_NORM = -1
 _FITS_IN_CACHE = 40_000  # parameters
@@ -36,6 +38,7 @@ class Weights(NamedTuple):
     second_moment: np.ndarray
     learning_rate: np.ndarray  # (1,)
     max_grad_norm: float | None
+    elu: bool = False
     # Convolutions may come first, and give the last of the input's features.
     image_shape: tuple[int, ...] = ()
     convolutions: tuple[tuple[int, int, int], ...] = ()  # filters, size and stride
@@ -50,7 +53,7 @@ class Mlp(NamedTuple):
     target: np.ndarray
     grads: np.ndarray  # (shards, parameters)
     values: np.ndarray  # (shards, features of all layers, samples), the input first
-    deltas: np.ndarray  # the loss's gradient for each of `values`, before the ReLU
+    deltas: np.ndarray  # the loss's gradient for each of `values`, before the activation
     flipped: np.ndarray  # (shards, samples, features): one layer's input, transposed
     ragged: np.ndarray  # (shards, out, in): a weight's gradient, padded to whole vectors
     output: int  # the output's first row in `values`
@@ -71,7 +74,8 @@ def layer_table(weights: Weights) -> np.ndarray:
         row = 0
         for depth, (n_in, n_out) in enumerate(itertools.pairwise(weights.sizes)):
             bias = offset + n_out * n_in
-            member[depth] = (n_in, n_out, offset, bias, row, row + n_in, *norms[depth])
+            elu = weights.elu and depth < len(member) - 1
+            member[depth] = (n_in, n_out, offset, bias, row, row + n_in, *norms[depth], elu)
             offset, row = bias + n_out, row + n_in
     return table
 
@@ -122,10 +126,12 @@ def forward(layers: np.ndarray, params: np.ndarray, values: np.ndarray, samples:
             matrix(params, layer.weight, (layer.n_out, layer.n_in), (layer.n_in, 1)),
             matrix(values, layer.input * steps[0], (layer.n_in, width), steps),
             matrix(params, layer.bias, (layer.n_out, 1), (1, 1)),
-            BIAS if normed or depth == len(layers) - 1 else BIAS_RELU,
+            BIAS if normed or layer.elu or depth == len(layers) - 1 else BIAS_RELU,
         )
         if normed:
             norm_forward(layer, params, values, samples)
+        if layer.elu:
+            elu_forward(layer, values, samples)
 
 
 @kernel
@@ -146,8 +152,10 @@ def backward(
             matrix(params, layer.weight, (layer.n_in, layer.n_out), (1, layer.n_in)),
             matrix(deltas, layer.output * steps[0], (layer.n_out, width), steps),
             matrix(values, layer.input * steps[0], (layer.n_in, width), steps),
-            GATED if depth else PLAIN,
+            GATED if depth and not layers[depth - 1].elu else PLAIN,
         )
+        if depth and layers[depth - 1].elu:
+            elu_backward(layers[depth - 1], values, deltas, samples)
         if depth and layers[depth - 1].norm != NO_NORM:
             norm_backward(layers[depth - 1], params, values, deltas, samples)
 

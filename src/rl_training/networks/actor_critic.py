@@ -45,16 +45,19 @@ class Critics(nn.Module):
         self.encoder = Encoder(obs, settings.encoder)
         hidden = settings.critic_hidden_sizes
         sizes = [
-            self.encoder.size + action_size,
+            self.encoder.size + action_size + 2 * settings.embedding_size,
             *(settings.hidden_sizes if hidden is None else hidden),
             settings.n_atom if settings.critic == "categorical" else 1,
         ]
+        elu = settings.critic_activation == "elu"
         self.members = nn.ModuleList(
-            Mlp(sizes, layer_norm=settings.layer_norm) for _ in range(settings.n_critics)
+            Mlp(sizes, layer_norm=settings.layer_norm, elu=elu) for _ in range(settings.n_critics)
         )
 
-    def forward(self, obs: Inputs, actions: Tensor, first_only: bool = False) -> Tensor:
-        x = torch.cat([self.encoder(obs), actions], dim=-1)
+    def forward(
+        self, obs: Inputs, actions: Tensor, *embedded: Tensor, first_only: bool = False
+    ) -> Tensor:
+        x = torch.cat([self.encoder(obs), actions, *embedded], dim=-1)
         members = itertools.islice(self.members, 1 if first_only else None)
         outputs = torch.stack([member(x) for member in members])
         return outputs[..., 0] if outputs.shape[-1] == 1 else outputs

@@ -17,17 +17,21 @@ def require_trainable(parameters: int) -> None:
 
 
 class Mlp(nn.Module):
-    """Linear layers of `sizes` (input, hidden layers, output) with a ReLU between each two.
+    """Linear layers of `sizes` (input, hidden layers, output) with a ReLU, or else an ELU, between.
 
     The last `noisy_layers` also learn a scale for factorised noise on each weight and bias
-    (Fortunato et al., 2018). With `layer_norm`, each ReLU's input is normalised (Ba et al., 2016).
+    (Fortunato et al., 2018). With `layer_norm`, each hidden layer is normalised (Ba et al., 2016).
     """
 
     def __init__(
-        self, sizes: Sequence[int], noisy_layers: int = 0, layer_norm: bool = False
+        self,
+        sizes: Sequence[int],
+        noisy_layers: int = 0,
+        layer_norm: bool = False,
+        elu: bool = False,
     ) -> None:
         super().__init__()
-        self.sizes = tuple(sizes)
+        self.sizes, self.elu = tuple(sizes), elu
         shapes = list(itertools.pairwise(sizes))
         noisy = shapes[len(shapes) - noisy_layers :]
         require_trainable(sum((n_in + 1) * n_out for n_in, n_out in shapes + noisy))
@@ -43,12 +47,13 @@ class Mlp(nn.Module):
 
     def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:
         """`noise` is (noise_size,) or (B, noise_size): by layer, inputs and then outputs."""
+        activation = nn.functional.elu if self.elu else nn.functional.relu
         first_noisy = len(self.layers) - len(self.scales)
         factors = iter(() if noise is None else noise.split(self._noise_sizes, dim=-1))
         for depth, layer in enumerate(self.layers):
             if depth and self.norms:
                 x = self.norms[depth - 1](x)
-            inputs = x.relu() if depth else x
+            inputs = activation(x) if depth else x
             x = layer(inputs)
             if noise is not None and depth >= first_noisy:
                 x = x + self.scales[depth - first_noisy](inputs * next(factors)) * next(factors)

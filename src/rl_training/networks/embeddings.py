@@ -1,0 +1,33 @@
+"""Embeddings of a state, and of a state and an action, for critics (Fujimoto et al., 2023)."""
+
+import torch
+from torch import Tensor, nn
+
+from rl_training.config.continuous import SMALLEST_EMBEDDING_SCALE
+from rl_training.envs.layout import ObsLayout
+from rl_training.networks.encoders import Encoder, Inputs
+from rl_training.networks.mlp import Mlp
+
+
+class StateEmbedding(nn.Module):
+    """Observations to (B, size) with a mean magnitude of 1, so that they cannot shrink away."""
+
+    def __init__(self, obs: ObsLayout, encoder: str, size: int) -> None:
+        super().__init__()
+        self.encoder = Encoder(obs, encoder)
+        self.head = Mlp([self.encoder.size, size, size, size], elu=True)
+
+    def forward(self, obs: Inputs) -> Tensor:
+        outputs = self.head(self.encoder(obs))
+        return outputs / (outputs.abs().mean(-1, keepdim=True) + SMALLEST_EMBEDDING_SCALE)
+
+
+class PairEmbedding(nn.Module):
+    """A state's embedding and an action to (B, size)."""
+
+    def __init__(self, action_size: int, size: int) -> None:
+        super().__init__()
+        self.head = Mlp([action_size + size, size, size, size], elu=True)
+
+    def forward(self, states: Tensor, actions: Tensor) -> Tensor:
+        return self.head(torch.cat([actions, states], dim=-1))
