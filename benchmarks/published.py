@@ -23,10 +23,11 @@ FRESH_GAMES = 30
 PUBLISHED = {
     "HalfCheetah-v5": "TD3: 7,697 ± 727. CrossQ: 10,012",
     "Hopper-v5": "TD3: 2,410 ± 900",
-    "PongNoFrameskip-v4": "DI-engine: 20.6",
-    "QbertNoFrameskip-v4": "DI-engine: 20,006",
-    "SpaceInvadersNoFrameskip-v4": "DI-engine: 2,766",
+    "PongNoFrameskip-v4": "DI-engine: 20.6 at 10M",
+    "QbertNoFrameskip-v4": "DI-engine: 20,006 at 10M",
+    "SpaceInvadersNoFrameskip-v4": "DI-engine: 2,766 at 10M",
 }
+PARTIAL = {"c51_atari_1m"}  # studies that end long before learning does
 _TABLE = re.compile(r"(<!-- made by benchmarks.published -->\n).*?(<!-- end -->)", re.DOTALL)
 
 Run = dict[str, Any]
@@ -61,7 +62,7 @@ def _row(study: str, env_id: str, runs: list[Run]) -> str:
         f"[{study}](../benchmarks/studies/{study}.yaml)",
         env_id,
         _span([run["steps"][-1] for run in runs]),
-        f"**{number(statistics.fmean(scores))}**",
+        f"**{number(statistics.fmean(scores))}**" + " (partial)" * (study in PARTIAL),
         "; ".join(map(number, scores)),
         PUBLISHED[env_id],
         _span([run["seconds"][-1] / 60 for run in runs]),
