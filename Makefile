@@ -18,14 +18,16 @@ test: .venv/installed-dev
 bench: .venv/installed-dev $(PEERS)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
+# Most of what is installed is never imported, so Python compiles each module on its first use.
+unexport PYTHONDONTWRITEBYTECODE
 .venv/installed: pyproject.toml constraints.txt
 	@echo "Installing into .venv. The first time, this downloads PyTorch."
 	$(PYTHON) -m venv .venv
-	$(BIN)/$(PIP_INSTALL) --editable .
+	$(BIN)/$(PIP_INSTALL) --no-compile --editable .
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/$(PIP_INSTALL) --editable ".[dev]"
+	$(BIN)/$(PIP_INSTALL) --no-compile --editable ".[dev]"
 	touch $@
 
 .venv-bench/%/installed: benchmarks/requirements/%.txt constraints.txt
