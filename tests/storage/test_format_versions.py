@@ -1,4 +1,4 @@
-"""What each format version stored still opens whole, and goes on.
+"""What each version of the file format stored still opens whole, and goes on.
 
 An archive holds three configs, and the `runs` that `train`, `study` and `tune` made of them.
 """
