@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := pip install --quiet --constraint constraints.txt
-PEERS := $(patsubst benchmarks/requirements/%.txt,.venv-bench/%/installed,$(wildcard benchmarks/requirements/*.txt))
+# The libraries that `make bench` installs and runs, such as PEERS=sb3 or PEERS=none.
+PEERS := $(basename $(notdir $(wildcard benchmarks/requirements/*.txt)))
 
 .PHONY: demo test bench
 
@@ -15,8 +16,8 @@ test: .venv/installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-bench: .venv/installed-dev $(PEERS)
-	$(BIN)/python -m benchmarks.speed $(ARGS)
+bench: .venv/installed-dev $(patsubst %,.venv-bench/%/installed,$(filter-out none,$(PEERS)))
+	$(BIN)/python -m benchmarks.speed --peers $(PEERS) $(ARGS)
 
 # Most of what is installed is never imported, so Python compiles each module on its first use.
 unexport PYTHONDONTWRITEBYTECODE

@@ -1,82 +1,88 @@
 """Speed, start-up and memory beside the peers, in one run. `make bench` installs them first."""
 
 import argparse
-import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
+from dataclasses import replace
 from pathlib import Path
 
+from benchmarks.baseline import Baseline, find_baseline
 from benchmarks.chart import draw_chart
+from benchmarks.measuring import (
+    BRIEFLY,
+    ROOT,
+    Contender,
+    Figures,
+    at_best_threads,
+    fill_bytecode_cache,
+    interleave,
+    measure,
+    median,
+    print_header,
+    print_row,
+    speed_with_range,
+)
 from benchmarks.workloads import WORKLOADS
 from rl_training.machine import cpu_name, usable_cores
 
-ROOT = Path(__file__).parent.parent
-OURS = ("managed", "stepwise")
-NAMES = {"managed": "rl-training", "stepwise": "rl-training, step-wise", "sb3": "SB3"}
-NAMES |= {"sbx": "SBX", "tianshou": "Tianshou", "rltools": "RLtools"}
-
-Figures = dict[str, float]
+OURS, STEPWISE = "rl-training", "rl-training, step-wise"
+PEERS = {"sb3": "SB3", "sbx": "SBX", "tianshou": "Tianshou", "rltools": "RLtools"}
 
 
-def measure(library: str, workload: str, threads: int, seconds: float, cache: str) -> Figures:
-    """`cache` is where libraries keep compiled code, so the first run with a new one is cold."""
-    home = Path(sys.prefix) if library in OURS else ROOT / ".venv-bench" / library
-    variables = {"PYTHONPATH": str(ROOT), "NUMBA_CACHE_DIR": cache, "TMPDIR": cache}
-    if library == "rltools":
-        variables |= {"LD_LIBRARY_PATH": str(home / "lib"), "MKL_NUM_THREADS": str(threads)}
-    arguments = [library, workload, threads, seconds, time.time()]
-    command = [home / "bin/python", "-m", "benchmarks.stopwatch", *map(str, arguments)]
-    with tempfile.TemporaryDirectory() as folder:
-        result = subprocess.run(
-            command, cwd=folder, env=os.environ | variables, capture_output=True, text=True
-        )
-    if result.returncode:
-        sys.exit(f"{library} failed on workload {workload}:\n{result.stdout}{result.stderr}")
-    return json.loads(result.stdout.splitlines()[-1])
+def prepare(
+    name: str, options: argparse.Namespace, baseline: Baseline | None, caches: Path
+) -> tuple[dict[str, Contender], dict[str, Figures]]:
+    """A workload's contenders with their caches filled, and the figures of their cold runs.
 
-
-def median(runs: list[Figures], figure: str = "steps_per_second") -> float:
-    return statistics.median(run[figure] for run in runs)
-
-
-def compare(name: str, repeats: int, seconds: float) -> dict[str, float]:
-    """Print a workload's rows and return each library's speed.
-
-    Ours chooses its own thread count. A peer tries each count once, which is also its cold run,
-    and is then repeated at its best. Runs are interleaved, so that a slow minute hits all alike.
+    Ours and the baseline choose their own thread counts. A peer runs at its best. Cold runs are
+    equally long, since memory grows as replay fills.
     """
-    workload, counts = WORKLOADS[name], sorted({1, min(2, usable_cores()), usable_cores()})
-    with tempfile.TemporaryDirectory() as cache:
-        cold = {"managed": measure("managed", name, 0, 0.1, cache)["first_update"]}
-        threads = dict.fromkeys(OURS, 0)
-        for peer in workload.peers:
-            tries = {count: measure(peer, name, count, seconds, cache) for count in counts}
-            threads[peer] = max(counts, key=lambda count: tries[count]["steps_per_second"])
-            cold[peer] = tries[counts[0]]["first_update"]
-        runs: dict[str, list[Figures]] = {library: [] for library in threads}
-        for _ in range(repeats):
-            for library, count in threads.items():
-                runs[library].append(measure(library, name, count, seconds, cache))
-    for library, found in runs.items():
-        rates = [run["steps_per_second"] for run in found]
+    workload, ours = WORKLOADS[name], Contender("managed", name, caches / "ours")
+    contenders, cold = {OURS: ours}, {OURS: measure(ours, options.seconds)}
+    if options.stepwise and not workload.own_loss:
+        contenders[STEPWISE] = replace(ours, library="stepwise")
+    if workload.beside:
+        label = f"{OURS} on {workload.beside}"
+        contenders[label] = Contender("managed", workload.beside, caches / "beside")
+        cold[label] = measure(contenders[label], options.seconds)
+    if baseline:
+        label, cache = f"{OURS} {baseline.name}", (options.cache or caches).resolve() / "baseline"
+        contenders[label] = replace(ours, cache=cache, venv=baseline.venv, source=baseline.source)
+        if options.cache:
+            measure(contenders[label], BRIEFLY)
+        else:
+            cold[label] = measure(contenders[label], options.seconds)
+    for peer in workload.peers:
+        if peer in options.peers:
+            venv = ROOT / ".venv-bench" / peer
+            contender = Contender(peer, name, caches / peer, venv=venv, source=None)
+            contenders[PEERS[peer]], cold[PEERS[peer]] = at_best_threads(contender, options.seconds)
+    return contenders, cold
+
+
+def compare(name: str, options: argparse.Namespace, baseline: Baseline | None) -> dict[str, float]:
+    """Print a workload's rows and return each library's speed."""
+    with tempfile.TemporaryDirectory() as caches:
+        contenders, cold = prepare(name, options, baseline, Path(caches))
+        runs = interleave(contenders, options.repeats, options.seconds)
+    for label, found in runs.items():
+        threads, workload = contenders[label].threads, WORKLOADS[contenders[label].workload]
         row = [
-            f"{name}: {workload.title}" if library == "managed" else "",
-            NAMES[library] + (f" ({threads[library]})" if threads[library] else ""),
-            f"{median(found):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})",
-            "" if library == "managed" else f"{median(runs['managed']) / median(found):.2f}x",
+            f"{name}: {workload.title}" if label == OURS else "",
+            label + (f" ({threads})" if threads else ""),
+            speed_with_range(found),
+            "" if label == OURS else f"{median(runs[OURS]) / median(found):.2f}x",
             f"{median(found) * workload.flops_per_step() / 1e9:.0f}",
-            f"{cold[library]:.1f}" if library in cold else "",
+            f"{cold[label]['first_update']:.1f}" if label in cold else "",
             f"{median(found, 'first_update'):.1f}",
+            f"{cold[label]['megabytes']:.0f}" if label in cold else "",
             f"{median(found, 'megabytes'):.0f}",
         ]
-        print("|", " | ".join(row), "|", flush=True)
-    return {
-        NAMES[library]: median(found) for library, found in runs.items() if library != "stepwise"
-    }
+        print_row(row)
+    return {label: median(found) for label, found in runs.items() if label != STEPWISE}
 
 
 def ceiling() -> float:
@@ -90,25 +96,54 @@ def ceiling() -> float:
     return sum(float(process.communicate()[0]) for process in processes)
 
 
-def main() -> None:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3)
     parser.add_argument("--chart", type=Path, help="write an SVG chart here")
+    parser.add_argument(
+        "--peers", nargs="*", choices=[*PEERS, "none"], default=list(PEERS), help="run only these"
+    )
+    parser.add_argument(
+        "--no-stepwise", dest="stepwise", action="store_false", help="skip the step-wise agents"
+    )
+    parser.add_argument(
+        "--baseline",
+        metavar="PATH_OR_COMMIT",
+        help="also run this version of rl-training; a commit is installed into .venv-bench",
+    )
+    parser.add_argument(
+        "--cache",
+        type=Path,
+        metavar="DIR",
+        help="keep the baseline's compiled code here between runs, and omit its cold figures",
+    )
     options = parser.parse_args()
+    if options.cache and not options.baseline:
+        parser.error("--cache holds only the baseline's compiled code, so it needs --baseline")
+    for peer in {peer for name in options.workloads for peer in WORKLOADS[name].peers}:
+        marker = f".venv-bench/{peer}/installed"
+        if peer in options.peers and not (ROOT / marker).exists():
+            parser.error(f"{peer} is not installed. Run `make {marker}`, or choose with --peers")
+    return options
+
+
+def main() -> None:
+    options = parse_options()
+    baseline = find_baseline(options.baseline) if options.baseline else None
+    fill_bytecode_cache(options.workloads[0])
     print(f"{cpu_name()}, {usable_cores()} cores\n")
     columns = ["Workload", "Library (threads)", "Steps/s: median (range)", "Ours is", "GFLOP/s"]
-    columns += ["First update, cold (s)", "Cached (s)", "Peak MB"]
-    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+    print_header([*columns, "First update, cold (s)", "Cached (s)", "Peak MB, cold", "Cached (MB)"])
     speeds, ceilings = {}, []
     for name in options.workloads:
-        speeds[name] = compare(name, options.repeats, options.seconds)
+        speeds[name] = compare(name, options, baseline)
         ceilings.append(ceiling())
     best = statistics.median(ceilings)
     print(f"\nCeiling: {best:.0f} GFLOP/s ({min(ceilings):.0f} to {max(ceilings):.0f}). Our share:")
     for name, found in speeds.items():
-        print(f"{name}: {found['rl-training'] * WORKLOADS[name].flops_per_step() / 1e9 / best:.0%}")
+        print(f"{name}: {found[OURS] * WORKLOADS[name].flops_per_step() / 1e9 / best:.0%}")
     if options.chart:
         titled = {f"{name}: {WORKLOADS[name].title}": found for name, found in speeds.items()}
         options.chart.write_text(draw_chart(titled))

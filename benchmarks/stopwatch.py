@@ -13,7 +13,7 @@ from typing import Any
 
 import gymnasium
 
-from benchmarks.workloads import LEARNING_STARTS, WORKLOADS
+from benchmarks.workloads import EXAMPLES, LEARNING_STARTS, WORKLOADS
 
 _WARM_UP_SECONDS = 1.0  # after the first updates, which include any compiling
 _UPDATED_BY = LEARNING_STARTS + 10  # the step by which every library has made an update
@@ -50,6 +50,5 @@ class Stopwatch(gymnasium.Wrapper):
 if __name__ == "__main__":
     library, name, threads, seconds, launched = sys.argv[1:]
     train = importlib.import_module(f"benchmarks.libraries.{library}").train
-    train(
-        WORKLOADS[name], lambda env: Stopwatch(env, float(seconds), float(launched)), int(threads)
-    )
+    workload = (WORKLOADS | EXAMPLES)[name]
+    train(workload, lambda env: Stopwatch(env, float(seconds), float(launched)), int(threads))

@@ -15,6 +15,8 @@ BUFFER_CAPACITY = 100_000
 
 Watch = Callable[[gymnasium.Env], gymnasium.Env]  # wraps the environment that an agent steps
 
+gymnasium.register("MovingDot-v0", "benchmarks.moving_dot:MovingDot", max_episode_steps=100)
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -28,13 +30,23 @@ class Workload:
     n_step: int = 1
     train_frequency: int = 1
     encoder: str = "auto"
+    encoder_macs: tuple[int, ...] = ()  # for SAC, of the convolutions that come before `macs`
+    buffer_capacity: int = BUFFER_CAPACITY
+    sequence_length: int = 0  # above 0, the second layer is an LSTM and a sample is a sequence
+    burn_in: int = 0
+    own_loss: bool = False  # whether the loss is a Huber loss from outside the package
+    beside: str | None = None  # another workload, which ours also runs in turn with this one
 
     @property
     def continuous(self) -> bool:
-        return self.algo in ("td3", "sac")
+        return self.algo in ("td3", "sac", "tqc", "crossq")
 
     def flops_per_step(self) -> float:
-        """The arithmetic that the updates cannot do without. Acting is left out."""
+        """The arithmetic that the updates cannot do without. Acting is left out.
+
+        Sequences count as whole and as burned in, which is an upper bound: the first of an episode
+        has no burn-in, and the last is cut short.
+        """
 
         def trained(macs: tuple[int, ...]) -> int:  # forward, and both gradients but the input's
             return 3 * sum(macs) - macs[0]
@@ -46,6 +58,14 @@ class Workload:
             judged = 2 * sum(critic) - first  # one critic's value of an action, and its slope
             actor = trained(self.macs)
             macs = critics + ((actor + judged) / 2 if self.algo == "td3" else actor + 2 * judged)
+            if self.encoder_macs:
+                # The actor's encoder and the critics' are each trained, so three heads need their
+                # input's gradient. Two more passes make the target, and one judges the actions.
+                macs += 2 * trained(self.encoder_macs) + 3 * first + 3 * sum(self.encoder_macs)
+        elif self.sequence_length:
+            # Both networks burn in, and the target's core also passes the first observation.
+            macs = self.sequence_length * (trained(self.macs) + sum(self.macs))
+            macs += (2 * self.burn_in + 1) * sum(self.macs[:2])
         else:
             macs = trained(self.macs) + (2 if self.algo == "c51" else 1) * sum(self.macs)
         return 2 * macs * self.batch_size / self.train_frequency
@@ -107,3 +127,37 @@ WORKLOADS = {
 }
 WORKLOADS["G"] = replace(WORKLOADS["C"], title="small SAC", algo="sac", peers=("sb3", "sbx"))
 WORKLOADS["H"] = replace(WORKLOADS["D"], title="large SAC", algo="sac", peers=("sb3", "sbx"))
+WORKLOADS["U"] = replace(WORKLOADS["A"], title="own loss", peers=(), own_loss=True, beside="A")
+WORKLOADS["R"] = replace(
+    WORKLOADS["A"],
+    title="LSTM DQN",
+    peers=(),
+    batch_size=32,
+    macs=(4 * 64, (64 + 64) * 4 * 64, 64 * 64, 64 * 2),
+    sequence_length=16,
+    burn_in=4,
+)
+WORKLOADS["P"] = Workload(
+    "pixel SAC",
+    "sac",
+    "MovingDot-v0",
+    (256, 256),
+    32,
+    ("sb3",),
+    (3136 * 256, 256 * 256, 256 * 2),
+    encoder="nature",
+    encoder_macs=(400 * 192 * 32, 81 * 512 * 64, 49 * 576 * 64),
+    buffer_capacity=10_000,  # SB3 takes 42 kB for each transition
+)
+
+# The algorithms in examples/, on the task, sizes and batch of A or G. Their arithmetic is not
+# counted, and their own settings keep their defaults.
+EXAMPLES = {
+    algo: replace(WORKLOADS[like], title=title, algo=algo, peers=(), macs=())
+    for algo, title, like in (
+        ("munchausen_dqn", "Munchausen DQN", "A"),
+        ("tqc", "TQC", "G"),
+        ("crossq", "CrossQ", "G"),
+        ("discrete_sac", "Discrete SAC", "A"),
+    )
+}

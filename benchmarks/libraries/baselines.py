@@ -16,11 +16,12 @@ from benchmarks.workloads import Watch, Workload
 def learn(library: ModuleType, workload: Workload, watch: Watch, cnn: dict[str, Any]) -> None:
     """`cnn` is the `policy_kwargs` that give the Nature CNN."""
     own: dict[str, Any] = {}
-    if workload.encoder == "nature":
+    if workload.encoder == "nature" and not workload.continuous:
         raw = gymnasium.make(f"ale_py:{workload.env_id}")
         policy, env = "CnnPolicy", VecFrameStack(DummyVecEnv([lambda: watch(AtariWrapper(raw))]), 4)
     else:
-        policy, env = "MlpPolicy", watch(gymnasium.make(workload.env_id))
+        policy = "CnnPolicy" if workload.encoder == "nature" else "MlpPolicy"
+        env = watch(gymnasium.make(workload.env_id))
     if workload.algo == "td3":
         zeros = np.zeros(env.action_space.shape)
         own["action_noise"] = NormalActionNoise(zeros, zeros + 0.1)
@@ -32,7 +33,7 @@ def learn(library: ModuleType, workload: Workload, watch: Watch, cnn: dict[str, 
         env,
         policy_kwargs={"net_arch": list(workload.hidden_sizes)} if policy == "MlpPolicy" else cnn,
         batch_size=workload.batch_size,
-        buffer_size=workloads.BUFFER_CAPACITY,
+        buffer_size=workload.buffer_capacity,
         learning_starts=workloads.LEARNING_STARTS,
         learning_rate=workloads.LEARNING_RATE,
         gamma=workloads.GAMMA,

@@ -1,9 +1,30 @@
+import importlib
+import sys
+from pathlib import Path
 from typing import Any
+
+from torch import Tensor, nn
 
 from benchmarks import workloads
 from benchmarks.workloads import Watch, Workload
 from rl_training import ManagedAlgorithm
 from rl_training.envs import register_wrapper
+from rl_training.experiment.registry import get_algorithm_spec, register_algorithm
+
+
+def huber_loss(q: Tensor, rewards: Tensor, discounts: Tensor, next_q: Tensor) -> Tensor:
+    return nn.functional.huber_loss(q, rewards + discounts * next_q, reduction="none")
+
+
+def registered_algo(workload: Workload) -> str:
+    """The name of the workload's algorithm, registered first if it is not built in."""
+    if workload.own_loss:
+        register_algorithm(get_algorithm_spec(workload.algo).derive("huber", loss_fn=huber_loss))
+        return "huber"
+    if workload.algo in workloads.EXAMPLES:
+        sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
+        importlib.import_module(workload.algo)
+    return workload.algo
 
 
 def settings_for(workload: Workload) -> dict[str, Any]:
@@ -11,31 +32,34 @@ def settings_for(workload: Workload) -> dict[str, Any]:
         "hidden_sizes": workload.hidden_sizes,
         "batch_size": workload.batch_size,
         "n_step": workload.n_step,
-        "buffer_capacity": workloads.BUFFER_CAPACITY,
+        "buffer_capacity": workload.buffer_capacity,
         "learning_starts": workloads.LEARNING_STARTS,
         "learning_rate": workloads.LEARNING_RATE,
         "gamma": workloads.GAMMA,
         "train_frequency": workload.train_frequency,
         "max_grad_norm": workloads.MAX_GRAD_NORM if workload.algo == "dqn" else None,
+        "encoder": workload.encoder,
     }
     if not workload.continuous:
-        settings |= {"epsilon_start": workloads.EPSILON, "epsilon_end": workloads.EPSILON}
-        settings |= {
-            "target_update_interval": workloads.TARGET_INTERVAL,
-            "encoder": workload.encoder,
-        }
+        settings["target_update_interval"] = workloads.TARGET_INTERVAL
+        if workload.algo != "discrete_sac":  # which draws from its policy
+            settings |= {"epsilon_start": workloads.EPSILON, "epsilon_end": workloads.EPSILON}
+    if workload.sequence_length:
+        settings |= {"recurrent": "lstm", "sequence_length": workload.sequence_length}
+        settings["burn_in"] = workload.burn_in
     if workload.algo == "c51":  # Tianshou's C51 always ranks actions by the online network
         settings |= {"n_atom": 51, "v_min": 0, "v_max": 100, "double": True}
     return settings
 
 
-def train(workload: Workload, watch: Watch, threads: int) -> None:
+def train(workload: Workload, watch: Watch, threads: int, backend: str = "auto") -> None:
     register_wrapper("Stopwatch", watch)
     ManagedAlgorithm(
-        algo=workload.algo,
+        algo=registered_algo(workload),
         env_id=workload.env_id,
         wrappers=["Stopwatch"],
         device="cpu",
+        backend=backend,
         threads=threads or None,
         total_timesteps=10**9,
         eval_interval=0,

@@ -1,0 +1,97 @@
+"""Timed runs of a library on a workload, each in a process of its own."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import rl_training
+from rl_training.machine import usable_cores
+
+ROOT = Path(__file__).parent.parent
+BRIEFLY = 0.1  # seconds, for a run whose speed is not used
+# Where the libraries, and each version of this one, keep compiled code.
+_CACHE_VARIABLES = ("XDG_CACHE_HOME", "NUMBA_CACHE_DIR", "TMPDIR")
+
+Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Contender:
+    """By default, the rl-training that this process has imported."""
+
+    library: str  # a module of benchmarks.libraries
+    workload: str
+    cache: Path  # for compiled code, so the first run with an empty one is cold
+    threads: int = 0  # with 0, the library chooses
+    venv: Path = Path(sys.prefix)
+    source: Path | None = Path(rl_training.__file__).parent.parent  # goes on PYTHONPATH
+
+
+def measure(contender: Contender, seconds: float) -> Figures:
+    library, workload, cache = contender.library, contender.workload, str(contender.cache)
+    contender.cache.mkdir(parents=True, exist_ok=True)
+    path = os.pathsep.join(str(folder) for folder in (ROOT, contender.source) if folder)
+    variables = os.environ | {"PYTHONPATH": path} | dict.fromkeys(_CACHE_VARIABLES, cache)
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # or every start would compile every module
+    if library == "rltools":
+        variables["LD_LIBRARY_PATH"] = str(contender.venv / "lib")
+        variables["MKL_NUM_THREADS"] = str(contender.threads)
+    arguments = [library, workload, contender.threads, seconds, time.time()]
+    command = [contender.venv / "bin/python", "-m", "benchmarks.stopwatch", *map(str, arguments)]
+    with tempfile.TemporaryDirectory() as folder:
+        result = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
+    if result.returncode:
+        problem = f"{library} in {contender.venv} failed on workload {workload}"
+        sys.exit(f"{problem}:\n{result.stdout}{result.stderr}")
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def fill_bytecode_cache(workload: str) -> None:
+    """Python compiles a module on its first import, which a cold run would take for our work."""
+    with tempfile.TemporaryDirectory() as cache:
+        measure(Contender("managed", workload, Path(cache)), BRIEFLY)
+
+
+def at_best_threads(contender: Contender, seconds: float) -> tuple[Contender, Figures]:
+    """Try each thread count once. Also returns the first try, which is the cold run."""
+    counts = sorted({1, min(2, usable_cores()), usable_cores()})
+    tries = {count: measure(replace(contender, threads=count), seconds) for count in counts}
+    best = max(counts, key=lambda count: tries[count]["steps_per_second"])
+    return replace(contender, threads=best), tries[counts[0]]
+
+
+def interleave(
+    contenders: dict[str, Contender], repeats: int, seconds: float
+) -> dict[str, list[Figures]]:
+    """Runs take turns, so that a slow minute hits all alike."""
+    runs: dict[str, list[Figures]] = {name: [] for name in contenders}
+    for _ in range(repeats):
+        for name, contender in contenders.items():
+            runs[name].append(measure(contender, seconds))
+    return runs
+
+
+def median(runs: list[Figures], figure: str = "steps_per_second") -> float:
+    return statistics.median(run[figure] for run in runs)
+
+
+def speed_with_range(runs: list[Figures]) -> str:
+    rates = [run["steps_per_second"] for run in runs]
+    digits = 1 if max(rates) < 100 else 0
+    return f"{median(runs):,.{digits}f} ({min(rates):,.{digits}f} to {max(rates):,.{digits}f})"
+
+
+def print_row(cells: Iterable[str]) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def print_header(columns: list[str]) -> None:
+    print_row(columns)
+    print("|---" * len(columns) + "|")
