@@ -30,7 +30,7 @@ _TIMES = ("steps_per_second", "time_elapsed")
 
 # Children are forked from a process that has imported torch, which saves seconds on every start.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["rl_training.api", "rl_training.fused.board", "torch._dynamo"])
+_processes.set_forkserver_preload(["rl_training.api", "rl_training.agents", "torch._dynamo"])
 
 
 def _command(arguments: list[str], log: Path) -> None:

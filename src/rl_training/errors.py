@@ -44,6 +44,15 @@ class TrainingError(RuntimeError):
     """A run failed after it had begun. The command line exits with status 1."""
 
 
+class NotCompiledError(ConfigError, TrainingError):
+    """`backend: fused` was asked for and cannot be had. The first updates may be what shows it."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"backend: fused cannot be used: {cause}. Use auto or torch.", ("backend",)
+        )
+
+
 class TrainingWarning(UserWarning):
     """Work goes on, but perhaps not as intended."""
 

@@ -76,7 +76,7 @@ def cpu_name() -> str:
 @functools.cache
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
-    for name in ("rl-training", "torch", "numpy", "numba", "gymnasium"):
+    for name in ("rl-training", "torch", "numpy", "llvmlite", "gymnasium"):
         try:
             found[name] = metadata.version(name)
         except metadata.PackageNotFoundError:

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import tensor
 
-from rl_training.agents.backends import TorchBackend
+from rl_training.backends.eager import TorchBackend
 from rl_training.algorithms import (
     c51_loss,
     categorical_critic_loss,

@@ -17,6 +17,7 @@ from rl_training.agents.experience import Experience, Row
 from rl_training.agents.exploration import Choices, explorer_for
 from rl_training.agents.recipe import Recipe
 from rl_training.agents.support import SupportWatch
+from rl_training.backends.eager import torch_threads
 from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
 from rl_training.data.agent_replay import AgentReplay
@@ -152,7 +153,8 @@ class Core:
         self._since_target_copy += 1
         if self._since_target_copy == self._target_interval:
             self._since_target_copy = 0
-            self.brain.learner.sync_targets()
+            with torch_threads(1):
+                self.brain.learner.sync_targets()
 
     def act(
         self,
@@ -164,7 +166,7 @@ class Core:
         """Actions for (N, size) observations, greedy if there is no `rng`, and the new memory."""
         brain = self.brain
         noise = None if rng is None else brain.learner.acting_noise(rng, len(obs))
-        outputs, memory = brain.outputs(obs, noise, memory)
+        outputs, memory = brain.outputs(obs, noise, memory, rng)
         if not math.isfinite(outputs.item(0)):
             brain.require_finite()
             raise TrainingError("the network's output is not finite. Scale the observations down.")
@@ -212,7 +214,7 @@ class Core:
             "warned_of_support": self._watch is not None and self._watch.warned,
             "masked": self.masked,
             "rngs": {name: rng.bit_generator.state for name, rng in self.rngs.items()},
-            "learner": self.brain.learner.state(),
+            "learner": self.brain.state(),
             "normalizer": self.normalizer and self.normalizer.state(),
             "experience": self.experience.state() if with_experience else None,
         }
@@ -226,7 +228,7 @@ class Core:
             self._watch.warned = bool(state["warned_of_support"])
         for name, rng in self.rngs.items():
             rng.bit_generator.state = state["rngs"][name]
-        self.brain.learner.restore(state["learner"])
+        self.brain.restore(state["learner"])
         if self.normalizer is not None:
             self.normalizer.restore(state["normalizer"])
         experience = state["experience"]

@@ -1,7 +1,7 @@
 """What TD3, DDPG and SAC share: critics, scalar or categorical, and how they are fitted."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,14 +11,10 @@ from rl_training.algorithms.dqn import dqn_loss
 from rl_training.algorithms.embeddings import Embeddings
 from rl_training.algorithms.learner import Batch, Learner
 from rl_training.config.continuous import ActorCriticSettings
-from rl_training.data.agent_replay import Draw
 from rl_training.envs.layout import ObsLayout
 from rl_training.networks.actor_critic import Critics
 from rl_training.networks.embeddings import PairEmbedding, StateEmbedding
 from rl_training.networks.encoders import Inputs
-
-if TYPE_CHECKING:
-    from rl_training.fused.actor_critic import ActorCritic
 
 ContinuousSettings = TypeVar("ContinuousSettings", bound=ActorCriticSettings)
 
@@ -93,14 +89,3 @@ class ActorCriticLearner(Learner[ContinuousSettings]):
             self.embeddings.fit(batch, self.updates, self.settings.tau)
         self.stats[:2] = torch.stack([loss.detach(), self.expected(outputs.detach()).mean()])
         return losses
-
-    def fused_parts(self, draw: Draw, shards: int) -> "ActorCritic":
-        from rl_training.fused.actor_critic import make_actor_critic
-
-        support = None if self.support is None else self.support.numpy()
-        weights = self.actor.weights(), self.critics.weights()
-        embeddings = [part.weights() for part in self.embeddings or ()]
-        return make_actor_critic(*weights, embeddings, support, draw, self.stats.numpy(), shards)
-
-    def fused_obstacle(self) -> str | None:
-        return "an actor and critics see images" if self.obs.images else super().fused_obstacle()

@@ -1,14 +1,11 @@
 """C51 (Bellemare, Dabney and Munos, 2017): DQN over a categorical distribution of returns."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from rl_training.algorithms.learner import Batch
 from rl_training.algorithms.value import ValueLearner
 from rl_training.config.discrete import C51Settings
-from rl_training.data.agent_replay import Draw
 from rl_training.envs.layout import ObsLayout
 from rl_training.errors import InputError
 from rl_training.networks.encoders import Inputs
@@ -68,9 +65,3 @@ class C51Learner(ValueLearner[C51Settings]):
         next_probs = next_logits.softmax(-1)
         losses = self.loss_fn(logits, batch.rewards, batch.discounts, next_probs, self.support)
         return self.descend(losses, batch, logits)
-
-    def fused_update(self, draw: Draw, shards: int) -> Callable[[int], None]:
-        from rl_training.fused.c51 import make_update
-
-        support, stats = self.support.numpy(), self.stats.numpy()
-        return make_update(self.settings, self.weights(), support, draw, stats, shards)

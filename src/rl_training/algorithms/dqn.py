@@ -3,14 +3,11 @@
 n-step DQN is the same learner: each transition brings its own summed reward and discount.
 """
 
-from collections.abc import Callable
-
 from torch import Tensor
 
 from rl_training.algorithms.learner import Batch
 from rl_training.algorithms.value import ValueLearner
 from rl_training.config.discrete import DQNSettings
-from rl_training.data.agent_replay import Draw
 from rl_training.envs.layout import ObsLayout
 
 __all__ = ["DQNLearner", "dqn_loss"]
@@ -37,8 +34,3 @@ class DQNLearner(ValueLearner[DQNSettings]):
     def learn(self, batch: Batch) -> Tensor:
         q, next_q = self.taken_and_best_next(batch)
         return self.descend(self.loss_fn(q, batch.rewards, batch.discounts, next_q), batch, q)
-
-    def fused_update(self, draw: Draw, shards: int) -> Callable[[int], None]:
-        from rl_training.fused.dqn import make_update
-
-        return make_update(self.settings, self.weights(), draw, self.stats.numpy(), shards)

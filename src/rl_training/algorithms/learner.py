@@ -1,9 +1,10 @@
 """What every algorithm's learner has: networks, and one step of learning from a batch."""
 
+import contextlib
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,18 +13,38 @@ from torch import Tensor, nn
 
 from rl_training.algorithms.trainable import Trainable
 from rl_training.config.settings import Atoms, Settings
-from rl_training.data.agent_replay import Draw, fill_layer_noise
+from rl_training.data.agent_replay import fill_layer_noise
 from rl_training.envs.layout import ObsLayout
-from rl_training.networks.encoders import Encoder, Inputs
+from rl_training.networks.encoders import Inputs
 from rl_training.storage.tree import Tree, count, read
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
 Memory = np.ndarray | None
-# Encoded observations, the noisy layers' noise and a memory, to outputs and the new memory.
-Outputs = Callable[[np.ndarray, np.ndarray | None, Memory], tuple[np.ndarray, Memory]]
 
-_SEEDING = threading.Lock()
+_SEEDING = threading.RLock()
+
+
+@contextlib.contextmanager
+def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
+    """Seeds torch's global generators, if there is a seed, and puts them back as they were."""
+    if seed is None:
+        yield
+        return
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        torch.cuda.init()
+        number = torch.cuda.current_device() if device.index is None else device.index
+        generators.append(torch.cuda.default_generators[number])
+    with _SEEDING:
+        found = [generator.get_state() for generator in generators]
+        try:
+            for generator in generators:
+                generator.manual_seed(seed)
+            yield
+        finally:
+            for generator, state in zip(generators, found, strict=True):
+                generator.set_state(state)
 
 
 class SequenceBatch(NamedTuple):
@@ -50,10 +71,9 @@ class Batch(NamedTuple):
 
 
 class Learner(ABC, Generic[AnySettings]):
-    """The reference implementation of an algorithm, on any torch device.
+    """An algorithm in plain PyTorch, on any device. On a CPU it is compiled.
 
     A subclass sets `stat_names` and `default_loss`, and writes `build`, `outputs` and `learn`.
-    Without the two fused twins it runs on the `torch` backend.
 
     `obs` may be a number of features. `action_size` is the number of discrete actions, or
     the length of a continuous one. `loss_fn` replaces the algorithm's per-sample loss.
@@ -84,9 +104,7 @@ class Learner(ABC, Generic[AnySettings]):
         self.updates = 0
         self.stats = torch.zeros(len(self.stat_names), dtype=torch.float32, device=self.device)
         self.trainables: dict[str, Trainable] = {}
-        # Torch's layers initialise from its global generator, which is put back as it was found.
-        with _SEEDING, torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-            torch.default_generator.manual_seed(seed)
+        with seeded(seed, self.device), torch.inference_mode(False):
             self.build(self.obs, action_size)
 
     def own_loss(self) -> Callable[..., Tensor]:
@@ -136,31 +154,10 @@ class Learner(ABC, Generic[AnySettings]):
         Nothing here may wait for the device.
         """
 
-    def fused_outputs(self) -> Outputs:
-        """The fused twin of `outputs`."""
-        raise NotImplementedError
-
-    def fused_update(self, draw: Draw, shards: int) -> Callable[[int], None]:
-        """The fused twin of `learn`. It reads `draw` and is passed the update's number."""
-        raise NotImplementedError
-
     def multiply_adds(self) -> int:
         """Roughly, the work of passing one sample through every network."""
         dense = sum(len(part.params) for part in self.trainables.values())
         return dense + 100 * sum(math.prod(image.shape) for image in self.obs.images)
-
-    def fused_obstacle(self) -> str | None:
-        """Why the fused twins would not do what this learner does, if they would not."""
-        if self.device.type != "cpu":
-            return f"the device is {self.device}, not a CPU"
-        if self.loss_fn is not self.own_loss():
-            return "the loss is a custom one"
-        if "fused_update" not in vars(type(self)):  # an inherited twin knows nothing of changes
-            return f"{type(self).__name__} has no fused update"
-        parts = (module for part in self.trainables.values() for module in part.online.modules())
-        if any(isinstance(module, Encoder) and not module.fusable for module in parts):
-            return f"the encoder is {self.settings.encoder}"
-        return None
 
     def sync_targets(self) -> None:
         for trainable in self.trainables.values():

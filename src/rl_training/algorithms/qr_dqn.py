@@ -1,14 +1,11 @@
 """QR-DQN (Dabney et al., 2018): DQN over evenly spaced quantiles of the return."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from rl_training.algorithms.learner import Batch
 from rl_training.algorithms.value import ValueLearner
 from rl_training.config.discrete import QRDQNSettings
-from rl_training.data.agent_replay import Draw
 from rl_training.envs.layout import ObsLayout
 from rl_training.networks.encoders import Inputs
 
@@ -54,8 +51,3 @@ class QRDQNLearner(ValueLearner[QRDQNSettings]):
             quantiles, batch.rewards, batch.discounts, next_quantiles, self.settings.kappa
         )
         return self.descend(losses, batch, quantiles)
-
-    def fused_update(self, draw: Draw, shards: int) -> Callable[[int], None]:
-        from rl_training.fused.qr_dqn import make_update
-
-        return make_update(self.settings, self.weights(), draw, self.stats.numpy(), shards)

@@ -1,16 +1,14 @@
 """SAC with a learned temperature (Haarnoja et al., 2018). Actions are in units of [-1, 1]."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rl_training.algorithms.actor_critic import ActorCriticLearner
-from rl_training.algorithms.learner import Batch, Outputs
+from rl_training.algorithms.learner import Batch
 from rl_training.config.continuous import SACSettings
-from rl_training.data.agent_replay import Draw
 from rl_training.envs.layout import ObsLayout
 from rl_training.networks.actor_critic import GaussianActor
 from rl_training.networks.encoders import Inputs
@@ -72,14 +70,3 @@ class SACLearner(ActorCriticLearner[SACSettings]):
             self.critics.move_target(settings.tau)
             self.stats[2:] = torch.stack([actor_loss.detach(), entropy, temperature])
         return losses
-
-    def fused_outputs(self) -> Outputs:
-        from rl_training.fused.acting import SAMPLED, make_actor
-
-        return make_actor(self.actor.weights(), SAMPLED, atoms=2)
-
-    def fused_update(self, draw: Draw, shards: int) -> Callable[[int], None]:
-        from rl_training.fused.sac import make_update
-
-        parts, temperature = self.fused_parts(draw, shards), self.temperature.weights()
-        return make_update(self.settings, parts, temperature, self.target_entropy)

@@ -3,15 +3,12 @@
 DDPG (Lillicrap et al., 2016) is the same learner with one critic, no delay and no target noise.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from rl_training.algorithms.actor_critic import ActorCriticLearner
-from rl_training.algorithms.learner import Batch, Outputs
+from rl_training.algorithms.learner import Batch
 from rl_training.config.continuous import DDPGSettings, TD3Settings
-from rl_training.data.agent_replay import Draw
 from rl_training.envs.layout import ObsLayout
 from rl_training.networks.actor_critic import Actor
 from rl_training.networks.encoders import Inputs
@@ -46,13 +43,3 @@ class TD3Learner(ActorCriticLearner[TD3Settings | DDPGSettings]):
             self.critics.move_target(settings.tau)
             self.stats[2] = actor_loss.detach()
         return losses
-
-    def fused_outputs(self) -> Outputs:
-        from rl_training.fused.acting import SQUASHED, make_actor
-
-        return make_actor(self.actor.weights(), SQUASHED)
-
-    def fused_update(self, draw: Draw, shards: int) -> Callable[[int], None]:
-        from rl_training.fused.td3 import make_update
-
-        return make_update(self.settings, self.fused_parts(draw, shards))

@@ -1,19 +1,15 @@
-"""A network with its target copy and its Adam state, all in flat buffers that both backends use."""
+"""A network with its target copy and its Adam state, each in one flat buffer."""
 
 import copy
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-from rl_training.networks.mlp import Mlp
 from rl_training.storage.tree import Tree, read_into
-
-if TYPE_CHECKING:
-    from rl_training.fused.mlp import Weights
 
 _VECTOR = 16  # float32 numbers in the widest SIMD register
 
@@ -29,7 +25,8 @@ class Trainable:
         max_grad_norm: float | None,
     ) -> None:
         self.max_grad_norm, self._full_rate = max_grad_norm, learning_rate
-        self.learning_rate = np.array([learning_rate], float)  # kernels read it in place
+        self.learning_rate = np.array([learning_rate], float)
+        self._rate = torch.from_numpy(self.learning_rate)[0]  # so compiled code reads it in place
         self.online: Any = network.to(device)
         self.target: Any = copy.deepcopy(self.online).requires_grad_(False).eval()
         self._named = {name: p for name, p in network.named_parameters() if p.requires_grad}
@@ -72,7 +69,7 @@ class Trainable:
                 amsgrad=False,
                 beta1=0.9,
                 beta2=0.999,
-                lr=self.learning_rate.item(),
+                lr=self._rate if self.params.is_cpu else self.learning_rate.item(),
                 weight_decay=0.0,
                 eps=1e-8,
                 maximize=False,
@@ -85,36 +82,7 @@ class Trainable:
         self.target_params.lerp_(self.params, tau)
 
     def copy_to_target(self) -> None:
-        if self.params.is_cpu:  # NumPy's copy starts no threads
-            self.target_params.numpy()[:] = self.params.numpy()
-        else:
-            self.target_params.copy_(self.params)
-
-    def weights(self, image_shape: tuple[int, ...] = ()) -> "Weights":
-        """The same memory, for the fused engine: any convolutions, then MLPs that are alike.
-
-        Parameters without an MLP appear as the biases of a layer that has no inputs.
-        """
-        from rl_training.fused.mlp import Weights
-
-        members = [module for module in self.online.modules() if isinstance(module, Mlp)]
-        convs = [module for module in self.online.modules() if isinstance(module, nn.Conv2d)]
-        return Weights(
-            image_shape=image_shape,
-            convolutions=tuple((c.out_channels, c.kernel_size[0], c.stride[0]) for c in convs),
-            offset=sum(p.numel() for conv in convs for p in conv.parameters()),
-            sizes=members[0].sizes if members else (0, self._size),
-            members=len(members) or 1,
-            noisy_layers=sum(len(member.scales) for member in members),
-            layer_norm=any(member.norms for member in members),
-            elu=any(member.elu for member in members),
-            params=self.params.numpy(),
-            target=self.target_params.numpy(),
-            first_moment=self.first_moment.numpy(),
-            second_moment=self.second_moment.numpy(),
-            learning_rate=self.learning_rate,
-            max_grad_norm=self.max_grad_norm,
-        )
+        self.target_params.copy_(self.params)
 
     def buffers(self) -> dict[str, Tensor]:
         return {

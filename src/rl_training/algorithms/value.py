@@ -1,20 +1,16 @@
 """What DQN, C51 and QR-DQN share: one action-value network, on transitions or on sequences."""
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from rl_training.algorithms.learner import Batch, Learner, Memory, Outputs
+from rl_training.algorithms.learner import Batch, Learner
 from rl_training.config.discrete import DQNSettings
 from rl_training.envs.layout import ObsLayout
 from rl_training.networks.encoders import Inputs
 from rl_training.networks.q import QNetwork
-
-if TYPE_CHECKING:
-    from rl_training.fused.mlp import Weights
 
 ValueSettings = TypeVar("ValueSettings", bound=DQNSettings)
 
@@ -91,32 +87,3 @@ class ValueLearner(Learner[ValueSettings]):
         self.q.descend(loss, self.updates)
         self.stats.copy_(torch.stack([loss.detach(), self.expected(taken.detach()).mean()]))
         return losses
-
-    def fused_obstacle(self) -> str | None:
-        if self.settings.recurrent:
-            return "the network is recurrent"
-        if len(self.obs.images) > 1:
-            return "there are several images"
-        return super().fused_obstacle()
-
-    def weights(self) -> "Weights":
-        return self.q.weights(*(image.shape for image in self.obs.images))
-
-    def fused_outputs(self) -> Outputs:
-        from rl_training.fused.acting import EXPECTED, MEAN, make_actor
-        from rl_training.fused.conv import ImageEncoder
-
-        support = None if self.support is None else self.support.numpy()
-        head, atoms = MEAN if support is None else EXPECTED, max(1, self._atoms)
-        actor = make_actor(self.weights(), head, atoms, support, self.settings.dueling)
-        if not self.obs.images:
-            return actor
-        encoder = ImageEncoder(self.weights())
-
-        def outputs(
-            obs: np.ndarray, noise: np.ndarray | None, memory: Memory
-        ) -> tuple[np.ndarray, Memory]:
-            features, image = self.obs.split(obs)
-            return actor(np.concatenate([features, encoder(image)], axis=1), noise, memory)
-
-        return outputs

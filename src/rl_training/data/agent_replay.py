@@ -34,12 +34,6 @@ class Draw(NamedTuple):
     normalizer: Normalizer | None  # for the features, which `rows` holds raw
 
 
-def _with_room(*shape: int) -> np.ndarray:
-    """Zeros with one more vector behind them, because kernels read and write whole vectors."""
-    size = int(np.prod(shape))
-    return np.zeros(size + 16, np.float32)[:size].reshape(shape)
-
-
 def fill_layer_noise(rng: np.random.Generator, out: np.ndarray) -> np.ndarray:
     """sign(x) * sqrt(|x|) of standard normal x, as in Fortunato et al. (2018)."""
     rng.standard_normal(dtype=np.float32, out=out)
@@ -57,7 +51,7 @@ class AgentReplay(ReplayBuffer):
         memory_size: int = 0,
         seed: int | np.random.Generator | None = None,
     ) -> None:
-        capacity, self._obs_layout, self._action_size = settings.buffer_capacity, obs, action_size
+        capacity, self._obs_layout, self.action_size = settings.buffer_capacity, obs, action_size
         self._mask_words = 0 if settings.continuous else -(-action_size // MASK_BITS)
         action_shape = (action_size,) if settings.continuous else ()
         floats = 2 * obs.features + (action_size if settings.continuous else 1) + 3
@@ -68,14 +62,14 @@ class AgentReplay(ReplayBuffer):
         self._masks = self._rows[:, self._layout.mask :]
         self._random_bits = self._rng.bit_generator.random_raw
         self._filled = np.zeros((), np.uint64)  # NumPy takes an array sooner than a number
-        self._masked = False  # whether any row has ever had a mask
+        self.masked = False  # whether any row has ever had a mask
         self._stores = [FrameStore(capacity, image) for image in obs.images]
         self.sequences = self._priorities = None
         if isinstance(settings, DQNSettings) and settings.recurrent:
             window = (settings.sequence_length, settings.burn_in, settings.n_step)
             self.sequences = Sequences(capacity, memory_size, *window)
         if settings.prioritized:
-            from rl_training.data.priorities import Priorities  # imports Numba
+            from rl_training.data.priorities import Priorities  # loads LLVM
 
             self._priorities = Priorities(capacity, settings.priority_alpha)
 
@@ -92,8 +86,8 @@ class AgentReplay(ReplayBuffer):
         if allowed is not None:
             forbidden = np.zeros(self._mask_words * MASK_BITS)
             forbidden[: len(allowed)] = ~allowed
-            self._masks[row], self._masked = forbidden.reshape(-1, MASK_BITS) @ _BIT_VALUES, True
-        elif self._masked:
+            self._masks[row], self.masked = forbidden.reshape(-1, MASK_BITS) @ _BIT_VALUES, True
+        elif self.masked:
             self._masks[row] = 0
         if self._priorities is not None:
             self._priorities.add(row)
@@ -106,13 +100,6 @@ class AgentReplay(ReplayBuffer):
         """The features and each image of the rows' `obs`, or of their `next_obs`."""
         features = (self._next_obs if following else self._obs)[rows]
         return [features, *(store.get(rows, following) for store in self._stores)]
-
-    def allowed(self, rows: np.ndarray) -> np.ndarray | None:
-        """The actions allowed at the rows' `next_obs`, unless there have been no masks."""
-        if not self._masked:
-            return None
-        bits = self._masks[rows].astype(np.int64)[..., None] >> np.arange(MASK_BITS) & 1
-        return bits.reshape(len(rows), -1)[:, : self._action_size] == 0
 
     def _transitions(self, indices: np.ndarray) -> dict[str, Any]:
         batch = super()._transitions(indices)
@@ -133,12 +120,12 @@ class AgentReplay(ReplayBuffer):
             layout=self._layout,
             indices=np.zeros(batch_size, np.intp),
             weights=np.ones(batch_size, np.float32),
-            noise=_with_room(noise_size, batch_size),
-            layer_noise=_with_room(2, layer_noise_size),
+            noise=np.zeros((noise_size, batch_size), np.float32),
+            layer_noise=np.zeros((2, layer_noise_size), np.float32),
             images=tuple(
                 np.zeros((2, batch_size, *i.shape), np.uint8) for i in self._obs_layout.images
             ),
-            losses=_with_room(batch_size),
+            losses=np.zeros(batch_size, np.float32),
             normalizer=normalizer,
         )
 
@@ -166,7 +153,7 @@ class AgentReplay(ReplayBuffer):
     def state(self) -> Tree:
         return {
             "added": self.added,
-            "masked": self._masked,
+            "masked": self.masked,
             "rows": self._rows[: len(self)],
             "images": [store.state() for store in self._stores],
             "priorities": self._priorities and self._priorities.state(len(self)),
@@ -174,7 +161,7 @@ class AgentReplay(ReplayBuffer):
         }
 
     def restore(self, state: Tree) -> None:
-        self.added, self._masked = count(state["added"]), bool(state["masked"])
+        self.added, self.masked = count(state["added"]), bool(state["masked"])
         read_into(self._rows[: len(self)], state["rows"])
         for store, saved in zip(self._stores, state["images"], strict=True):
             store.restore(saved, len(self))

@@ -39,7 +39,7 @@ class Sequences:
     def __init__(
         self, capacity: int, memory_size: int, length: int, burn_in: int, n_step: int
     ) -> None:
-        self._capacity, self._length, self._burn_in, self._n_step = (
+        self._capacity, self.length, self._burn_in, self._n_step = (
             capacity,
             length,
             burn_in,
@@ -56,7 +56,8 @@ class Sequences:
         self._links[number % self._capacity] = (previous, NONE, position)
         self.memory[number % self._capacity] = memory
 
-    def windows(self, drawn: np.ndarray, added: int) -> Windows:
+    def windows(self, drawn: np.ndarray, added: int, padded: bool = False) -> Windows:
+        """If `padded`, they have as many rows as the longest could."""
         oldest = max(0, added - self._capacity)
 
         def move(rows: np.ndarray, direction: int) -> tuple[np.ndarray, np.ndarray]:
@@ -64,7 +65,7 @@ class Sequences:
             exists = numbers >= oldest
             return np.where(exists, numbers % self._capacity, rows), exists
 
-        start, behind = drawn, self._links[drawn, _POSITION] % self._length
+        start, behind = drawn, self._links[drawn, _POSITION] % self.length
         for step in range(behind.max()):
             start = np.where(step < behind, move(start, _PREVIOUS)[0], start)
 
@@ -75,7 +76,7 @@ class Sequences:
             burn_in[step] = rows
 
         # A sequence whose first rows have been overwritten still ends where it did.
-        reach = self._length - self._links[start, _POSITION] % self._length + self._n_step - 1
+        reach = self.length - self._links[start, _POSITION] % self.length + self._n_step - 1
         ahead, lengths = [start], np.ones(len(drawn), np.int64)
         for _ in range(reach.max() - 1):
             rows, exists = move(ahead[-1], _FOLLOWING)
@@ -84,13 +85,14 @@ class Sequences:
                 break
             ahead.append(np.where(exists, rows, ahead[-1]))
             lengths += exists
+        ahead += ahead[-1:] * padded * (self.length + self._n_step - 1 - len(ahead))
         return Windows(np.array(ahead), lengths, burn_in, burned)
 
     def targets(
         self, windows: Windows, rewards: np.ndarray, dones: np.ndarray, gamma: float
     ) -> Targets:
         """n-step sums over the windows' own `rewards` and `dones`, both (time, batch)."""
-        room = self._length - self._links[windows.rows[0], _POSITION] % self._length
+        room = self.length - self._links[windows.rows[0], _POSITION] % self.length
         learned = np.arange(len(rewards))[:, None] < np.minimum(windows.lengths, room)
         time, column = np.nonzero(learned)
         steps = np.minimum(self._n_step, windows.lengths[column] - time)

@@ -85,7 +85,6 @@ class Encoder(nn.Module):
             )
         shapes: list[tuple[int, ...]] = [image.shape for image in obs.images]
         self.built_in = name in _FOR_IMAGES
-        self.fusable = self.built_in and name != "flatten"
         self._of_features = not shapes and not self.built_in
         self.size = 0 if self._of_features else obs.features
         self.parts = nn.ModuleList()

@@ -1,4 +1,4 @@
-"""The fully connected networks that both backends train."""
+"""Fully connected networks."""
 
 import itertools
 from collections.abc import Sequence
@@ -35,7 +35,6 @@ class Mlp(nn.Module):
         shapes = list(itertools.pairwise(sizes))
         noisy = shapes[len(shapes) - noisy_layers :]
         require_trainable(sum((n_in + 1) * n_out for n_in, n_out in shapes + noisy))
-        # The fused engine counts on this order of the parameters: norms, layers, scales.
         self.norms = nn.ModuleList(nn.LayerNorm(size) for size in sizes[1:-1] if layer_norm)
         self.layers = nn.ModuleList(nn.Linear(n_in, n_out) for n_in, n_out in shapes)
         self.scales = nn.ModuleList(nn.Linear(n_in, n_out) for n_in, n_out in noisy)

@@ -13,6 +13,7 @@ from pathlib import Path
 from rl_training.envs.episode import EnvironmentFault
 from rl_training.errors import (
     CheckpointError,
+    NotCompiledError,
     InputError,
     TrainingError,
     describe,
@@ -124,7 +125,7 @@ class Training:
                 if not self._halt.forced:
                     self._checkpoint()
                 raise
-        except (CheckpointError, Warning):
+        except (CheckpointError, NotCompiledError, Warning):
             raise
         except Exception as error:
             step, ours = self._core.total_steps, isinstance(error, TrainingError)
@@ -157,10 +158,7 @@ class Training:
             run.progress.reached_goal = False
         elif not changed:
             return
-        placement = self._core.brain.placement
-        hardware = {"cpu": cpu_name(), "cores": usable_cores(), "platform": platform.platform()}
-        where = {**dataclasses.asdict(placement), "versions": versions(), "hardware": hardware}
-        folder.describe(run.config, where)
+        self._describe()
         folder.cut_metrics(run.progress.reported_step)
         if run.config.tensorboard:
             require_extra("tensorboard: true", "tensorboard", "tensorboard")
@@ -168,6 +166,12 @@ class Training:
         self._best_in_folder = folder.best_return()
         if changed:
             self._checkpoint()
+
+    def _describe(self) -> None:
+        self._placement = placement = self._core.brain.placement
+        hardware = {"cpu": cpu_name(), "cores": usable_cores(), "platform": platform.platform()}
+        where = {**dataclasses.asdict(placement), "versions": versions(), "hardware": hardware}
+        self._folder.describe(self._run.config, where)
         _log.info(
             "Backend: %s (%s). Device: %s. Threads: %d.",
             *(placement.backend, placement.reason, placement.device, placement.threads),
@@ -189,6 +193,8 @@ class Training:
                     self._notify("on_episode_end", episode)
                 if core.total_steps >= pause or halt.requested or now() >= deadline:
                     break
+            if core.brain.placement != self._placement:  # the update could not be compiled
+                self._describe()
             self._report_if_due()
             if self._on_multiple(config.checkpoint_interval) or now() >= deadline:
                 self._checkpoint()

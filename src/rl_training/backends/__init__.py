@@ -1,0 +1,1 @@
+"""What runs a learner: torch itself, or machine code compiled from what torch would do."""

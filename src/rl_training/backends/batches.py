@@ -1,0 +1,199 @@
+"""From a draw of replay to the tensors that a learner takes, for both backends.
+
+`gather` does what needs NumPy. `learn` is all in torch, so it is compiled with the update.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_training.algorithms.learner import Batch, Learner, SequenceBatch
+from rl_training.data.agent_replay import MASK_BITS, AgentReplay, Draw
+from rl_training.data.normalizer import LIMIT
+from rl_training.networks.encoders import Inputs
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    if device.type == "cuda":  # a copy from ordinary memory would wait for the device
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def as_inputs(parts: list[Tensor]) -> Inputs:
+    return parts[0] if len(parts) == 1 else parts
+
+
+class Batches(ABC):
+    def __init__(self, learner: Learner, replay: AgentReplay, draw: Draw) -> None:
+        self._learner, self._replay, self._draw, self._layout = learner, replay, draw, draw.layout
+        arrays = (draw.rows, draw.noise, draw.layer_noise, draw.losses)
+        self._rows, self._noise, self._layer_noise, self._losses = map(torch.from_numpy, arrays)
+        self._scaling = torch.from_numpy(draw.normalizer.scaling) if draw.normalizer else None
+        self.batch_axes = [(self._noise, 1)]  # of the tensors that `learn` starts from
+
+    @abstractmethod
+    def gather(self) -> None: ...
+
+    @abstractmethod
+    def _batch(self) -> Batch: ...
+
+    def _draw_losses(self, losses: Tensor) -> Tensor:
+        return losses
+
+    def learn(self) -> None:
+        with torch.inference_mode(False), torch.enable_grad():
+            losses = self._learner.learn(self._batch())
+            if self._learner.settings.prioritized:  # priorities are on the host, so this waits
+                self._losses.copy_(self._draw_losses(losses.detach().cpu()))
+
+    def _send(self, tensor: Tensor) -> Tensor:
+        """A copy, which the learner is free to change."""
+        return send(tensor.clone(memory_format=torch.contiguous_format), self._learner.device)
+
+    def _observations(self, features: Tensor, images: list[Tensor]) -> Inputs:
+        if self._scaling is not None:
+            features = ((features - self._scaling[0]) * self._scaling[1]).clamp(-LIMIT, LIMIT)
+        return as_inputs([self._send(features), *(send(x, self._learner.device) for x in images)])
+
+    def _with_actions(self, rows: Tensor, last_rows: Tensor, **fields: Any) -> Batch:
+        """`rows` begin the samples' n-step windows, and `last_rows` end them."""
+        actions, allowed = rows[:, self._layout.action : self._layout.next_obs], None
+        if self._replay.masked:
+            bits = last_rows[:, self._layout.mask :, None].long() >> torch.arange(MASK_BITS) & 1
+            allowed = self._send(bits.flatten(1)[:, : self._replay.action_size] == 0)
+        noisy = self._layer_noise.numel()
+        return Batch(
+            actions=self._send(
+                actions if self._learner.settings.continuous else actions[:, 0].long()
+            ),
+            next_allowed=allowed,
+            noise=self._send(self._noise.T),
+            layer_noise=tuple(self._send(self._layer_noise)) if noisy else (None, None),
+            **fields,
+        )
+
+
+class _Transitions(Batches):
+    def __init__(self, learner: Learner, replay: AgentReplay, draw: Draw) -> None:
+        super().__init__(learner, replay, draw)
+        self._indices, self._weights = map(torch.from_numpy, (draw.indices, draw.weights))
+        self._images = [torch.from_numpy(images) for images in draw.images]
+        self.batch_axes += [(self._indices, 0), (self._weights, 0), *((x, 1) for x in self._images)]
+
+    def gather(self) -> None:
+        if self._images:
+            self._replay.draw_images(self._draw)
+
+    def _batch(self) -> Batch:
+        rows, at = self._rows.index_select(0, self._indices), self._layout
+        following = rows[:, at.next_obs : at.reward]
+        return self._with_actions(
+            rows,
+            rows,
+            obs=self._observations(rows[:, : at.action], [x[0] for x in self._images]),
+            next_obs=self._observations(following, [x[1] for x in self._images]),
+            rewards=self._send(rows[:, at.reward]),
+            discounts=self._send(rows[:, at.discount] * (1 - rows[:, at.done])),
+            weights=self._send(self._weights),
+        )
+
+
+class _Sequences(Batches):
+    """The samples are the steps of the drawn sequences, as (steps, sequences) flattened.
+
+    A short sequence fills its column by repeating its steps, which then share their weight.
+    """
+
+    def __init__(self, learner: Learner, replay: AgentReplay, draw: Draw, fixed: bool) -> None:
+        super().__init__(learner, replay, draw)
+        assert replay.sequences is not None
+        self._sequences, self._fixed = replay.sequences, fixed
+        self._memory = torch.from_numpy(replay.sequences.memory)
+        self._inputs: dict[str, Tensor] = {}
+        self._columns = np.arange(len(draw.indices))
+        self._images = range(len(learner.obs.images))
+
+    def gather(self) -> None:
+        draw, replay, sequences, columns = self._draw, self._replay, self._sequences, self._columns
+        windows = sequences.windows(draw.indices, replay.added, self._fixed)
+        rows, width = windows.rows, len(columns)
+        rewards, dones = (draw.rows[rows, at] for at in (draw.layout.reward, draw.layout.done))
+        targets = sequences.targets(windows, rewards, dones, self._learner.settings.gamma)
+        counts = np.bincount(targets.column)
+        length = sequences.length if self._fixed else counts.max()
+        time = np.arange(length)[:, None] % counts
+        entries = np.empty((length, width), np.intp)
+        entries[targets.time, targets.column] = np.arange(len(targets.time))
+        entries = entries[time, columns]
+        steps, shares = targets.steps[entries], 1 / (counts * ((length - 1 - time) // counts + 1))
+        arrays = {
+            "rows": rows,
+            "burn_in": windows.burn_in,
+            "burned": windows.burned[None],
+            "first_rows": rows[time, columns],
+            "last_rows": rows[time + steps - 1, columns],
+            "positions": time * width + columns,
+            "next_positions": (time + steps) * width + columns,
+            "rewards": targets.rewards[entries],
+            "discounts": targets.discounts[entries],
+            "shares": shares.astype(np.float32),
+            "weights": (shares * length * draw.weights).astype(np.float32),
+        }
+        if self._images:
+            parts = ((rows[:1], False), (rows, True), (windows.burn_in, False))
+            each = zip(*(replay.observations(*part)[1:] for part in parts), strict=True)
+            for number, (first, following, before) in enumerate(each):
+                arrays[f"image{number}"] = np.concatenate([first, following])
+                arrays[f"burn_in_image{number}"] = before
+        self._keep(arrays)
+
+    def _keep(self, arrays: dict[str, np.ndarray]) -> None:
+        if self._fixed and self._inputs:
+            for name, array in arrays.items():
+                self._arrays[name][:] = array
+            return
+        self._arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+        self._inputs = {name: torch.from_numpy(array) for name, array in self._arrays.items()}
+        self.batch_axes[:] = [(tensor, 1) for tensor in self._inputs.values()]
+
+    def _batch(self) -> Batch:
+        given, at, table = self._inputs, self._layout, self._rows
+        rows, before = table[given["rows"]], given["burn_in"]
+        features = torch.cat([rows[:1, :, : at.action], rows[:, :, at.next_obs : at.reward]])
+        burn_in = burn_in_memory = None
+        if len(before):
+            images = [given[f"burn_in_image{number}"] for number in self._images]
+            burn_in = self._observations(table[:, : at.action][before], images)
+            burn_in_memory = self._send(self._memory[before[0]])
+
+        def by_sample(*names: str) -> dict[str, Any]:
+            return {name: self._send(given[name].flatten()) for name in names}
+
+        return self._with_actions(
+            table[given["first_rows"].flatten()],
+            table[given["last_rows"].flatten()],
+            obs=(),
+            next_obs=(),
+            **by_sample("rewards", "discounts", "weights"),
+            sequences=SequenceBatch(
+                obs=self._observations(features, [given[f"image{n}"] for n in self._images]),
+                memory=self._send(self._memory[given["rows"][0]]),
+                burn_in=burn_in,
+                burned=self._send(given["burned"][0]),
+                burn_in_memory=burn_in_memory,
+                **by_sample("positions", "next_positions"),
+            ),
+        )
+
+    def _draw_losses(self, losses: Tensor) -> Tensor:
+        shares = self._inputs["shares"]
+        return (losses.view_as(shares) * shares).sum(0)
+
+
+def batches_for(learner: Learner, replay: AgentReplay, draw: Draw, fixed_shapes: bool) -> Batches:
+    if replay.sequences is None:
+        return _Transitions(learner, replay, draw)
+    return _Sequences(learner, replay, draw, fixed_shapes)

@@ -1,0 +1,148 @@
+"""A function of a learner's that is recorded when it is first called, and compiled from then on."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from rl_training.algorithms.learner import Learner, seeded
+from rl_training.backends.compiled.graph import UnsupportedError
+from rl_training.backends.compiled.program import Program, Workspace
+from rl_training.backends.compiled.record import Recording, run_recorded
+from rl_training.backends.compiled.scalars import Guard, Symbolic, Uses
+from rl_training.backends.compiled.watch import Conditions, Watch
+from rl_training.backends.eager import torch_threads
+
+_MOST_VARIANTS = 32
+_MOST_CHANGES, _WITHIN_CALLS = 8, 1000  # from outside, of a value that the function reads
+_CHECK_GROWTH = 8  # the user's code is recorded again at a variant's calls 2, 16, 128, ...
+
+
+class RefusedError(Exception):
+    """The function cannot be compiled. This call has run on torch, and `undo` takes it back."""
+
+    def __init__(self, cause: UnsupportedError, undo: Callable[[], None]) -> None:
+        super().__init__(str(cause))
+        self.undo = undo
+        self.result: Any = None  # of the call, for the caller to fill in
+
+
+_Trace = list[tuple[str, str | None]]  # each operation and its line: the same for one variant
+
+
+class _Variant:
+    def __init__(
+        self, program: Program, guards: list[Guard], conditions: Conditions | None, trace: _Trace
+    ) -> None:
+        self.program, self.conditions, self.trace = program, conditions, trace
+        self.guards = [(formula, value) for formula, value, _ in guards]
+        self.calls, self.check_at = 1, 2
+
+
+class CompiledFunction:
+    """`function` takes and gives nothing: it reads and writes tensors that stay where they are."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[[], None],
+        learner: Learner,
+        batch_axes: Sequence[tuple[Tensor, int]],
+        workspace: Workspace,
+    ) -> None:
+        self._name, self._function, self._learner = name, function, learner
+        self._batch_axes, self._workspace = batch_axes, workspace
+        self._variants: list[_Variant] = []
+        self._changed: set[str] = set()
+        self._calls = 0
+        self._outdated_at: collections.deque[int] = collections.deque(maxlen=_MOST_CHANGES)
+
+    def __call__(self, seed: int | None) -> None:
+        number = self._learner.updates
+        self._calls += 1
+        for variant in self._variants:
+            for formula, value in variant.guards:
+                if formula(number) != value:
+                    break
+            else:
+                if conditions := variant.conditions:
+                    if not conditions.hold():
+                        continue
+                    variant.calls += 1
+                    if variant.calls == variant.check_at:
+                        variant.check_at *= _CHECK_GROWTH
+                        return self._record(seed, variant)
+                    for module, training in conditions.switched:
+                        module.training = training
+                return variant.program.run(number, seed)
+        return self._record(seed, None)
+
+    def _record(self, seed: int | None, expected: _Variant | None) -> None:
+        learner, outdated = self._learner, self._drop_outdated()
+        number = learner.updates
+        recording, watch = Recording(Uses(number)), Watch(learner)
+        try:
+            self._run_on_torch(recording, watch, seed)
+        except Exception as error:
+            # The user's own error is raised again here. If none is, recording was the cause.
+            recording.roll_back()
+            with torch_threads(1), seeded(seed, learner.device):
+                self._function()
+            cause = UnsupportedError(f"cannot be recorded: {error!r}", watch.last_line)
+            raise RefusedError(cause, recording.roll_back) from error
+        try:
+            if refusal := watch.refusal or recording.refusal:
+                raise refusal
+            if outdated and self._outdated_often():
+                what = f"reads {outdated}, which changes between updates. Keep it in a tensor"
+                raise UnsupportedError(what, watch.line_naming(outdated))
+            program = self._compile(recording, watch, expected)
+        except UnsupportedError as error:
+            raise RefusedError(error, recording.roll_back) from None
+        recording.roll_back()
+        program.run(number, seed)
+
+    def _run_on_torch(self, recording: Recording, watch: Watch, seed: int | None) -> None:
+        learner = self._learner
+        learner.updates = Symbolic(recording.uses)  # type: ignore[assignment]
+        try:
+            with torch_threads(1), seeded(seed, learner.device), watch.tracing():
+                run_recorded(self._function, recording)
+        finally:
+            learner.updates = getattr(learner.updates, "value", learner.updates)
+
+    def _drop_outdated(self) -> str | None:
+        """Forget the variants that read a value which has changed, and name one such value."""
+        broken = {v: v.conditions.broken() if v.conditions else [] for v in self._variants}
+        self._variants = [variant for variant, names in broken.items() if not names]
+        return next((names[0] for names in broken.values() if names), None)
+
+    def _outdated_often(self) -> bool:
+        times = self._outdated_at
+        times.append(self._calls)
+        return len(times) == _MOST_CHANGES and self._calls - times[0] < _WITHIN_CALLS
+
+    def _compile(self, recording: Recording, watch: Watch, expected: _Variant | None) -> Program:
+        recording.uses.require_few_values()
+        changes = watch.changes()
+        for name, where in changes.items():  # once is fine: that is how a value is cached
+            if name in self._changed:
+                what = f"changes {name} in Python. Keep such state in a tensor, changed in place"
+                raise UnsupportedError(what, where)
+        self._changed.update(changes)
+        trace = [(str(op), op.where) for op in recording.operations if watch.saw_users_code]
+        if expected is not None and not changes:
+            _require_same(trace, expected.trace)
+            return expected.program
+        program = Program(self._name, recording, self._batch_axes, self._workspace)
+        if not changes:
+            variant = _Variant(program, recording.uses.guards, watch.conditions(), trace)
+            self._variants = [variant, *self._variants[: _MOST_VARIANTS - 1]]
+        return program
+
+
+def _require_same(now: _Trace, before: _Trace) -> None:
+    if now != before:
+        where = next((a[1] for a, b in zip(now, before, strict=False) if a != b), None)
+        raise UnsupportedError("depends on something in Python that changes between updates", where)

@@ -1,0 +1,66 @@
+"""All that the compiler takes from PyTorch's private parts. Without them, updates run on torch."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def _private(module: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name, None)
+    except ImportError:
+        return None
+
+
+_Mode = _private("torch.utils._python_dispatch", "TorchDispatchMode")
+_decompositions = _private("torch._decomp", "decomposition_table") or {}
+AVAILABLE = _Mode is not None and hasattr(torch.ops.aten.add.Tensor, "_schema")
+
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+def dispatch_mode(handler: Handler) -> Any:
+    """A context in which `handler(operator, args, kwargs)` runs each ATen operation."""
+
+    class Mode(_Mode):  # type: ignore[misc, valid-type]
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # True would import Dynamo, which takes seconds
+
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            return handler(func, args, kwargs or {})
+
+    return Mode()
+
+
+def name_of(operator: Any) -> str:
+    return str(operator._schema.name.partition("::")[2])
+
+
+def decomposition(operator: Any) -> Callable[..., Any] | None:
+    """PyTorch's own way to write an operation in simpler ones."""
+    return _decompositions.get(operator)
+
+
+def arguments(
+    operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any], list[Any]]:
+    """All positional and all keyword arguments, with their defaults, and those that it writes."""
+    positional, named, written = [], {}, []
+    for at, parameter in enumerate(operator._schema.arguments):
+        value = args[at] if at < len(args) else kwargs.get(parameter.name, parameter.default_value)
+        if parameter.alias_info is not None and parameter.alias_info.is_write:
+            written += value if isinstance(value, list | tuple) else [value]
+        if not parameter.kwarg_only:
+            positional.append(value)
+        elif not parameter.is_out:
+            named[parameter.name] = value
+    return positional, named, written
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)

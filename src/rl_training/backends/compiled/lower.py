@@ -1,0 +1,217 @@
+"""The second pass: from recorded operations on storages to a graph of primitives."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl_training.backends.compiled import hooks
+from rl_training.backends.compiled.arrays import Array, assemble, full, piece
+from rl_training.backends.compiled.graph import (
+    External,
+    Graph,
+    Lanes,
+    Node,
+    Shape,
+    UnsupportedError,
+    Window,
+    Write,
+)
+from rl_training.backends.compiled.record import Operation, Recording, Reference
+from rl_training.backends.compiled.rules import DRAWS, RULES
+from rl_training.backends.compiled.scalars import map_leaves
+from rl_training.native.builder import BOOL, BYTES, F32, F64, I32, I64, U8
+
+KINDS = {
+    torch.float32: F32,
+    torch.float64: F64,
+    torch.int64: I64,
+    torch.int32: I32,
+    torch.uint8: U8,
+    torch.bool: BOOL,
+}
+
+
+@dataclass
+class Lowered:
+    graph: Graph = field(default_factory=Graph)
+    draws: list[Callable[..., Any]] = field(default_factory=list)  # each takes `generator`
+    faults: list[str] = field(default_factory=list)  # what a `fault` of 1, 2, ... means
+    fault: Tensor = field(default_factory=lambda: torch.zeros(1, dtype=torch.int32))
+    memory: list[Tensor] = field(default_factory=list)  # all that the graph has addresses of
+
+    def lines(self) -> Iterator[str]:
+        return self.graph.lines()
+
+
+def _kind(dtype: torch.dtype) -> str:
+    if dtype not in KINDS:
+        raise UnsupportedError(f"computes in {dtype}")
+    return KINDS[dtype]
+
+
+class _Lowering:
+    """It is also the `Context` that rules are given."""
+
+    def __init__(self, recording: Recording, batch_axes: Sequence[tuple[Tensor, int]]) -> None:
+        self.lowered, self._storages = Lowered(), recording.storages
+        self.graph = self.lowered.graph
+        self._lanes = {
+            hooks.storage_key(tensor): Lanes(tensor.stride(axis), tensor.shape[axis])
+            for tensor, axis in batch_axes
+            if tensor.shape[axis] > 1 and tensor.numel()
+        }
+        self._contents: dict[int, Node] = {}
+        self._initial: dict[int, External] = {}
+        self._checks: list[Array] = []
+        self._references: dict[Array, Reference] = {}
+        self._operation: Operation
+
+    @property
+    def shape(self) -> Shape:
+        return next(filter(None, self._operation.results)).shape
+
+    @property
+    def kind(self) -> str:
+        return _kind(next(filter(None, self._operation.results)).dtype)
+
+    def wants(self, result: int) -> bool:
+        return self._operation.results[result] is not None
+
+    def full(self, value: float) -> Array:
+        return full(self.graph, value, self.shape, self.kind)
+
+    def require(self, condition: Array, problem: str) -> None:
+        self.lowered.faults.append(f"{problem}, at {self._operation.where}")
+        code = (~condition).to(I32) * len(self.lowered.faults)
+        self._checks.append(code.reshape(code.size).reduce("max", [0]))
+
+    def overwrite(self, argument: Array, value: Array) -> Array:
+        self._write(self._references[argument], value)
+        return self._read(self._references[argument])
+
+    def _external(self, tensor: Tensor) -> External:
+        kind, storage = _kind(tensor.dtype), tensor.untyped_storage()
+        lanes = self._lanes.get(hooks.storage_key(tensor))
+        self.lowered.memory.append(tensor)
+        size = storage.nbytes() // BYTES[kind]
+        return self.graph.add(External, size, kind, storage.data_ptr(), lanes)
+
+    def _current(self, reference: Reference) -> Node:
+        tensor, external = self._storages[number := reference.storage]
+        if tensor.dtype != reference.dtype:
+            raise UnsupportedError("views a tensor as another dtype")
+        if number not in self._contents:
+            if external:
+                self._contents[number] = self._initial[number] = self._external(tensor)
+            else:
+                size = tensor.untyped_storage().nbytes() // tensor.element_size()
+                self._contents[number] = full(self.graph, 0, [size], _kind(tensor.dtype)).node
+        return self._contents[number]
+
+    def _read(self, reference: Any) -> Any:
+        if not isinstance(reference, Reference):
+            return reference
+        if 0 in reference.shape:
+            array = full(self.graph, 0, reference.shape, _kind(reference.dtype))
+        else:
+            array = Array(self.graph, self._current(reference), *reference[2:])
+        self._references[array] = reference
+        return array
+
+    def _write(self, reference: Reference, value: Array) -> None:
+        number, dtype, shape, strides, offset = reference
+        if 0 in shape:
+            return
+        before, value = self._current(reference), value.to(_kind(dtype))
+        value = value.reshape(*shape) if value.size == Window(shape, ()).size else value
+        order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+        value = value.expand(shape).permute(order)
+        window = Window(value.shape, tuple(strides[axis] for axis in order), offset)
+        if self._storages[number].external and before.size > 1:
+            pieces = self._pieces(value, window)
+            after: Node = self.graph.add(Write, before.size, before.kind, pieces, before)
+        elif window.merged().is_all_of(before.size):
+            after = value.node
+        else:
+            base = Array(self.graph, before, [before.size])
+            after = assemble(value, base.shape, [piece(value, window)], base).node
+        self._contents[number] = after
+
+    def _pieces(self, value: Array, window: Window) -> tuple[Any, ...]:
+        """A concatenation goes to external memory part by part, and is never made elsewhere."""
+        node, merged = value.node, window.merged()
+        if isinstance(node, Write) and node.previous is None and merged.strides == (1,):
+            return tuple(
+                part._replace(
+                    window=part.window._replace(offset=part.window.offset + merged.offset)
+                )
+                for part in node.pieces
+            )
+        return (piece(value, window),)
+
+    def _draw(self, operation: Operation) -> Array:
+        result = operation.results[0]
+        assert result is not None
+        if operation.kwargs.get("generator") is not None:
+            raise UnsupportedError("draws from a generator of its own")
+        if any(isinstance(argument, Reference) for argument in operation.args[1:]):
+            raise UnsupportedError(f"calls {operation.name} with a tensor")
+        buffer = torch.empty_strided(result.shape, result.strides, dtype=result.dtype)
+        self.lowered.draws.append(
+            functools.partial(torch.randperm, *operation.args, out=buffer)
+            if operation.name == "randperm"
+            else functools.partial(getattr(buffer, operation.name), *operation.args[1:])
+        )
+        return Array(self.graph, self._external(buffer), result.shape, result.strides)
+
+    def add(self, operation: Operation) -> None:
+        self._operation, results = operation, operation.results
+        self._references.clear()
+        if operation.name in DRAWS:
+            values: Any = self._draw(operation)
+        elif any(results) and all(0 in result.shape for result in filter(None, results)):
+            return
+        else:
+            args, kwargs = map_leaves((operation.args, operation.kwargs), self._read)
+            values = RULES[operation.name](self, *args, **kwargs)
+        values = [values] if isinstance(values, Array) else values or ()
+        for reference, value in zip(results, values, strict=False):
+            if reference is not None and value is not None:
+                self._write(reference, value)
+
+    def finish(self) -> None:
+        """Single numbers in external memory are written once, at the end."""
+        ends = [(self._initial[n], self._contents[n]) for n in self._initial]
+        if self._checks:
+            fault = functools.reduce(lambda a, b: a.apply("max", b), self._checks)
+            ends.append((self._external(self.lowered.fault), fault.node))
+        for before, after in ends:
+            if before.size == 1 and after is not before:
+                whole = piece(Array(self.graph, after, ()), Window((), ()))
+                self.graph.add(Write, 1, before.kind, (whole,), before)
+        spans = sorted(
+            (a.address, a.address + a.size * BYTES[a.kind], a is not b) for a, b in ends if a.size
+        )
+        for (_, end, written), (start, _, also_written) in itertools.combinations(spans, 2):
+            if start < end and (written or also_written):
+                raise UnsupportedError("writes to memory that two tensors made from NumPy share")
+
+
+def lower(recording: Recording, batch_axes: Sequence[tuple[Tensor, int]] = ()) -> Lowered:
+    """`batch_axes` names the inputs' axes that run over samples. They only decide the speed."""
+    lowering = _Lowering(recording, batch_axes)
+    for operation in recording.operations:
+        try:
+            lowering.add(operation)
+        except UnsupportedError as error:
+            raise UnsupportedError(error.what, operation.where) from None
+        except TypeError as error:  # the rule is for another overload
+            what = f"uses a form of {operation.name} that the compiler does not cover"
+            raise UnsupportedError(what, operation.where) from error
+    lowering.finish()
+    return lowering.lowered

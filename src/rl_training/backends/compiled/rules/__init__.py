@@ -1,0 +1,14 @@
+"""How each ATen operation is written in primitives."""
+
+from rl_training.backends.compiled.rules import (  # noqa: F401 - each fills the table
+    activations,
+    arithmetic,
+    convolutions,
+    indexing,
+    layers,
+    reductions,
+    shapes,
+)
+from rl_training.backends.compiled.rules.table import DRAWS, RULES
+
+__all__ = ["DRAWS", "RULES"]

@@ -1,0 +1,167 @@
+"""The machine code that calls a program's kernels, on one thread or on several.
+
+A task is a list of calls, each a function, its arguments and its first step, and ends with a null.
+A stage has one task for each thread, and begins when the stage before it is finished. The calling
+thread leads and helpers join in. Any thread may take any task, so a helper that is asleep, or has
+lost its core, is not waited for.
+"""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+from llvmlite import binding
+
+from rl_training.native.loading import PREFIX, address
+from rl_training.native.target import target
+
+# The threads share a board of counters, one to a row of 16 int64. Stages count on over all runs.
+ROW = 16
+FINISHED, OPENED, FIRST, TASKS, PATIENCE, THREADS, CLAIMED = range(7)  # the last: a row per thread
+EAGER_LOOKS = 2_000  # at the board, a few microseconds' worth, before the core is offered to others
+
+# Denormal numbers, which Adam's moments decay into, are many times slower on x86. They become 0.
+_X86_ENTER = """
+  %control = alloca i32
+  call void @llvm.x86.sse.stmxcsr(ptr %control)
+  %found = load i32, ptr %control
+  %flushing = or i32 %found, 32832
+  store i32 %flushing, ptr %control
+  call void @llvm.x86.sse.ldmxcsr(ptr %control)
+"""
+_X86_LEAVE = """
+  store i32 %found, ptr %control
+  call void @llvm.x86.sse.ldmxcsr(ptr %control)
+"""
+
+
+def _source() -> str:
+    enter, leave = (_X86_ENTER, _X86_LEAVE) if target().x86 else ("", "")
+    names = {"finished": FINISHED, "opened": OPENED, "first": FIRST, "tasks": TASKS}
+    names |= {"patience": PATIENCE, "threads": THREADS, "claimed": CLAIMED}
+    rows = "\n".join(
+        f"%{name}.at = getelementptr i64, ptr %board, i64 {row * ROW}"
+        for name, row in names.items()
+    )
+    return f"""
+declare void @llvm.x86.sse.stmxcsr(ptr)
+declare void @llvm.x86.sse.ldmxcsr(ptr)
+declare i32 @rl_training_yield()
+
+define void {PREFIX}run(ptr %task) nounwind {{
+entry:
+  {enter}
+  br label %next
+next:
+  %call = phi ptr [%task, %entry], [%following, %perform]
+  %function = load ptr, ptr %call
+  %ended = icmp eq ptr %function, null
+  br i1 %ended, label %done, label %perform
+perform:
+  %arguments.at = getelementptr i64, ptr %call, i64 1
+  %first.at = getelementptr i64, ptr %call, i64 2
+  %following = getelementptr i64, ptr %call, i64 3
+  %arguments = load ptr, ptr %arguments.at
+  %first = load i64, ptr %first.at
+  call void %function(ptr %arguments, i64 %first)
+  br label %next
+done:
+  {leave}
+  ret void
+}}
+
+define void {PREFIX}lead(ptr %board, ptr %tasks, i64 %stages) nounwind {{
+  {rows}
+  %opened = load atomic i64, ptr %opened.at acquire, align 8
+  store i64 %opened, ptr %first.at
+  store ptr %tasks, ptr %tasks.at
+  atomicrmw add ptr %opened.at, i64 %stages acq_rel
+  call void {PREFIX}serve(ptr %board, i64 0)
+  ret void
+}}
+
+define void {PREFIX}serve(ptr %board, i64 %worker) nounwind {{
+entry:
+  {rows}
+  %threads = load i64, ptr %threads.at
+  %leading = icmp eq i64 %worker, 0
+  br label %look
+look:
+  %looks = phi i64 [0, %entry], [0, %perform], [%more, %wait], [%more, %yield]
+  %patience = load atomic i64, ptr %patience.at monotonic, align 8
+  %patient = icmp ult i64 %looks, %patience
+  %staying = or i1 %leading, %patient
+  br i1 %staying, label %stage, label %done
+stage:
+  %finished = load atomic i64, ptr %finished.at acquire, align 8
+  %current = udiv i64 %finished, %threads
+  %opened = load atomic i64, ptr %opened.at acquire, align 8
+  %open = icmp ult i64 %current, %opened
+  br i1 %open, label %search, label %idle
+idle:
+  br i1 %leading, label %done, label %wait
+search:  ; its own task first: that one's data is in its cache
+  %turn = phi i64 [0, %stage], [%next.turn, %taken]
+  %ahead = add i64 %worker, %turn
+  %share = urem i64 %ahead, %threads
+  %row = mul i64 %share, {ROW}
+  %claim.at = getelementptr i64, ptr %claimed.at, i64 %row
+  %claimed = load atomic i64, ptr %claim.at acquire, align 8
+  %available = icmp eq i64 %claimed, %current
+  br i1 %available, label %claim, label %taken
+claim:
+  %after = add i64 %current, 1
+  %outcome = cmpxchg ptr %claim.at, i64 %current, i64 %after acq_rel acquire
+  %won = extractvalue {{i64, i1}} %outcome, 1
+  br i1 %won, label %perform, label %taken
+taken:
+  %next.turn = add i64 %turn, 1
+  %searched = icmp eq i64 %next.turn, %threads
+  br i1 %searched, label %wait, label %search
+perform:
+  %first = load i64, ptr %first.at
+  %tasks = load ptr, ptr %tasks.at
+  %within = sub i64 %current, %first
+  %before = mul i64 %within, %threads
+  %number = add i64 %before, %share
+  %task.at = getelementptr ptr, ptr %tasks, i64 %number
+  %task = load ptr, ptr %task.at
+  call void {PREFIX}run(ptr %task)
+  atomicrmw add ptr %finished.at, i64 1 acq_rel
+  br label %look
+wait:
+  %more = add i64 %looks, 1
+  %eager = icmp ult i64 %more, {EAGER_LOOKS}
+  br i1 %eager, label %look, label %yield
+yield:
+  call i32 @rl_training_yield()
+  br label %look
+done:
+  ret void
+}}
+"""
+
+
+class Runner(NamedTuple):
+    """Each function lets go of Python's interpreter lock."""
+
+    run: Callable[[int], None]  # a task
+    lead: Callable[[int, int, int], None]  # a board, the tasks, and the number of stages
+    serve: Callable[[int, int], None]  # a board, and the helper's number
+
+
+@functools.cache
+def runner() -> Runner:
+    if sys.platform == "win32":
+        give_way = ctypes.windll.kernel32.SwitchToThread
+    else:
+        give_way = ctypes.CDLL(None).sched_yield
+    binding.add_symbol("rl_training_yield", ctypes.cast(give_way, ctypes.c_void_p).value)
+    return Runner(
+        *(
+            ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * count)(address(_source(), name))
+            for name, count in (("run", 1), ("lead", 3), ("serve", 2))
+        )
+    )

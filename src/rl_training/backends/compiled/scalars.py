@@ -1,0 +1,133 @@
+"""The update's number while code is recorded: a number that notes how it is used.
+
+Arithmetic on it is remembered as a formula. A formula that meets a tensor becomes an input of the
+program. One that Python needs the value of, as in a branch, becomes a guard: the program is used
+only for updates that give it the same value.
+"""
+
+import contextlib
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rl_training.backends.compiled.graph import UnsupportedError
+from rl_training.backends.compiled.sources import current_line
+
+Formula = Callable[[int], Any]
+
+# Each value of a guard needs a program of its own.
+_MOST_VALUES, _UPDATES_AHEAD = 16, 4096
+
+
+class Guard(NamedTuple):
+    formula: Formula
+    value: Any
+    where: str | None
+
+
+class Uses:
+    """What one recording did with the update's number."""
+
+    def __init__(self, number: int) -> None:
+        self.number, self.open = number, True
+        self.guards: list[Guard] = []
+        self.inputs: list[tuple[Formula, np.ndarray]] = []
+
+    def require_few_values(self) -> None:
+        for formula, value, where in self.guards:
+            values = {value}
+            for number in () if isinstance(value, bool) else range(_UPDATES_AHEAD):
+                with contextlib.suppress(ArithmeticError):
+                    values.add(formula(self.number + number))
+                if len(values) > _MOST_VALUES:
+                    raise UnsupportedError("takes the update's number into Python", where)
+
+
+class Symbolic:
+    __array_ufunc__ = None  # so that NumPy's numbers leave arithmetic to this class
+
+    def __init__(self, uses: Uses, formula: Formula = operator.pos) -> None:
+        self.uses, self.formula, self.value = uses, formula, formula(uses.number)
+
+    def fixed(self) -> Any:
+        """The value, with a guard on it."""
+        if self.uses.open:
+            self.uses.guards.append(Guard(self.formula, self.value, current_line()))
+        return self.value
+
+    def as_input(self) -> np.ndarray:
+        cell = np.array(self.value, np.float32 if isinstance(self.value, float) else np.int64)
+        self.uses.inputs.append((self.formula, cell))
+        return cell
+
+    def derive(self, function: Callable[..., Any], *others: Any, swapped: bool = False) -> Any:
+        own, formula = self.formula, None
+        if not others:
+            formula = lambda n: function(own(n))  # noqa: E731
+        elif isinstance(other := others[0], Symbolic) and other.uses is self.uses:
+            formula = lambda n: function(own(n), other.formula(n))  # noqa: E731
+        elif isinstance(other, int | float | np.number):
+            formula = lambda n: function(other, own(n)) if swapped else function(own(n), other)  # noqa: E731
+        elif hasattr(other, "__torch_function__") and self.uses.open:
+            return NotImplemented if not swapped else function(other, self)
+        if formula is None:
+            return function(other, self.fixed()) if swapped else function(self.fixed(), other)
+        return Symbolic(self.uses, formula) if self.uses.open else formula(self.uses.number)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Lets PyTorch take it for a tensor. A recording replaces it before this is reached."""
+        fixed = map_leaves((args, kwargs or {}), lambda x: x.fixed() if isinstance(x, cls) else x)
+        return func(*fixed[0], **fixed[1])
+
+    def __bool__(self) -> bool:
+        return bool(plain(self.derive(bool)))
+
+    def __int__(self) -> int:
+        return int(plain(self.derive(int)))
+
+    def __index__(self) -> int:
+        return operator.index(self.fixed())
+
+    def __float__(self) -> float:
+        return float(self.fixed())
+
+    def __hash__(self) -> int:
+        return hash(self.fixed())
+
+    def __format__(self, specification: str) -> str:
+        return format(self.fixed(), specification)
+
+    def __repr__(self) -> str:
+        return repr(self.fixed())
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.array(self.fixed(), dtype)
+
+
+def plain(number: Any) -> Any:
+    return number.fixed() if isinstance(number, Symbolic) else number
+
+
+def map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:
+    if type(tree) in (list, tuple):
+        return type(tree)(map_leaves(item, function) for item in tree)
+    if type(tree) is dict:
+        return {key: map_leaves(item, function) for key, item in tree.items()}
+    return function(tree)
+
+
+def _define(name: str, function: Callable[..., Any], swapped: bool = False) -> None:
+    setattr(Symbolic, name, lambda self, *others: self.derive(function, *others, swapped=swapped))
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "rshift"):
+    _define(f"__{_name}__", getattr(operator, f"__{_name}__"))
+    _define(f"__r{_name}__", getattr(operator, f"__{_name}__"), swapped=True)
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs"):
+    _define(f"__{_name}__", getattr(operator, _name))
+for _function in (math.floor, math.ceil, math.trunc, round):
+    _define(f"__{_function.__name__}__", _function)

@@ -1,0 +1,32 @@
+"""Whose code is running, and where."""
+
+import sys
+from types import FrameType
+
+_LIBRARIES = {"rl_training", "torch", "numpy", "pydantic", *sys.stdlib_module_names}
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def is_users(module: str) -> bool:
+    return module.partition(".")[0] not in _LIBRARIES and not module.startswith("namedtuple_")
+
+
+def line_of(frame: FrameType) -> str:
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def current_line() -> str | None:
+    """The innermost line of the user's within a recording, or else of this package's learners."""
+    frame: FrameType | None = sys._getframe(1)
+    ours = None
+    while frame is not None and frame.f_code.co_name != "run_recorded":
+        module = module_of(frame)
+        if is_users(module):
+            return line_of(frame)
+        if ours is None and module.startswith(("rl_training.algorithms", "rl_training.networks")):
+            ours = line_of(frame)
+        frame = frame.f_back
+    return ours

@@ -1,0 +1,207 @@
+"""How a kernel's loops are run: which is vectorised, which are unrolled, and in what order.
+
+The choices come from rough counts of cycles. Those that change the order of a sum depend on the
+shapes and the CPU alone, so a result is the same with any number of threads.
+"""
+
+import enum
+import itertools
+import math
+from typing import NamedTuple
+
+from rl_training.backends.compiled.index import Index, Lookup, SplitNeeded, Variable
+from rl_training.backends.compiled.kernels import (
+    Access,
+    Apply,
+    Expression,
+    Fold,
+    Kernel,
+    Literal,
+    Load,
+    Store,
+    walk,
+)
+from rl_training.native.functions import cost
+from rl_training.native.target import target
+
+_MOST_SELECTED = 32  # entries, up to which loading all and selecting beats a gather
+_LONGEST_PASS, _PASS = 200, 128  # vectors of a reduction, whose operands stay in the cache
+_LATENCY = 8  # sums in flight that keep the arithmetic units busy
+
+
+class Pattern(enum.Enum):
+    """How the lanes of a vector lie in memory."""
+
+    UNIFORM = enum.auto()
+    BLOCK = enum.auto()  # a row of a block of samples, which has room for all lanes
+    ADJACENT = enum.auto()
+    SELECTED = enum.auto()  # one of a few rows, by lane
+    SCATTERED = enum.auto()
+
+
+class Vectors(NamedTuple):
+    computed: Variable | None  # the loop whose steps are the lanes
+    stored: Variable | None  # another, if values are transposed on their way out
+    cycles: float
+
+    @property
+    def across(self) -> bool:
+        """Whether the lanes are part of the reduction."""
+        return self.computed is not None and self.computed.loop == 1
+
+    def steps(self, variable: Variable) -> int:
+        return -(-variable.size // target().lanes) if variable in self[:2] else variable.size
+
+
+def selector(access: Access, variable: Variable) -> tuple[Lookup, int, Access] | None:
+    """The one small lookup that varies by lane, its stride, and the access without it."""
+    for atom, stride in access.row.terms:
+        if isinstance(atom, Lookup) and variable in atom.expression.variables:
+            rest = access._replace(row=Index(tuple(t for t in access.row.terms if t[0] != atom)))
+            simple = pattern(rest, variable) not in (Pattern.SELECTED, Pattern.SCATTERED)
+            return (atom, stride, rest) if simple and atom.size <= _MOST_SELECTED else None
+    return None
+
+
+def pattern(access: Access, variable: Variable | None) -> Pattern:
+    if variable is None or variable not in access.variables:
+        return Pattern.UNIFORM
+    stride, (lanes, sample) = access.row.stride(variable), (access.buffer.lanes, access.sample)
+    if sample is None and stride == 1:
+        return Pattern.ADJACENT
+    if sample and lanes and (sample.variable, lanes.size, stride) == (variable, variable.size, 0):
+        return Pattern.BLOCK
+    return Pattern.SELECTED if selector(access, variable) else Pattern.SCATTERED
+
+
+def _cycles(expressions: list[Expression], variable: Variable | None) -> float:
+    total = 0.0
+    for x in expressions:
+        if isinstance(x, Load):
+            kind = pattern(x.access, variable)
+            if variable and (found := selector(x.access, variable)):
+                total += found[0].size
+            total += 2 * target().lanes if kind is Pattern.SCATTERED else 1
+        elif isinstance(x, Apply):
+            total += cost(x.name)
+    return total
+
+
+def _store_cycles(stores: tuple[Store, ...], variable: Variable | None) -> float:
+    total = 0.0
+    for access, _, _ in stores if variable else ():
+        if variable and pattern(access, variable) in (Pattern.BLOCK, Pattern.ADJACENT):
+            continue
+        apart = variable and (
+            access.row.stride(variable) or access.sample and access.sample.stride(variable)
+        )
+        total += 4 * target().lanes if apart else math.inf
+    return total + len(stores)
+
+
+def vectorise(kernel: Kernel) -> Vectors:
+    fold, lanes, options = kernel.fold, target().lanes, []
+    outside = walk(kernel.roots, into_folds=False)
+    inside, over = (walk([fold.body], into_folds=False), fold.over) if fold else ([], ())
+    loops = kernel.passes + kernel.variables
+    for variable in (None, *loops, *over):
+        choice = Vectors(variable, None, 0)
+        own = None if choice.across else variable
+        each = _cycles(outside, own) + _store_cycles(kernel.stores, own) + 6 * choice.across
+        each += math.prod(map(choice.steps, over)) * (_cycles(inside, variable) + 1)
+        options.append(choice._replace(cycles=each * math.prod(map(choice.steps, loops))))
+    if not fold and len(kernel.stores) == 1 and not kernel.in_place:
+        for computed, stored in itertools.permutations(loops, 2):
+            if _store_cycles(kernel.stores, stored) == 1:
+                choice = Vectors(computed, stored, 0)
+                each = min(lanes, stored.size) * (_cycles(outside, computed) + 2)
+                each += min(lanes, computed.size) * 4
+                options.append(choice._replace(cycles=each * math.prod(map(choice.steps, loops))))
+    return min(options, key=lambda option: option.cycles)
+
+
+def in_passes(kernel: Kernel) -> list[Kernel]:
+    """A convolution's gradient is added up a part of the images at a time."""
+    fold, ((access, value, accumulate),) = kernel.fold, kernel.stores
+    if value is not fold or not isinstance(fold, Fold) or not fold.factors or accumulate:
+        return [kernel]
+    if len(fold.over) < 2 or len(kernel.variables) < 2 or kernel.in_place:
+        return [kernel]
+    vectors, inner = vectorise(kernel), 1
+    if not vectors.across or math.prod(map(vectors.steps, fold.over)) <= _LONGEST_PASS:
+        return [kernel]
+    for count, variable in reversed(list(enumerate(fold.over, 1))):
+        if inner * vectors.steps(variable) > _PASS:
+            parts = [n for n in range(2, _PASS // inner + 1) if variable.size % n == 0]
+            if parts and variable != vectors.computed and 2 * inner < _PASS:
+                raise SplitNeeded(variable, parts[-1])
+            if inner == 1:
+                break
+            passes = fold.over[:count]
+            part = Fold(fold.kind, fold.variables | {*passes}, "add", fold.over[count:], fold.body)
+            zeros = Kernel(kernel.variables, (Store(access, Literal(fold.kind, frozenset(), 0)),))
+            return [zeros, Kernel(kernel.variables, (Store(access, part, True),), passes)]
+        inner *= vectors.steps(variable)
+    return [kernel]
+
+
+def _tile_sizes(steps: int, most: int, exact: bool) -> list[int]:
+    """The last tile overlaps the one before it, which only a plain store allows."""
+    sizes = {-(-steps // -(-steps // size)) for size in range(1, min(steps, most) + 1)}
+    return sorted(size for size in sizes if not exact or steps % size == 0)
+
+
+def choose_tile(
+    kernel: Kernel, vectors: Vectors, steps: dict[Variable, int]
+) -> dict[Variable, int]:
+    """How many steps of up to two loops are taken together, with their sums in registers."""
+    fold, registers = kernel.fold, target().registers
+    if fold is None:
+        return {}
+    inside = walk([fold.body], into_folds=False)
+    loads = [x for x in inside if isinstance(x, Load)]
+    work = [x for x in inside if isinstance(x, Apply) and not (fold.factors and x is fold.body)]
+    length, most = math.prod(map(vectors.steps, fold.over)), registers - 4
+    most = most if fold.factors and not work else registers // 4
+
+    def cycles(tile: dict[Variable, int]) -> float:
+        def copies(x: Expression) -> int:
+            return math.prod(size for variable, size in tile.items() if variable in x.variables)
+
+        cells, counts = math.prod(tile.values()), [copies(x) for x in loads]
+        arithmetic = cells + sum(copies(x) * cost(x.name) for x in work)
+        held = min(counts) if fold.factors and counts and min(counts) < cells else 1
+        if cells > 1 and (cells > most or cells + held + 1 > registers or arithmetic > 160):
+            return math.inf
+        traffic = sum(
+            count * (0.4 if vectors.computed in x.variables else 0.15)
+            for count, x in zip(counts, loads, strict=True)
+        )
+        each = length * (max(arithmetic, sum(counts), _LATENCY) + traffic + 1) + 3 * cells + 12
+        return each * math.prod(-(-steps[v] // tile.get(v, 1)) for v in steps) + 8 * cells
+
+    sizes = {v: _tile_sizes(steps[v], most, bool(kernel.in_place)) for v in kernel.variables}
+    tiles: list[dict[Variable, int]] = [{}, *({v: n} for v in sizes for n in sizes[v][1:])]
+    for u, v in itertools.combinations(sizes, 2):
+        tiles += [{u: m, v: n} for m in sizes[u][1:] for n in sizes[v][1:] if m * n <= most]
+    return min(tiles, key=cycles)
+
+
+def distance(access: Access, variable: Variable) -> int:
+    """Roughly how far in memory a step of the loop moves."""
+    if access.sample and variable in access.sample.variables():
+        return access.buffer.block_stride
+    return (access.row.stride(variable) or 0) * (1 if access.sample is None else target().lanes)
+
+
+def loop_order(kernel: Kernel) -> list[Variable]:
+    """A product goes through its larger operand once. Otherwise the results are written in order."""
+    leading = kernel.stores[0].access
+    if any(isinstance(atom, Lookup) for atom, _ in leading.row.terms):
+        return list(kernel.variables)  # so that the last of several writes to one place stays
+    order = sorted(kernel.variables, key=lambda variable: -distance(leading, variable))
+    if kernel.fold and kernel.fold.factors:
+        operands = [x.access for x in kernel.fold.factors if isinstance(x, Load)] or [leading]
+        larger = max(operands, key=lambda access: math.prod(v.size for v in access.variables))
+        order.sort(key=lambda variable: -distance(larger, variable))
+    return [*kernel.passes, *order]

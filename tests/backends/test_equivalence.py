@@ -1,0 +1,165 @@
+"""Each built-in learner, compiled, against itself on torch."""
+
+import numpy as np
+import pytest
+import torch
+
+from rl_training.backends.compiled.backend import FusedBackend
+from rl_training.backends.eager import TorchBackend
+from rl_training.data.agent_replay import AgentReplay
+from rl_training.data.normalizer import Normalizer
+from rl_training.envs.layout import Image, ObsLayout
+from rl_training.experiment.registry import get_algorithm_spec
+from tests.helpers import ALGORITHMS
+
+# observation size, hidden sizes, actions, batch size, shards
+SHAPES = [
+    (4, (64, 64), 2, 64, 1),
+    (5, (37, 19), 3, 23, 1),
+    (1, (1,), 1, 1, 1),
+    (17, (), 4, 100, 2),
+    (33, (16, 130, 7), 7, 131, 3),
+    (3, (8,), 26, 5, 4),
+]
+VARIANTS = [
+    ("dqn", {}),
+    ("dqn", {"double": True, "max_grad_norm": 0.05}),
+    ("n_step_dqn", {"max_grad_norm": None}),
+    ("c51", {"n_atom": 51, "v_min": -2, "v_max": 3}),
+    ("c51", {"n_atom": 2, "double": True, "max_grad_norm": 0.05}),
+    ("c51", {"n_atom": 7, "double": True, "v_min": 0, "v_max": 1}),
+    ("td3", {"tau": 0.3}),
+    ("td3", {"policy_delay": 1, "critic_hidden_sizes": (11, 5), "max_grad_norm": 0.05}),
+    ("td3", {"policy_delay": 3, "target_noise_std": 2, "target_noise_clip": 1.5, "actor_lr": 3e-3}),
+    ("rainbow", {"n_atom": 11}),
+    ("td3", {"prioritized": True}),
+    ("dqn", {"dueling": True, "prioritized": True}),
+    ("dqn", {"noisy": True, "double": True}),
+    ("c51", {"noisy": True, "n_atom": 5}),
+    ("c51", {"dueling": True, "n_atom": 3}),
+    ("dqn", {"noisy": True, "dueling": True}),
+    ("qr_dqn", {"n_quantiles": 7, "kappa": 0.3, "double": True, "prioritized": True}),
+    ("qr_dqn", {"n_quantiles": 1, "noisy": True, "dueling": True}),
+    ("qr_dqn", {"n_quantiles": 5, "kappa": 0, "lr_schedule": "linear"}),
+    ("rainbow", {"n_atom": 5, "layer_norm": True, "normalize_obs": True}),
+    ("td3", {"layer_norm": True, "critic_hidden_sizes": (9, 21), "normalize_obs": True}),
+    ("td3", {"critic": "categorical", "n_atom": 9, "v_min": -2, "prioritized": True}),
+    ("ddpg", {"critic": "categorical", "n_atom": 2, "layer_norm": True}),
+    ("sac", {"policy_delay": 2, "prioritized": True, "target_entropy": 5, "max_grad_norm": 0.05}),
+    ("sac", {"critic": "categorical", "learn_temperature": False, "initial_temperature": 0.2}),
+    ("sac", {"lr_schedule": "linear"}),
+    ("td3", {"embedding_size": 19, "critic_activation": "elu", "prioritized": True, "tau": 0.3}),
+    ("sac", {"embedding_size": 16, "critic": "categorical", "n_atom": 5, "policy_delay": 2}),
+    ("ddpg", {"critic_activation": "elu", "layer_norm": True}),
+    *[(algo, {}) for algo in ALGORITHMS],
+]
+
+
+def observations(layout, count, rng):
+    images = [rng.integers(256, size=(count, *i.shape), dtype=np.uint8) for i in layout.images]
+    return layout.join(rng.normal(size=(count, layout.features)).astype(np.float32), images)
+
+
+def twins(algo, kwargs, shape):
+    obs_size, hidden_sizes, actions, batch_size, shards = shape
+    layout = obs_size if isinstance(obs_size, ObsLayout) else ObsLayout(obs_size)
+    spec, rng = get_algorithm_spec(algo), np.random.default_rng(0)
+    sizes = {"hidden_sizes": hidden_sizes, "batch_size": batch_size, "buffer_capacity": 200}
+    if kwargs.get("layer_norm") and min(hidden_sizes, default=0) < 3:  # nothing to normalise
+        sizes["hidden_sizes"] = (5,)
+    settings = spec.settings(**sizes, **kwargs)
+    normalizer = Normalizer(layout) if settings.normalize_obs else None
+    replay = AgentReplay(settings, layout, actions, seed=1)
+    for row in range(200):
+        action = rng.uniform(-1, 1, actions) if settings.continuous else rng.integers(actions)
+        obs, next_obs = observations(layout, 2, rng)
+        if normalizer:
+            normalizer.add(0.2 * obs + 0.5)  # narrow, so that some features are clipped
+        allowed = (rng.random(actions) < 0.5) | (np.arange(actions) == row % actions)
+        transition = {"obs": obs, "actions": action, "rewards": rng.normal(), "next_obs": next_obs}
+        transition |= {"dones": rng.random() < 0.2, "discounts": rng.uniform(0.5, 1)}
+        replay.store(transition, None if settings.continuous or row % 2 else allowed)
+    if settings.prioritized:
+        replay._priorities.update(np.arange(200), rng.random(200, np.float32))
+    fused, reference = (spec.learner_class()(settings, layout, actions, seed=3) for _ in "ab")
+    for learner in (fused, reference):  # so that mixing up a network and its target shows
+        for part in learner.trainables.values():
+            for view in part.views(part.target_params).values():
+                view += 0.1 * torch.randn(view.shape, generator=torch.Generator().manual_seed(5))
+    draw = replay.make_draw(batch_size, fused.noise_size, fused.layer_noise_size, normalizer)
+    updates = [
+        FusedBackend(fused, shards).update(replay, draw),
+        TorchBackend(reference, 1).update(replay, draw),
+    ]
+
+    def step(number):
+        replay.redraw(draw, beta=0.7)
+        losses = []
+        for learner, update in zip((fused, reference), updates, strict=True):
+            learner.updates = number
+            for part in learner.trainables.values():
+                part.scale_rate(1 - 0.1 * number * (settings.lr_schedule == "linear"))
+            update(number)
+            losses.append(draw.losses.copy())
+        if settings.prioritized:
+            np.testing.assert_allclose(*losses, rtol=1e-3, atol=1e-5)
+            assert batch_size == 1 or draw.weights.min() < 1
+        replay.reprioritize(draw)
+
+    return fused, reference, step
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize(("algo", "kwargs"), VARIANTS, ids=str)
+def test_gradients_and_parameters_match_autograd(algo, kwargs, shape):
+    fused, reference, step = twins(algo, kwargs, shape)
+    for number in range(1, 7):
+        step(number)
+        np.testing.assert_allclose(fused.stats, reference.stats, rtol=1e-4, atol=1e-5)
+        for name, part in reference.trainables.items():
+            tolerance = 1e-4 * float(part.grads.abs().max()) + 1e-7
+            np.testing.assert_allclose(fused.trainables[name].grads, part.grads, atol=tolerance)
+    for name, part in reference.trainables.items():
+        assert part.first_moment.any() or kwargs.get("learn_temperature") is False
+        for role, expected in part.buffers().items():
+            found = fused.trainables[name].buffers()[role]
+            np.testing.assert_allclose(found, expected, rtol=1e-3, atol=2e-5, err_msg=role)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize(("algo", "kwargs"), VARIANTS, ids=str)
+def test_acting_matches_torch(algo, kwargs, shape):
+    learner, *_ = twins(algo, kwargs, shape)
+    obs = observations(learner.obs, 9, np.random.default_rng(2))
+    for inputs in ((obs, None), (obs, learner.acting_noise(np.random.default_rng(1), 9))):
+        expected, found = (
+            backend(learner, 1).outputs(*inputs, None, None)[0]
+            for backend in (TorchBackend, FusedBackend)
+        )
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("algo", "kwargs", "shape"),
+    [
+        ("dqn", {}, (ObsLayout(0, (Image((4, 84, 84)),)), (32,), 3, 8, 1)),
+        ("dqn", {"double": True}, (ObsLayout(3, (Image((3, 7, 11)),)), (9,), 3, 37, 2)),
+        ("dqn", {"encoder": "wide"}, (ObsLayout(0, (Image((1, 36, 45)),)), (), 2, 3, 1)),
+        ("rainbow", {"n_atom": 5}, (ObsLayout(0, (Image((1, 3, 3)),)), (8,), 2, 19, 1)),
+        ("c51", {"encoder": "small"}, (ObsLayout(1, (Image((2, 33, 52)),)), (8, 8), 2, 33, 3)),
+    ],
+    ids=str,
+)
+def test_convolutions_match_torch(algo, kwargs, shape):
+    # Adam's first steps are +-lr whatever a gradient's size, so a small rate keeps rounding small.
+    test_gradients_and_parameters_match_autograd(algo, kwargs | {"learning_rate": 1e-5}, shape)
+    test_acting_matches_torch(algo, kwargs, shape)
+
+
+def test_extreme_logits_give_a_finite_loss():
+    fused, reference, step = twins("c51", {}, SHAPES[0])
+    for learner in (fused, reference):
+        learner.q.params *= 20
+    step(1)
+    assert 100 < fused.stats[0] < np.inf
+    np.testing.assert_allclose(fused.stats, reference.stats, rtol=1e-3)
