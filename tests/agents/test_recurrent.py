@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from rl_training import DQN, DQNAgent
-from rl_training.errors import ConfigError
+from rl_training import DQNAgent
 from tests.algorithms.test_true_values import learned
 from tests.tasks import Cue, Ring
 
@@ -102,8 +101,3 @@ def test_episode_start_clears_only_its_rows():
     mixed = agent.q_values(CUES[2])
     agent.predict(CUES[1], episode_start=True)
     assert np.isclose(mixed, agent.q_values(CUES[2])).all(axis=1).tolist() == [True, False]
-
-
-def test_fused_says_why_it_cannot_be_used():
-    with pytest.raises(ConfigError, match="recurrent"):
-        DQN(env=Cue, backend="fused", algo_kwargs={"recurrent": "gru"})

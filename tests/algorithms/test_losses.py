@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import tensor
 
-from rl_training.backends.eager import TorchBackend
 from rl_training.algorithms import (
     c51_loss,
     categorical_critic_loss,
@@ -15,6 +14,7 @@ from rl_training.algorithms import (
     td3_loss,
 )
 from rl_training.algorithms.sac import sample
+from rl_training.backends.eager import TorchBackend
 from rl_training.data.agent_replay import AgentReplay
 from rl_training.errors import InputError
 from rl_training.experiment.registry import get_algorithm_spec

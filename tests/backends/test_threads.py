@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rl_training import DQNAgent, TD3Agent
-from rl_training.fused import crew
+from rl_training.backends.compiled import threads as pool
 from tests.helpers import parameters, python
 
 
@@ -23,13 +23,13 @@ def trained(threads):
 def test_results_do_not_depend_on_which_thread_does_a_task(monkeypatch):
     results = []
     for cores in (1, 2, 3):
-        monkeypatch.setattr(crew, "usable_cores", lambda cores=cores: cores)
+        monkeypatch.setattr(pool, "usable_cores", lambda cores=cores: cores)
         results.append(parameters(trained(threads=3)))
     assert results[0] == results[1] == results[2]
 
 
 def test_helper_threads_end_with_their_agent(monkeypatch):
-    monkeypatch.setattr(crew, "usable_cores", lambda: 2)
+    monkeypatch.setattr(pool, "usable_cores", lambda: 2)
     gc.collect()
     before = threading.active_count()
     agent = trained(threads=2)

@@ -24,7 +24,7 @@ def test_sequences_and_targets_match_slicing_each_episode(steps, capacity, lengt
         if ending:
             running[env] = []
     live = np.arange(len(steps))[-capacity:]
-    windows = sequences.windows(live % capacity, len(steps))
+    windows = sequences.windows(live % capacity)
     numbers = sequences.memory[windows.rows, 0].astype(int)
     dones = np.array([ending == "done" for _, ending in steps])[numbers]
     targets = sequences.targets(windows, numbers, dones, 0.5)

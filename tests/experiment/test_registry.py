@@ -4,7 +4,7 @@ import pytest
 
 import rl_training
 from rl_training import TrainConfig
-from rl_training.errors import CheckpointError, ConfigError, InputError
+from rl_training.errors import CheckpointError, InputError
 from rl_training.experiment import registry
 from rl_training.experiment.registry import get_algorithm_spec, list_algorithms, register_algorithm
 from tests.helpers import parameters
@@ -18,15 +18,13 @@ def test_n_step_dqn_runs_through_dqns_functions():
     assert spec.predict_fn(result.run_dir, [0, 0, 0, 0]) in (0, 1)
 
 
-def test_a_derived_algorithm_uses_its_loss_on_torch(small):
+def test_a_derived_algorithm_uses_its_loss_compiled(small):
     register_algorithm(get_algorithm_spec("dqn").derive("frozen", loss_fn=lambda q, *rest: 0 * q))
     model = small("frozen")
     before, result = parameters(model), model.learn()
     assert "frozen" in list_algorithms()
-    assert (model.agent.backend, result.metrics["updates"]) == ("torch", 51)
+    assert (model.agent.backend, result.metrics["updates"]) == ("fused", 51)
     assert parameters(rl_training.load(result.run_dir)) == before
-    with pytest.raises(ConfigError, match="custom"):
-        small("frozen", backend="fused")
     del registry._SPECS["frozen"]
     with pytest.raises(CheckpointError, match="--import"):
         rl_training.load(result.run_dir)

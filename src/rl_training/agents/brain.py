@@ -120,7 +120,7 @@ class Brain:
             self._update(self._seed + learner.updates)
         except RefusedError as refused:
             learner.updates -= self._options.backend == "fused"
-            self._fall_back(refused, "Training goes on")
+            self._fall_back(refused, "Updates run")
             self._settle(str(refused))
         if self._host_stats is not None:
             if not math.isfinite(sum(self._host_stats.tolist())):

@@ -118,7 +118,7 @@ class _Sequences(Batches):
 
     def gather(self) -> None:
         draw, replay, sequences, columns = self._draw, self._replay, self._sequences, self._columns
-        windows = sequences.windows(draw.indices, replay.added, self._fixed)
+        windows = sequences.windows(draw.indices, self._fixed)
         rows, width = windows.rows, len(columns)
         rewards, dones = (draw.rows[rows, at] for at in (draw.layout.reward, draw.layout.done))
         targets = sequences.targets(windows, rewards, dones, self._learner.settings.gamma)

@@ -168,4 +168,4 @@ class AgentReplay(ReplayBuffer):
         if self._priorities is not None:
             self._priorities.restore(state["priorities"], len(self))
         if self.sequences is not None:
-            self.sequences.restore(state["sequences"], len(self))
+            self.sequences.restore(state["sequences"], self.added)

@@ -33,6 +33,13 @@ class Targets(NamedTuple):
     discounts: np.ndarray  # 0 where the episode terminated
 
 
+def _follow(neighbours: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
+    chain = [rows]
+    for _ in range(count - 1):
+        chain.append(neighbours[chain[-1]])
+    return np.array(chain)
+
+
 class Sequences:
     """Links each row to its neighbours in its episode, by their numbers among all rows added."""
 
@@ -47,46 +54,36 @@ class Sequences:
         )
         self._links = np.zeros((capacity, 3), np.int64)
         self.memory = np.zeros((capacity, memory_size), np.float32)  # before the row's `obs`
+        # The links again, as rows of the ring. A row with no such neighbour points to itself.
+        self._before, self._after = np.zeros((2, capacity), np.intp)
 
     def add(self, number: int, previous: int, memory: np.ndarray) -> None:
-        position = 0
+        row, position = number % self._capacity, 0
+        if number >= self._capacity:  # what followed the overwritten row has lost its past
+            self._before[self._after[row]] = self._after[row]
+        self._before[row] = self._after[row] = row
         if previous != NONE and previous > number - self._capacity:
-            links = self._links[previous % self._capacity]
+            earlier = previous % self._capacity
+            self._before[row], self._after[earlier] = earlier, row
+            links = self._links[earlier]
             links[_FOLLOWING], position = number, links[_POSITION] + 1
-        self._links[number % self._capacity] = (previous, NONE, position)
-        self.memory[number % self._capacity] = memory
+        self._links[row] = (previous, NONE, position)
+        self.memory[row] = memory
 
-    def windows(self, drawn: np.ndarray, added: int, padded: bool = False) -> Windows:
+    def windows(self, drawn: np.ndarray, padded: bool = False) -> Windows:
         """If `padded`, they have as many rows as the longest could."""
-        oldest = max(0, added - self._capacity)
-
-        def move(rows: np.ndarray, direction: int) -> tuple[np.ndarray, np.ndarray]:
-            numbers = self._links[rows, direction]
-            exists = numbers >= oldest
-            return np.where(exists, numbers % self._capacity, rows), exists
-
-        start, behind = drawn, self._links[drawn, _POSITION] % self.length
-        for step in range(behind.max()):
-            start = np.where(step < behind, move(start, _PREVIOUS)[0], start)
-
-        burn_in = np.empty((self._burn_in, len(drawn)), np.int64)
-        rows, burned = start, np.zeros(len(drawn), bool)
-        for step in reversed(range(self._burn_in)):
-            rows, burned = move(rows, _PREVIOUS)
-            burn_in[step] = rows
+        columns, behind = np.arange(len(drawn)), self._links[drawn, _POSITION] % self.length
+        back = _follow(self._before, drawn, behind.max() + self._burn_in + 1)
+        back = back[behind + np.arange(self._burn_in, -1, -1)[:, None], columns]
+        burned = back[0] != back[min(1, self._burn_in)]
 
         # A sequence whose first rows have been overwritten still ends where it did.
-        reach = self.length - self._links[start, _POSITION] % self.length + self._n_step - 1
-        ahead, lengths = [start], np.ones(len(drawn), np.int64)
-        for _ in range(reach.max() - 1):
-            rows, exists = move(ahead[-1], _FOLLOWING)
-            exists &= lengths < reach
-            if not exists.any():
-                break
-            ahead.append(np.where(exists, rows, ahead[-1]))
-            lengths += exists
-        ahead += ahead[-1:] * padded * (self.length + self._n_step - 1 - len(ahead))
-        return Windows(np.array(ahead), lengths, burn_in, burned)
+        start, longest = back[-1], self.length + self._n_step - 1
+        reach = longest - self._links[start, _POSITION] % self.length
+        ahead = _follow(self._after, start, reach.max())
+        lengths = np.minimum(reach, 1 + (ahead[1:] != ahead[:-1]).sum(0))
+        times = np.arange(longest if padded else lengths.max())[:, None]
+        return Windows(ahead[np.minimum(times, lengths - 1), columns], lengths, back[:-1], burned)
 
     def targets(
         self, windows: Windows, rewards: np.ndarray, dones: np.ndarray, gamma: float
@@ -105,6 +102,11 @@ class Sequences:
     def state(self, filled: int) -> Tree:
         return {"links": self._links[:filled], "memory": self.memory[:filled]}
 
-    def restore(self, state: Tree, filled: int) -> None:
+    def restore(self, state: Tree, added: int) -> None:
+        filled = min(added, self._capacity)
         read_into(self._links[:filled], state["links"])
         read_into(self.memory[:filled], state["memory"])
+        for neighbours, column in ((self._before, _PREVIOUS), (self._after, _FOLLOWING)):
+            numbers = self._links[:filled, column]
+            held = numbers >= added - filled
+            neighbours[:filled] = np.where(held, numbers % self._capacity, np.arange(filled))

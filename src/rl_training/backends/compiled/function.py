@@ -131,7 +131,8 @@ class CompiledFunction:
                 what = f"changes {name} in Python. Keep such state in a tensor, changed in place"
                 raise UnsupportedError(what, where)
         self._changed.update(changes)
-        trace = [(str(op), op.where) for op in recording.operations if watch.saw_users_code]
+        checked = watch.saw_users_code or expected is not None
+        trace = [(str(op), op.where) for op in recording.operations] if checked else []
         if expected is not None and not changes:
             _require_same(trace, expected.trace)
             return expected.program

@@ -133,6 +133,7 @@ def fuse(nodes: Sequence[Node], layout: Layout) -> Fusion:
             if (
                 not repeated
                 and not isinstance(user, Reduce | Packed)
+                and not (isinstance(user, Write) and user.pieces[root[1]].window.lookups)
                 and root not in taken
                 and costs[root] <= _COSTLIEST_EPILOGUE
                 and user.number < deadlines[node, 0]

@@ -41,9 +41,12 @@ def name_of(operator: Any) -> str:
     return str(operator._schema.name.partition("::")[2])
 
 
-def decomposition(operator: Any) -> Callable[..., Any] | None:
-    """PyTorch's own way to write an operation in simpler ones."""
-    return _decompositions.get(operator)
+def decompose(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs an operation as the simpler ones that PyTorch knows for it, or gives NotImplemented."""
+    result = operator.decompose(*args, **kwargs)
+    if result is NotImplemented and not operator.is_view and operator in _decompositions:
+        return _decompositions[operator](*args, **kwargs)
+    return result
 
 
 def arguments(

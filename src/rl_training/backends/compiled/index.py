@@ -85,6 +85,10 @@ class Index(NamedTuple):
             fits = divisor % factor == 0 and atom.size > inner and atom.size % inner == 0
             if fits and isinstance(atom, Variable):
                 raise SplitNeeded(atom, inner)
+        (leading, unit), lower = low[0], Index(low[1:], rest.offset)
+        if unit > 1 and divisor % unit == 0 and lower.largest < unit:  # the rest cannot carry
+            carry, digit = single(leading).divide(divisor // unit, may_split)
+            return combine([(quotient, 1), (carry, 1)]), combine([(digit, unit), (lower, 1)])
         carry = single(Part(rest, divisor, False, largest // divisor + 1))
         return combine([(quotient, 1), (carry, 1)]), single(Part(rest, divisor, True, divisor))
 

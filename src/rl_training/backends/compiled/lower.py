@@ -40,7 +40,7 @@ KINDS = {
 class Lowered:
     graph: Graph = field(default_factory=Graph)
     draws: list[Callable[..., Any]] = field(default_factory=list)  # each takes `generator`
-    faults: list[str] = field(default_factory=list)  # what a `fault` of 1, 2, ... means
+    faults: dict[int, str] = field(default_factory=dict)  # what each value of `fault` means
     fault: Tensor = field(default_factory=lambda: torch.zeros(1, dtype=torch.int32))
     memory: list[Tensor] = field(default_factory=list)  # all that the graph has addresses of
 
@@ -86,8 +86,9 @@ class _Lowering:
         return full(self.graph, value, self.shape, self.kind)
 
     def require(self, condition: Array, problem: str) -> None:
-        self.lowered.faults.append(f"{problem}, at {self._operation.where}")
-        code = (~condition).to(I32) * len(self.lowered.faults)
+        number = 2**30 - len(self.lowered.faults)  # the highest is reported, which is the first
+        self.lowered.faults[number] = f"{problem}, at {self._operation.where}"
+        code = (~condition).to(I32) * number
         self._checks.append(code.reshape(code.size).reduce("max", [0]))
 
     def overwrite(self, argument: Array, value: Array) -> Array:

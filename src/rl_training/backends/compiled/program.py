@@ -115,4 +115,4 @@ class Program:
                 draw(generator=generator)
         self._run()
         if self._fault[0]:
-            raise TrainingError(f"{self._faults[self._fault[0] - 1]}.")
+            raise TrainingError(f"{self._faults[self._fault[0]]}.")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from rl_training.backends.compiled import hooks, substitutes
@@ -101,6 +102,8 @@ class _Recorder(TorchFunctionMode):
             self._refuse(_REFUSED[name])
         elif name == "__set__" and func.__self__.__name__ in ("data", "grad"):
             self._refuse(f"assigns to a tensor's {func.__self__.__name__}")
+        if func is torch.tensor and isinstance(args[0], Symbolic):
+            return self._as_tensor(args[0]).to(kwargs.get("dtype"), copy=True)
         args, kwargs = map_leaves((tuple(args), kwargs), self._as_tensor)
         if func in _CONSTRUCTORS and isinstance(args[-1], list | tuple) and _tensors(args[-1]):
             self._refuse(f"{_READS}. Use torch.stack")
@@ -110,7 +113,7 @@ class _Recorder(TorchFunctionMode):
         if not isinstance(number, Symbolic):
             return number
         if not number.uses.open:
-            return number.value
+            return torch.tensor(number.value)
         tensor = torch.from_numpy(number.as_input())
         self._known[hooks.storage_key(tensor)] = number
         return tensor
@@ -138,10 +141,10 @@ class _Recorder(TorchFunctionMode):
             with self.dispatch_mode:
                 return substitutes.OPERATORS[name](*args, **kwargs)
         rule = name if name in DRAWS else name.strip("_") if name[:2] == "__" else name.rstrip("_")
-        covered = rule in RULES or rule in DRAWS or operator.is_view
-        if not covered and (simpler := hooks.decomposition(operator)):
+        covered = rule in RULES or rule in DRAWS
+        if not covered:
             with self.dispatch_mode:
-                result = simpler(*args, **kwargs)
+                result = hooks.decompose(operator, args, kwargs)
             if result is not NotImplemented:
                 return result
         if name == "lift_fresh" and args[0].untyped_storage().resizable():
@@ -198,7 +201,7 @@ def run_recorded(function: Callable[[], None], recording: Recording) -> None:
     """The function takes full effect, whether or not it can be compiled."""
     recorder = _Recorder(recording)
     try:
-        with recorder, recorder.dispatch_mode:
+        with sdpa_kernel(SDPBackend.MATH), recorder, recorder.dispatch_mode:
             function()
     finally:
         recording.uses.open = False

@@ -47,8 +47,6 @@ class Uses:
 
 
 class Symbolic:
-    __array_ufunc__ = None  # so that NumPy's numbers leave arithmetic to this class
-
     def __init__(self, uses: Uses, formula: Formula = operator.pos) -> None:
         self.uses, self.formula, self.value = uses, formula, formula(uses.number)
 
@@ -59,7 +57,7 @@ class Symbolic:
         return self.value
 
     def as_input(self) -> np.ndarray:
-        cell = np.array(self.value, np.float32 if isinstance(self.value, float) else np.int64)
+        cell = np.array(self.value, np.float32 if isinstance(self.value, float) else None)
         self.uses.inputs.append((self.formula, cell))
         return cell
 
@@ -82,6 +80,12 @@ class Symbolic:
         """Lets PyTorch take it for a tensor. A recording replaces it before this is reached."""
         fixed = map_leaves((args, kwargs or {}), lambda x: x.fixed() if isinstance(x, cls) else x)
         return func(*fixed[0], **fixed[1])
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if method != "__call__" or options or len(inputs) > 2:
+            return getattr(ufunc, method)(*map(plain, inputs), **options)
+        swapped = inputs[0] is not self
+        return self.derive(ufunc, *(inputs[:1] if swapped else inputs[1:]), swapped=swapped)
 
     def __bool__(self) -> bool:
         return bool(plain(self.derive(bool)))

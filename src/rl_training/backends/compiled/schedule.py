@@ -16,6 +16,7 @@ from rl_training.backends.compiled.tiling import Pattern, Vectors, distance, pat
 
 _FEWEST_CYCLES = 4_000  # that are worth sharing
 _FEWEST_CYCLES_FOR_A_STAGE = 100_000
+_LARGE_WEIGHT = 100_000  # elements, of which each thread had better read only a part
 
 _vectors: dict[str, Vectors] = {}
 
@@ -32,7 +33,8 @@ class Job:
         """Two accesses with the same owner have each element on the same thread. None is unknown."""
         if self.split is None:
             return "first"
-        return self.split.size if pattern(access, self.split) is Pattern.BLOCK else None
+        by_blocks = self.split in self.vectors[:2] and pattern(access, self.split) is Pattern.BLOCK
+        return self.split.size if by_blocks else None
 
     def lines(self) -> Iterator[str]:
         arguments = ", ".join(f"{a.buffer.name}+{a.first}" for a in self.kernel.accesses)
@@ -60,11 +62,11 @@ def _split(kernel: Kernel, vectors: Vectors, threads: int) -> Variable | None:
     loops = [v for v in kernel.variables if vectors.steps(v) > 1 and _writes_apart(kernel, v)]
     for variable in filter(vectors[:2].__contains__, loops):
         if any(pattern(access, variable) is Pattern.BLOCK for access in kernel.accesses):
-            # With one block each, a dense layer's tile would load a weight for every product.
-            thin = kernel.fold and len(loops) == 2 and vectors.steps(variable) < 2 * threads
-            if not (thin or vectors.steps(variable) < threads):
+            shared = [a.row.largest for a in kernel.loads if variable not in a.variables]
+            if len(loops) == 1 or vectors.cycles < _FEWEST_CYCLES_FOR_A_STAGE:
                 return variable
-            if vectors.cycles < _FEWEST_CYCLES_FOR_A_STAGE or len(loops) == 1:
+            blocks = 4 if max(shared, default=0) > _LARGE_WEIGHT else 1  # that a thread should have
+            if vectors.steps(variable) >= blocks * threads:
                 return variable
             loops.remove(variable)
             break

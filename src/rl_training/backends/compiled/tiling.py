@@ -26,6 +26,7 @@ from rl_training.native.target import target
 
 _MOST_SELECTED = 32  # entries, up to which loading all and selecting beats a gather
 _LONGEST_PASS, _PASS = 200, 128  # vectors of a reduction, whose operands stay in the cache
+_CACHE_WAYS, _CACHE_SPAN = 6, 1024  # lines that may share a set, and floats until sets repeat
 _LATENCY = 8  # sums in flight that keep the arithmetic units busy
 
 
@@ -151,6 +152,12 @@ def _tile_sizes(steps: int, most: int, exact: bool) -> list[int]:
     return sorted(size for size in sizes if not exact or steps % size == 0)
 
 
+def _in_one_cache_set(access: Access, tile: dict[Variable, int]) -> int:
+    """How many of a tile's rows of an operand compete for one set of the first-level cache."""
+    strides = ((distance(access, variable), size) for variable, size in tile.items())
+    return math.prod(-(-size * math.gcd(n, _CACHE_SPAN) // _CACHE_SPAN) for n, size in strides if n)
+
+
 def choose_tile(
     kernel: Kernel, vectors: Vectors, steps: dict[Variable, int]
 ) -> dict[Variable, int]:
@@ -173,11 +180,12 @@ def choose_tile(
         held = min(counts) if fold.factors and counts and min(counts) < cells else 1
         if cells > 1 and (cells > most or cells + held + 1 > registers or arithmetic > 160):
             return math.inf
+        crowded = max((_in_one_cache_set(x.access, tile) for x in loads), default=0) > _CACHE_WAYS
         traffic = sum(
-            count * (0.4 if vectors.computed in x.variables else 0.15)
+            count * (0.4 if vectors.computed in x.variables else 0.3)
             for count, x in zip(counts, loads, strict=True)
         )
-        each = length * (max(arithmetic, sum(counts), _LATENCY) + traffic + 1) + 3 * cells + 12
+        each = length * (max(arithmetic, sum(counts), _LATENCY) + traffic * (1 + 4 * crowded) + 1) + 3 * cells + 12
         return each * math.prod(-(-steps[v] // tile.get(v, 1)) for v in steps) + 8 * cells
 
     sizes = {v: _tile_sizes(steps[v], most, bool(kernel.in_place)) for v in kernel.variables}
@@ -194,14 +202,18 @@ def distance(access: Access, variable: Variable) -> int:
     return (access.row.stride(variable) or 0) * (1 if access.sample is None else target().lanes)
 
 
+def _extent(access: Access) -> int:
+    return (access.row.largest + 1) * ((access.sample or Index()).largest + 1)
+
+
 def loop_order(kernel: Kernel) -> list[Variable]:
-    """A product goes through its larger operand once. Otherwise the results are written in order."""
+    """The loops go once through the largest array of a product, or else through the results."""
     leading = kernel.stores[0].access
     if any(isinstance(atom, Lookup) for atom, _ in leading.row.terms):
         return list(kernel.variables)  # so that the last of several writes to one place stays
     order = sorted(kernel.variables, key=lambda variable: -distance(leading, variable))
     if kernel.fold and kernel.fold.factors:
-        operands = [x.access for x in kernel.fold.factors if isinstance(x, Load)] or [leading]
-        larger = max(operands, key=lambda access: math.prod(v.size for v in access.variables))
+        operands = [x.access for x in kernel.fold.factors if isinstance(x, Load)]
+        larger = max([*operands, leading], key=_extent)
         order.sort(key=lambda variable: -distance(larger, variable))
     return [*kernel.passes, *order]

@@ -10,6 +10,7 @@ import collections
 import contextlib
 import dis
 import functools
+import gc
 import itertools
 import operator
 import random
@@ -113,7 +114,7 @@ class Conditions:
 
 class Watch:
     def __init__(self, root: object) -> None:
-        self.saw_users_code = False
+        self.saw_users_code = self._importing = False
         self.refusal: UnsupportedError | None = None
         self._root, self._slots = root, list[Slot]()
         self._seen: dict[tuple[int, str], Any] = {}
@@ -125,12 +126,15 @@ class Watch:
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        found = sys.gettrace()
+        found, collecting = sys.gettrace(), gc.isenabled()
+        gc.disable()  # finalisers are Python too, but no part of the update
         sys.settrace(self._on_call)
         try:
             yield
         finally:
             sys.settrace(found)
+            if collecting:
+                gc.enable()
             self._note_changes()
 
     def changes(self) -> dict[str, str | None]:
@@ -162,6 +166,11 @@ class Watch:
 
     def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         module, code, caller = module_of(frame), frame.f_code, frame.f_back
+        if self._importing:
+            return None
+        if module.startswith(("importlib", "_frozen_importlib")):
+            self._importing = True
+            return self._in_import
         if not is_users(module):
             if caller is not None and caller.f_code in self._code:
                 self._refuse(_module_impurity(module), line_of(caller))
@@ -176,6 +185,10 @@ class Watch:
             names = [name for name in code.co_names if not hasattr(builtins, name)]
             self._add_attributes(frame.f_globals, names)
         return self._on_line
+
+    def _in_import(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+        self._importing = event != "return"
+        return self._in_import
 
     def _on_line(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         self._note_changes()

@@ -8,7 +8,12 @@ import numpy as np
 
 from rl_training.backends.compiled.arrays import Array, assemble
 from rl_training.backends.compiled.graph import (
+    Constant,
     Iota,
+    Map,
+    Node,
+    Reduce,
+    View,
     Piece,
     Shape,
     UnsupportedError,
@@ -16,7 +21,7 @@ from rl_training.backends.compiled.graph import (
     contiguous_strides,
 )
 from rl_training.backends.compiled.rules.table import Context, Number, rule
-from rl_training.native.builder import BOOL, I32, U8
+from rl_training.native.builder import BOOL, I32, I64, U8
 
 _MOST_COMPARED = 128  # places, up to which comparing an index with each beats a scatter
 
@@ -27,6 +32,27 @@ def _is_regular(indices: Array, bound: int) -> bool:
     return isinstance(indices.source, Iota) and indices.offset + reach < bound
 
 
+def _range(node: Node, depth: int = 8) -> tuple[float, float]:
+    """What is known of the lowest and the highest of some integers, such as those of an argmax."""
+    if isinstance(node, Constant):
+        return node.value, node.value
+    if isinstance(node, Iota):
+        return 0, node.size - 1
+    name = getattr(node, "name", "")
+    if depth and node.kind in (I32, I64):
+        if isinstance(node, View) or (isinstance(node, Reduce) and name in ("min", "max")):
+            return _range(node.source, depth - 1)
+        if isinstance(node, Map) and name == "cast" and node.arguments[0].kind == I32:
+            return _range(node.arguments[0], depth - 1)
+        if isinstance(node, Map) and name in ("add", "min", "max", "where"):
+            lows, highs = zip(*(_range(x, depth - 1) for x in node.arguments[-2:]), strict=True)
+            if name != "add":
+                return (max if name == "max" else min)(lows), (min if name == "min" else max)(highs)
+            if min(lows) >= 0 and sum(highs) < 2**31:
+                return sum(lows), sum(highs)
+    return -math.inf, math.inf
+
+
 def _checked(cx: Context, indices: Array, bound: int, wrap: bool = False) -> Array:
     """As int32 within their bound. The program reports any that was not."""
     if _is_regular(indices, bound):
@@ -35,6 +61,9 @@ def _checked(cx: Context, indices: Array, bound: int, wrap: bool = False) -> Arr
         raise UnsupportedError("indexes with a mask, so shapes depend on data. Use torch.where")
     if bound >= 2**31:
         raise UnsupportedError("indexes an axis of more than 2 ** 31 elements")
+    low, high = _range(indices.source)
+    if low >= 0 and high < bound:
+        return indices.to(I32)
     indices = (indices < 0).where(indices + bound, indices) if wrap else indices
     cx.require((indices >= 0) & (indices < bound), f"an index is out of range for size {bound}")
     return indices.to(I32).clamp(0, bound - 1)

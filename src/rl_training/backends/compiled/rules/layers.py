@@ -126,6 +126,14 @@ def _group_norm_backward(
     return inner, (grad * normal.reshape(*x.shape)).sum(*axes), grad.sum(*axes)
 
 
+@rule("_weight_norm_interface_backward")
+def _weight_norm_backward(
+    cx: Context, grad: Array, direction: Array, length: Array, norms: Array, axis: int
+) -> tuple[Array, Array]:
+    along = (grad * direction).sum(*(a for a in range(grad.ndim) if a != axis)) / norms
+    return (grad - direction * (along / norms)) * (length / norms), along
+
+
 def _one_minus_power(base: float, exponent: Array) -> Array:
     return -(exponent * math.log(base)).apply("expm1") if base else exponent.full(1)
 

@@ -1,0 +1,337 @@
+"""Users' learners run compiled, or the run says which line keeps it on torch."""
+
+import collections
+import copy
+import inspect
+import itertools
+import json
+import logging
+import math
+import random
+import time
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import rl_training
+from rl_training.algorithms import DQNLearner, DQNSettings, dqn_loss
+from rl_training.errors import ConfigError, TrainingWarning
+from rl_training.experiment.registry import AlgorithmSpec, get_algorithm_spec, register_algorithm
+from rl_training.networks import encoders, register_encoder
+from tests.helpers import parameters, stored_arrays
+
+COUNTS = collections.Counter()
+SCALE = 1.0
+
+
+def learner_with(change):
+    """DQN whose rewards are `change(self, rewards)`."""
+
+    class Changed(DQNLearner):
+        def build(self, obs, action_size):
+            super().build(obs, action_size)
+            self.count, self.history, self.table = 0, [], np.ones(2, np.float32)
+            self.rng, self.ticks = np.random.default_rng(0), itertools.count()
+            self.running, self.lazy, self.scale = torch.zeros(()), None, 1.0
+            self.dropout = nn.Dropout(0.5)
+
+        def learn(self, batch):
+            return super().learn(batch._replace(rewards=change(self, batch.rewards)))
+
+    return Changed
+
+
+@pytest.fixture
+def model(small):
+    names = (f"changed{number}" for number in itertools.count())
+
+    def make(change, **fields):
+        name = next(names)
+        register_algorithm(AlgorithmSpec(name, DQNSettings, learner_with(change), "Changed"))
+        return small(name, **fields)
+
+    return make
+
+
+def assert_close(model, other):
+    ours, theirs = (np.frombuffer(parameters(one)["q"], np.float32) for one in (model, other))
+    np.testing.assert_allclose(ours, theirs, atol=2e-5)
+
+
+def running_mean(self, rewards):
+    self.running.lerp_(rewards.mean(), 0.1)
+    return rewards - self.running
+
+
+def cached(self, rewards):
+    if self.lazy is None:
+        self.lazy = torch.linspace(0, 1, len(rewards))
+    return rewards * self.lazy
+
+
+def copies_its_target(self, rewards):
+    if self.updates % 5 == 0:
+        self.sync_targets()
+    return rewards
+
+
+def switches_mode(self, rewards):
+    dropped = self.dropout(rewards)
+    self.dropout.train(not self.dropout.training)
+    return dropped
+
+
+HANDLED = {
+    "branch": lambda self, r: r * 3 if self.updates % 3 == 1 or self.updates > 40 else r,
+    "schedule": lambda self, r: r * min(1.0, self.updates / 30) + 0.9**self.updates,
+    "stages": lambda self, r: r * [1, 2, 5][self.updates // 20 % 3],
+    "number as a tensor": lambda self, r: r * torch.tensor(self.updates / 9).cos(),
+    "number as a bound": lambda self, r: r.clamp(max=self.updates / 50),
+    "numpy": lambda self, r: r * np.exp(-self.updates / np.float64(100)),
+    "draws": lambda self, r: r + torch.randn_like(r),
+    "running mean": running_mean,
+    "cached": cached,
+    "target": copies_its_target,
+    "mode": switches_mode,
+}
+
+
+@pytest.mark.parametrize("name", HANDLED)
+def test_it_is_compiled_and_learns_what_torch_does(model, name):
+    fused, reference = (model(HANDLED[name], backend=backend) for backend in ("fused", "torch"))
+    assert fused.learn().metrics["updates"] == reference.learn().metrics["updates"] == 51
+    assert_close(fused, reference)
+
+
+def counter(self, rewards):
+    scale = self.count
+    self.count += 1  # here
+    return rewards * scale
+
+
+def rare_counter(self, rewards):
+    if self.updates % 10 == 0:
+        self.count += 1  # here
+    return rewards * self.count
+
+
+def global_counter(self, rewards):
+    COUNTS["updates"] += 1  # here
+    return rewards
+
+
+def history(self, rewards):
+    self.history.append(rewards.mean())  # here
+    return rewards
+
+
+def rebinding(self, rewards):
+    self.running = 0.9 * self.running + 0.1 * rewards.mean()  # here
+    return rewards - self.running
+
+
+def array_in_place(self, rewards):
+    self.table[0] *= 0.9  # here
+    return rewards * float(self.table[0])
+
+
+def iterator(self, rewards):
+    return rewards * (next(self.ticks) > 30)  # here
+
+
+def branch_on_a_value(self, rewards):
+    if rewards.max().item() > 100:  # here
+        return rewards / 100
+    return rewards
+
+
+def late_branch_on_a_value(self, rewards):
+    if self.updates > 25:
+        return rewards if rewards.mean() > 0 else -rewards  # here
+    return rewards
+
+
+def number_in_python(self, rewards):
+    return rewards * math.cos(self.updates)  # here
+
+
+def number_in_numpy(self, rewards):
+    return rewards * float(np.exp(-self.updates / 100))  # here
+
+
+def own_generator(self, rewards):
+    return rewards + self.rng.normal()  # here
+
+
+def global_generator(self, rewards):
+    return rewards + 0 * np.random.rand()  # here
+
+
+def pythons_generator(self, rewards):
+    return rewards * (random.random() < 2)  # here
+
+
+def clock(self, rewards):
+    return rewards * (time.time() > 0)  # here
+
+
+def logs(self, rewards):
+    logging.getLogger(__name__).debug("an update")  # here
+    return rewards
+
+
+def prints(self, rewards):
+    print(end="")  # here
+    return rewards
+
+
+REFUSED = [
+    *(counter, rare_counter, global_counter, history, rebinding, array_in_place, iterator),
+    *(branch_on_a_value, late_branch_on_a_value, number_in_python, number_in_numpy),
+    *(own_generator, global_generator, pythons_generator, clock, logs, prints),
+]
+
+
+def marked_line(function):
+    lines, first = inspect.getsourcelines(function)
+    return f"{__file__}:{first + next(n for n, line in enumerate(lines) if '# here' in line)} "
+
+
+@pytest.mark.parametrize("change", REFUSED)
+def test_it_goes_on_torch_and_names_the_line(model, change):
+    automatic, reference = model(change), model(change, backend="torch")
+    with pytest.warns(TrainingWarning) as caught:
+        result = automatic.learn()
+    assert [marked_line(change) in str(warning.message) for warning in caught] == [True]
+    metadata = json.loads((result.run_dir / "metadata.json").read_text())
+    assert automatic.agent.backend == metadata["backend"] == "torch"
+    assert marked_line(change) in metadata["reason"]
+    reference.learn()
+    assert_close(automatic, reference)
+
+
+@pytest.mark.parametrize("change", [counter, branch_on_a_value, own_generator])
+def test_with_backend_fused_that_is_an_error(model, change):
+    with pytest.raises(ConfigError) as error:
+        model(change, backend="fused").learn()
+    assert marked_line(change) in str(error.value)
+
+
+def test_a_refused_update_leaves_the_networks_as_they_were(model):
+    agent = model(branch_on_a_value, backend="fused").agent
+    obs = np.zeros((4, *agent.replay._obs.shape[1:]))
+    agent.add_transitions(obs, [0] * 4, [1.0] * 4, obs, [True] * 4, [False] * 4)
+    before = parameters(agent)
+    with pytest.raises(ConfigError):
+        agent.update(1)
+    assert (parameters(agent), agent.updates) == (before, 0)
+
+
+@pytest.mark.parametrize("change", [HANDLED["draws"], HANDLED["branch"], late_branch_on_a_value])
+def test_it_resumes_bit_for_bit_and_leaves_torchs_generator_alone(model, change):
+    before = torch.get_rng_state()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*torch backend")
+        whole, part = model(change).learn(), model(change, total_timesteps=90).learn()
+    resumed = rl_training.load(part.run_dir).learn(total_timesteps=120)
+    assert stored_arrays(resumed.checkpoint_path) == stored_arrays(whole.checkpoint_path)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def reads_from_outside(self, rewards):
+    return rewards * self.scale * SCALE * float(self.table[1])  # here
+
+
+def test_a_value_that_is_changed_from_outside_takes_effect(model, monkeypatch):
+    models = [model(reads_from_outside, backend=name) for name in ("fused", "torch")]
+    for one in models:
+        learner = one.agent._core.brain.learner
+        one.learn()
+        learner.scale = 5.0
+        one.agent.update(3)
+        learner.table[1] = -1
+        one.agent.update(3)
+        with monkeypatch.context() as patch:
+            patch.setitem(globals(), "SCALE", 9.0)
+            one.agent.update(3)
+    assert_close(*models)
+
+
+def test_one_that_keeps_changing_moves_the_run_to_torch(model):
+    changing = model(reads_from_outside)
+    changing.learn()
+    with pytest.warns(TrainingWarning, match=f"{marked_line(reads_from_outside)}reads scale"):
+        for changing.agent._core.brain.learner.scale in range(2, 12):
+            changing.agent.update(1)
+
+
+def test_a_counter_in_a_derived_loss_is_found(small):
+    calls = 0
+
+    def loss(*arguments):
+        nonlocal calls
+        calls += 1  # here
+        return dqn_loss(*arguments)
+
+    register_algorithm(get_algorithm_spec("dqn").derive("counting", loss_fn=loss))
+    with pytest.warns(TrainingWarning, match=marked_line(loss)):
+        updates = small("counting").learn().metrics["updates"]
+    assert calls == updates
+
+
+def test_the_users_own_error_is_raised_as_it_is(model):
+    with pytest.raises(Exception, match="ZeroDivisionError"):
+        model(lambda self, rewards: rewards * (1 / self.count)).learn()
+
+
+def test_an_encoder_of_the_users_is_compiled(small, monkeypatch):
+    class Residual(nn.Module):
+        def __init__(self, shape):
+            super().__init__()
+            self.inward, self.norm = nn.Linear(*shape, 6), nn.RMSNorm(6)
+
+        def forward(self, x):
+            x = self.inward(x)
+            return x + self.norm(x).sin()
+
+    monkeypatch.setattr(encoders, "_REGISTERED", {})
+    register_encoder("residual", Residual)
+    models = [small("dqn", {"encoder": "residual"}, backend=name) for name in ("fused", "torch")]
+    for one in models:
+        one.learn()
+    assert_close(*models)
+
+
+def test_draws_in_acting_vary_when_exploring_and_repeat_in_a_copy(small, backend):
+    class Guessing(DQNLearner):
+        def outputs(self, obs, noise, memory):
+            return torch.randn_like(super().outputs(obs, noise, memory)[0]), None
+
+    register_algorithm(AlgorithmSpec("guessing", DQNSettings, Guessing, "Guessing"))
+    settings = {"epsilon_start": 0, "epsilon_end": 0}
+    agent = small("guessing", settings, backend=backend).agent
+    obs = np.zeros(agent.replay._obs.shape[1:])
+    twin = copy.deepcopy(agent)
+    ours, theirs = ([one.predict(obs, False) for _ in range(30)] for one in (agent, twin))
+    assert ours == theirs
+    assert len(set(ours)) > 1
+    assert len({agent.predict(obs) for _ in range(30)}) == 1
+
+
+def test_a_counter_in_acting_moves_only_acting_to_torch(small):
+    class Counting(DQNLearner):
+        calls = 0
+
+        def outputs(self, obs, noise, memory):
+            Counting.calls += 1  # here
+            return super().outputs(obs, noise, memory)
+
+    register_algorithm(AlgorithmSpec("counting", DQNSettings, Counting, "Counting"))
+    agent = small("counting").agent
+    with pytest.warns(TrainingWarning, match=marked_line(Counting.outputs)):
+        for _ in range(5):
+            agent.predict(np.zeros(agent.replay._obs.shape[1:]))
+    assert (Counting.calls, agent.backend) == (5, "fused")
