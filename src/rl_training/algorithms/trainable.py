@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from rl_training.native.pages import zeroed_bytes
 from rl_training.storage.tree import Tree, read_into
 
 _VECTOR = 16  # float32 numbers in the widest SIMD register
@@ -34,7 +35,8 @@ class Trainable:
         self._size = sum(parameter.numel() for parameter in self._parameters)
         length = (self._size // _VECTOR + 2) * _VECTOR
         self.params, self.target_params, self.first_moment, self.second_moment, self.grads = (
-            torch.zeros(length, dtype=torch.float32, device=device) for _ in range(5)
+            torch.from_numpy(memory.view(np.float32)).to(device)
+            for memory in zeroed_bytes([4 * length] * 5)
         )
         for module, flat in ((self.online, self.params), (self.target, self.target_params)):
             for name, view in self.views(flat).items():

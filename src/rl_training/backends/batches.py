@@ -38,14 +38,14 @@ class Batches(ABC):
     def gather(self) -> None: ...
 
     @abstractmethod
-    def _batch(self) -> Batch: ...
+    def batch(self) -> Batch: ...
 
     def _draw_losses(self, losses: Tensor) -> Tensor:
         return losses
 
     def learn(self) -> None:
         with torch.inference_mode(False), torch.enable_grad():
-            losses = self._learner.learn(self._batch())
+            losses = self._learner.learn(self.batch())
             if self._learner.settings.prioritized:  # priorities are on the host, so this waits
                 self._losses.copy_(self._draw_losses(losses.detach().cpu()))
 
@@ -87,7 +87,7 @@ class _Transitions(Batches):
         if self._images:
             self._replay.draw_images(self._draw)
 
-    def _batch(self) -> Batch:
+    def batch(self) -> Batch:
         rows, at = self._rows.index_select(0, self._indices), self._layout
         following = rows[:, at.next_obs : at.reward]
         return self._with_actions(
@@ -159,7 +159,7 @@ class _Sequences(Batches):
         self._inputs = {name: torch.from_numpy(array) for name, array in self._arrays.items()}
         self.batch_axes[:] = [(tensor, 1) for tensor in self._inputs.values()]
 
-    def _batch(self) -> Batch:
+    def batch(self) -> Batch:
         given, at, table = self._inputs, self._layout, self._rows
         rows, before = table[given["rows"]], given["burn_in"]
         features = torch.cat([rows[:1, :, : at.action], rows[:, :, at.next_obs : at.reward]])

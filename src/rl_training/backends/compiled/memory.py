@@ -9,27 +9,23 @@ import numpy as np
 from rl_training.backends.compiled.kernels import Buffer
 from rl_training.backends.compiled.schedule import Job
 from rl_training.native.builder import BYTES
-
-_LINE, _PAGE = 64, 4096
+from rl_training.native.pages import zeroed_bytes
 
 Form = tuple[int, int]  # bytes in all, and from one block of samples to the next
+Slot = tuple[Form, int]
 
 
 class Arena:
     """Temporary memory, which programs that never run at the same time can share."""
 
     def __init__(self) -> None:
-        self._arrays: dict[tuple[Form, int], np.ndarray] = {}
+        self._arrays: dict[Slot, np.ndarray] = {}
 
-    def address(self, form: Form, number: int) -> int:
-        if (form, number) not in self._arrays:
-            size = form[0]
-            # Large arrays begin at different places in a page, so as not to share cache sets.
-            boundary = _PAGE if size > 4 * _PAGE else _LINE
-            array = np.zeros(size + boundary + _LINE, np.uint8)
-            wanted = 5 * _LINE * len(self._arrays)
-            self._arrays[form, number] = array[(wanted - array.ctypes.data) % boundary :]
-        return int(self._arrays[form, number].ctypes.data)
+    def place(self, slots: dict[Buffer, Slot]) -> None:
+        new = [slot for slot in dict.fromkeys(slots.values()) if slot not in self._arrays]
+        self._arrays.update(zip(new, zeroed_bytes([form[0] for form, _ in new]), strict=True))
+        for buffer, slot in slots.items():
+            buffer.address = self._arrays[slot].ctypes.data
 
 
 def allocate(jobs: Sequence[Job], arena: Arena) -> None:
@@ -43,25 +39,27 @@ def allocate(jobs: Sequence[Job], arena: Arena) -> None:
 
     def form(buffer: Buffer) -> Form:
         width = BYTES[buffer.kind]
-        return -(-buffer.elements * width // _LINE) * _LINE, buffer.block_stride * width
+        return buffer.elements * width, buffer.block_stride * width
 
     def can_follow(old: Buffer, new: Buffer, stage: int) -> bool:
         both = owners[old, stage] | owners[new, stage]
         return last[old].stage < stage or (len(both) == 1 and None not in both)
 
     free: dict[Form, list[Buffer]] = collections.defaultdict(list)
+    slots: dict[Buffer, Slot] = {}
     counts: collections.Counter[Form] = collections.Counter()
     for job in jobs:
         buffers = list(dict.fromkeys(access.buffer for access in job.kernel.accesses))
-        for buffer in (buffer for buffer in buffers if buffer.address is None):
+        for buffer in (buffer for buffer in buffers if buffer in last and buffer not in slots):
             pool = free[form(buffer)]
             old = next((old for old in reversed(pool) if can_follow(old, buffer, job.stage)), None)
             if old is None:
-                buffer.address = arena.address(form(buffer), counts[form(buffer)])
+                slots[buffer] = form(buffer), counts[form(buffer)]
                 counts[form(buffer)] += 1
             else:
                 pool.remove(old)
-                buffer.address = old.address
+                slots[buffer] = slots[old]
         for buffer in buffers:
             if last.get(buffer) is job:
                 free[form(buffer)].append(buffer)
+    arena.place(slots)
