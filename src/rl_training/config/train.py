@@ -153,7 +153,7 @@ class TrainConfig(Section):
     device: Device = "auto"
     """`cpu`, `cuda` or another torch device. `auto` takes CUDA where there is one."""
     backend: Backend = "auto"
-    """`fused`, `torch`, or `auto` for `fused` wherever it applies."""
+    """`fused` (compiled, on a CPU), `torch`, or `auto` for `fused` wherever the code compiles."""
     threads: Threads = None
     """By default, chosen from the networks' size and the usable cores."""
     num_envs: Annotated[int, Field(ge=1, le=4096), IsWhole] = 1

@@ -51,7 +51,7 @@ class AlgorithmSpec(recipe.Recipe):
         """The same algorithm under a new name, for `register_algorithm`.
 
         `loss_fn` has the signature of the algorithm's own loss in `rl_training.algorithms`, and
-        returns one loss per sample. With it, the algorithm runs on the `torch` backend.
+        returns one loss per sample. It is compiled with the rest of the update.
         """
         return dataclasses.replace(self, name=name, loss_fn=loss_fn or self.loss_fn)
 
