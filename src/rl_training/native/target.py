@@ -29,9 +29,10 @@ def _setting(name: str) -> str | None:
 def target() -> Target:
     """This machine's CPU, unless RL_TRAINING_CPU_NAME or RL_TRAINING_CPU_FEATURES says another."""
     triple, host = binding.get_process_triple(), binding.get_host_cpu_features()
-    cpu, features = _setting("CPU_NAME") or binding.get_host_cpu_name(), _setting("CPU_FEATURES")
+    named, features = _setting("CPU_NAME"), _setting("CPU_FEATURES")
+    cpu = named or binding.get_host_cpu_name()
     if features is None:
-        features = "" if cpu == "generic" else host.flatten()
+        features = "" if named else host.flatten()
     present = {word[1:] for word in features.split(",") if word.startswith("+")}
     if absent := sorted(name for name in present if not host.get(name)):
         raise ConfigError(f"RL_TRAINING_CPU_FEATURES: this CPU has no {', '.join(absent)}.")

@@ -101,25 +101,29 @@ def fuse(nodes: Sequence[Node], layout: Layout) -> Fusion:
         adds_product = (
             isinstance(node, Map) and node.name == "add" and any(map(factors_of, sources))
         )
+        # A single number is computed once, ahead of the loops of each kernel that uses it.
+        hoisted = isinstance(node, Map) and node.size == 1 and cost(node.name) < 10
+        slight = node in recomputable and len(recomputable[node]) <= 2
+        repeats = (s.repeated and not (slight and isinstance(s.root[0], Map)) for s in own)
         if not _is_plain_view(node) and (
             isinstance(node, Reduce | Packed)
-            or any(site.repeated or site.root[0].number > deadline for site in own)
-            or (len(own) > 1 and node not in recomputable)
+            or any(site.root[0].number > deadline for site in own)
+            or (not hoisted and (any(repeats) or (len(own) > 1 and node not in recomputable)))
             or max(own.values()) > _DEEPEST
             or (adds_product and any(site.root in adding_products for site in own))
         ):
             stored.add(node)
             own = {_Use((node, 0), (), False): 0}
         for site in own:
-            costs[site.root] += cost(node.name) if isinstance(node, Map) else 0
+            costs[site.root] += cost(node.name) if isinstance(node, Map) and not hoisted else 0
             deadlines[site.root] = min(deadlines[site.root], deadline)
             if adds_product:
                 adding_products.add(site.root)
         use(node.operands()[isinstance(node, View) :], {s: depth + 1 for s, depth in own.items()})
         if isinstance(node, View):
-            repeats = node.window.repeats or bool(node.window.lookups)
+            again = node.window.repeats or bool(node.window.lookups)
             through = {
-                _Use(site.root, (site.views, node), site.repeated or repeats): depth + 1
+                _Use(site.root, (site.views, node), site.repeated or again): depth + 1
                 for site, depth in own.items()
             }
             use([node.source], through)

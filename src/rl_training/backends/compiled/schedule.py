@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rl_training.backends.compiled.index import Variable
+from rl_training.backends.compiled.index import Index, Variable
 from rl_training.backends.compiled.kernels import Access, Buffer, Kernel
 from rl_training.backends.compiled.tiling import Pattern, Vectors, distance, pattern, vectorise
 
-_FEWEST_CYCLES = 4_000  # that are worth sharing
+_FEWEST_CYCLES = 500  # that are worth sharing
 _FEWEST_CYCLES_FOR_A_STAGE = 100_000
 _LARGE_WEIGHT = 100_000  # elements, of which each thread had better read only a part
 
@@ -33,7 +33,9 @@ class Job:
         """Two accesses with the same owner have each element on the same thread. None is unknown."""
         if self.split is None:
             return "first"
-        by_blocks = self.split in self.vectors[:2] and pattern(access, self.split) is Pattern.BLOCK
+        sample, lanes = access.sample or Index(), access.buffer.lanes
+        whole = lanes is not None and (sample.variable, lanes.size) == (self.split, self.split.size)
+        by_blocks = whole and self.split in self.vectors[:2]
         return self.split.size if by_blocks else None
 
     def lines(self) -> Iterator[str]:

@@ -77,7 +77,7 @@ def pattern(access: Access, variable: Variable | None) -> Pattern:
 
 def _cycles(expressions: list[Expression], variable: Variable | None) -> float:
     total = 0.0
-    for x in expressions:
+    for x in (x for x in expressions if x.variables):
         if isinstance(x, Load):
             kind = pattern(x.access, variable)
             if variable and (found := selector(x.access, variable)):
@@ -165,7 +165,7 @@ def choose_tile(
     fold, registers = kernel.fold, target().registers
     if fold is None:
         return {}
-    inside = walk([fold.body], into_folds=False)
+    inside = [x for x in walk([fold.body], into_folds=False) if x.variables]
     loads = [x for x in inside if isinstance(x, Load)]
     work = [x for x in inside if isinstance(x, Apply) and not (fold.factors and x is fold.body)]
     length, most = math.prod(map(vectors.steps, fold.over)), registers - 4

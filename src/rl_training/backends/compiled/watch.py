@@ -80,6 +80,7 @@ def _module_impurity(module: Any) -> str | None:
 def _names_by_line(code: types.CodeType) -> dict[int | None, list[list[str]]]:
     """Each dotted name that a line loads, as its parts."""
     lines: dict[int | None, list[list[str]]] = collections.defaultdict(list)
+    line_at = {at: line for start, end, line in code.co_lines() for at in range(start, end)}
     chain: list[str] = []
     for instruction in dis.get_instructions(code):
         name, value = instruction.opname, instruction.argval
@@ -87,7 +88,7 @@ def _names_by_line(code: types.CodeType) -> dict[int | None, list[list[str]]]:
             chain.append(value)
         elif name.startswith(("LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")):
             chain = [value[-1] if isinstance(value, tuple) else value]
-            lines[instruction.positions and instruction.positions.lineno].append(chain)
+            lines[line_at.get(instruction.offset)].append(chain)
         else:
             chain = []
     return lines
@@ -103,9 +104,9 @@ class Conditions:
         self.switched = [(one, one.training) for one, flag in pairs if one.training != flag]
 
     def hold(self) -> bool:
-        if not all(map(operator.is_, map(operator.call, self._reads), self._values)):
-            if self.broken():
-                return False
+        same = all(map(operator.is_, [read() for read in self._reads], self._values))
+        if not same and self.broken():
+            return False
         return list(map(_training, self._modules)) == self._flags
 
     def broken(self) -> list[str]:
