@@ -17,7 +17,7 @@ from rl_training.machine import usable_cores
 ROOT = Path(__file__).parent.parent
 BRIEFLY = 0.1  # seconds, for a run whose speed is not used
 # Where the libraries, and each version of this one, keep compiled code.
-_CACHE_VARIABLES = ("XDG_CACHE_HOME", "NUMBA_CACHE_DIR", "TMPDIR")
+_CACHE_VARIABLES = ("RL_TRAINING_CACHE_DIR", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR", "TMPDIR")
 
 Figures = dict[str, float]
 

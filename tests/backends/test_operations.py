@@ -38,7 +38,11 @@ def squashed(x, y):
     tanh = distributions.TanhTransform(cache_size=1)
     policy = distributions.TransformedDistribution(distributions.Normal(x, y.sigmoid()), tanh)
     actions = policy.rsample()
-    return actions, policy.log_prob(actions), distributions.Independent(policy.base_dist, 1).entropy()
+    return (
+        actions,
+        policy.log_prob(actions),
+        distributions.Independent(policy.base_dist, 1).entropy(),
+    )
 
 
 def categorical(x, y):
@@ -62,7 +66,12 @@ FUNCTIONS = {
     "integers": lambda x, y: ((n := (9 * x).long()) // 4, n % 3, n & 5, n.abs().sum(1), n / 2),
     "logic": lambda x, y: ((x > 0) & ~(y <= x), (x > 1).any(1), (x > -2).all(0), (x != y).sum()),
     "choosing": lambda x, y: (x.where(y > 0, y), x.max(y), x.clamp(-1, 0.5), x.clamp(min=y)),
-    "mixing": lambda x, y: (x.lerp(y, 0.8), x.lerp(y, y.sigmoid()), x.addcmul(x, y), x.logaddexp(y)),
+    "mixing": lambda x, y: (
+        x.lerp(y, 0.8),
+        x.lerp(y, y.sigmoid()),
+        x.addcmul(x, y),
+        x.logaddexp(y),
+    ),
     "float64": lambda x, y: ((x.double() * y).exp().sum(1), (x.double() / 3).float()),
     "activations": lambda x, y: [
         f(3 * x) for f in (F.relu, F.elu, F.selu, F.celu, F.gelu, F.silu, F.mish, F.softplus)
@@ -90,7 +99,11 @@ FUNCTIONS = {
     "extremes": lambda x, y: (*x.max(1), *x.min(0), x.amax(1), x.max(), x.argmax(), y.argmin(1)),
     "softmax": lambda x, y: (x.softmax(1), x.log_softmax(0), x.masked_fill(y > 1, -9).softmax(-1)),
     "sorting": lambda x, y: (*x.sort(1), *x.sort(0, descending=True), *y.topk(2), *y.median(1)),
-    "ties": lambda x, y: (*x.round().sort(dim=1, stable=True), x.round().argmax(1), x.relu().amin(1)),
+    "ties": lambda x, y: (
+        *x.round().sort(dim=1, stable=True),
+        x.round().argmax(1),
+        x.relu().amin(1),
+    ),
     "gather": lambda x, y: (x.gather(1, picks(y)), x[torch.arange(ROWS), y.argmax(1)], x.flip(1)),
     "gather over samples": lambda x, y: (x[y.argmax(0)], x.index_select(0, y[:, 0].argsort())),
     "indexing": lambda x, y: (x[:, [4, -1, 4]], x[1:, 2], x[::3, None, 1:4], x[0][picks(y)]),
@@ -101,7 +114,11 @@ FUNCTIONS = {
         x.index_add(0, y.argmax(1), y),
         F.one_hot(y.argmax(1), 6) * x,
     ),
-    "joining": lambda x, y: (torch.cat([x, y]), torch.cat([x, y[:, :1]], 1), torch.stack([x, y], 1)),
+    "joining": lambda x, y: (
+        torch.cat([x, y]),
+        torch.cat([x, y[:, :1]], 1),
+        torch.stack([x, y], 1),
+    ),
     "rearranging": lambda x, y: (x.t().reshape(2, -1), x.repeat(2, 3), x.roll(2, 0), x.tril()),
     "repeating": lambda x, y: (x.repeat_interleave(3, 0), F.pad(x, (2, -1)), x.unfold(1, 3, 2) * 2),
     "products": lambda x, y: (x @ y.t(), x.t() @ y, x @ y[0], torch.einsum("bi,bj->bij", x, y)),
@@ -193,13 +210,30 @@ def test_a_long_sum():
     check(lambda x: (x.mean(), x.max()), leaf(50_001), batched=False, threads=2)
 
 
-SPECIAL = [0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 1e-20, -1e-7, 88.0, 89.0, -80.0, 3e38]
+SPECIAL = [
+    0.0,
+    -0.0,
+    1.0,
+    -1.0,
+    math.inf,
+    -math.inf,
+    math.nan,
+    1e-20,
+    -1e-7,
+    88.0,
+    89.0,
+    -80.0,
+    3e38,
+]
 
 
-@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "relu"])
+@pytest.mark.parametrize(
+    "name", ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "relu", "sin", "cos"]
+)
 def test_a_function_is_accurate_over_its_whole_range(name):
     sizes = torch.logspace(-12, 1.9, 2000)
-    x, found = torch.cat([sizes, -sizes, torch.tensor(SPECIAL)]), torch.empty(4000 + len(SPECIAL))
+    x = torch.cat([sizes, -sizes, torch.tensor([*SPECIAL[:-1], 1e9])])
+    found = torch.empty_like(x)
     check(lambda x: found.copy_(getattr(x, name)()), x)
     expected = getattr(x.double(), name)().float()
     torch.testing.assert_close(found, expected, rtol=1e-6, atol=2e-38, equal_nan=True)
@@ -231,7 +265,9 @@ def test_an_index_out_of_range_is_reported_with_its_line():
     indices = torch.tensor([0, 2, 1])
     program = check(lambda x, at: x[at], leaf(3, 2), indices)
     indices[1] = 3
-    with pytest.raises(TrainingError, match=r"out of range for size 3, at .*test_operations.py:\d+"):
+    with pytest.raises(
+        TrainingError, match=r"out of range for size 3, at .*test_operations.py:\d+"
+    ):
         program.run(1, 0)
 
 

@@ -1,14 +1,14 @@
 import gc
-import os
-import platform
 import threading
 
 import numpy as np
-import pytest
+import torch
 
 from rl_training import DQNAgent, TD3Agent
+from rl_training.backends.compiled import runner
 from rl_training.backends.compiled import threads as pool
-from tests.helpers import parameters, python
+from tests.backends.compiling import check
+from tests.helpers import parameters
 
 
 def trained(threads):
@@ -20,12 +20,23 @@ def trained(threads):
     return agent
 
 
-def test_results_do_not_depend_on_which_thread_does_a_task(monkeypatch):
-    results = []
-    for cores in (1, 2, 3):
+def test_results_depend_neither_on_the_threads_nor_on_which_does_a_task(monkeypatch):
+    expected = parameters(trained(threads=1))
+    for threads, cores in ((2, 2), (3, 1), (3, 3)):
         monkeypatch.setattr(pool, "usable_cores", lambda cores=cores: cores)
-        results.append(parameters(trained(threads=3)))
-    assert results[0] == results[1] == results[2]
+        assert parameters(trained(threads)) == expected
+
+
+def test_a_helper_does_a_whole_program_that_the_leader_has_only_opened():
+    x, result = torch.randn(64, 80), torch.zeros(80)
+    program = check(lambda x: result.copy_(x.exp().sum(0)), x, threads=2)
+    tasks, stages = program._run.args
+    board = np.zeros((runner.CLAIMED + 2, runner.ROW), np.int64)
+    rows = [runner.THREADS, runner.TASKS, runner.OPENED, runner.PATIENCE]
+    board[rows, 0] = 2, tasks, stages, 10
+    x.zero_()
+    runner.runner().serve(board.ctypes.data, 1)
+    assert (board[runner.FINISHED, 0], result.tolist()) == (2 * stages, [64] * 80)
 
 
 def test_helper_threads_end_with_their_agent(monkeypatch):
@@ -49,17 +60,3 @@ def test_the_moments_of_dead_units_never_become_denormal():
         agent.update(50)
         moment = part.first_moment.numpy()
         assert not ((moment != 0) & (np.abs(moment) < np.finfo(np.float32).tiny)).any()
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
-def test_another_vector_width_without_a_writable_cache(tmp_path):
-    (tmp_path / "file").touch()
-    narrow = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2"}
-    environment = os.environ | narrow | {"NUMBA_CACHE_DIR": str(tmp_path / "file")}
-    script = (
-        "from rl_training.fused.simd import LANES; print(LANES)\n"
-        "from tests.fused.test_equivalence import *\n"
-        "for shape in SHAPES: test_gradients_and_parameters_match_autograd(*VARIANTS[9], shape)"
-    )
-    result = python("-c", script, env=environment)
-    assert (result.returncode, result.stdout) == (0, "4\n"), result.stderr

@@ -257,15 +257,23 @@ def test_a_value_that_is_changed_from_outside_takes_effect(model, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setitem(globals(), "SCALE", 9.0)
             one.agent.update(3)
+        learner.q.online.head.register_forward_hook(lambda module, inputs, output: 2 * output)
+        one.agent.update(3)
+        learner.q.max_grad_norm = 1e-3
+        one.agent.update(3)
     assert_close(*models)
 
 
 def test_one_that_keeps_changing_moves_the_run_to_torch(model):
     changing = model(reads_from_outside)
     changing.learn()
-    with pytest.warns(TrainingWarning, match=f"{marked_line(reads_from_outside)}reads scale"):
+
+    def keep_changing():
         for changing.agent._core.brain.learner.scale in range(2, 12):
             changing.agent.update(1)
+
+    with pytest.warns(TrainingWarning, match=f"{marked_line(reads_from_outside)}reads scale"):
+        keep_changing()
 
 
 def test_a_counter_in_a_derived_loss_is_found(small):
@@ -331,7 +339,8 @@ def test_a_counter_in_acting_moves_only_acting_to_torch(small):
 
     register_algorithm(AlgorithmSpec("counting", DQNSettings, Counting, "Counting"))
     agent = small("counting").agent
+    obs = np.zeros(agent.replay._obs.shape[1:])
     with pytest.warns(TrainingWarning, match=marked_line(Counting.outputs)):
-        for _ in range(5):
-            agent.predict(np.zeros(agent.replay._obs.shape[1:]))
+        actions = [agent.predict(obs) for _ in range(5)]
+    assert len(set(actions)) == 1
     assert (Counting.calls, agent.backend) == (5, "fused")

@@ -89,17 +89,19 @@ class Brain:
     def outputs(
         self, obs: np.ndarray, noise: Memory, memory: Memory, rng: np.random.Generator | None = None
     ) -> tuple[np.ndarray, Memory]:
-        """The learner's, on arrays. `rng` seeds torch's draws, which are otherwise always the same."""
+        """The learner's, on arrays. `rng` seeds torch's draws, which otherwise never vary."""
         obs, acting, seed = self._normalizer(obs) if self._normalizer else obs, self._acting, None
         if self._users_acting:
             seed = self._seed if rng is None else int(rng.bit_generator.random_raw())
             acting = acting if len(obs) == 1 else self._torch
         try:
-            return acting.outputs(obs, noise, memory, seed)  # type: ignore[no-any-return]
+            return acting.outputs(obs, noise, memory, seed)
         except RefusedError as refused:
             self._fall_back(refused, "Actions are chosen")
             self._acting = self._torch
-            return refused.result  # type: ignore[no-any-return]
+            if len(obs) == 1:
+                return refused.result
+            return self._torch.outputs(obs, noise, memory, seed)
 
     def update(self, replay: AgentReplay, step: int) -> None:
         learner, beta_at = self.learner, self._beta_at

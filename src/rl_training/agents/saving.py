@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rl_training.backends.choice import device_problem
 from rl_training.agents.policy import Policy
 from rl_training.agents.recipe import BUILT_IN, Recipe
+from rl_training.backends.choice import device_problem
 from rl_training.config.train import AgentOptions
 from rl_training.envs.actions import actions_from
 from rl_training.envs.observations import observations_from

@@ -112,7 +112,8 @@ class _Sequences(Batches):
         assert replay.sequences is not None
         self._sequences, self._fixed = replay.sequences, fixed
         self._memory = torch.from_numpy(replay.sequences.memory)
-        self._inputs: dict[str, Tensor] = {}
+        self._arrays: dict[str, np.ndarray] = {}
+        self._inputs: dict[str, Tensor] = {}  # the same memory
         self._columns = np.arange(len(draw.indices))
         self._images = range(len(learner.obs.images))
 

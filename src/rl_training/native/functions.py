@@ -7,10 +7,22 @@ good to a few units in the last place of a float32. The rest are calls to the sy
 import math
 from collections.abc import Callable, Sequence
 
-from rl_training.native.builder import BOOL, BYTES, F32, FLOATS, I32, U8, Builder, Register
+from rl_training.native.builder import BOOL, BYTES, F32, F64, FLOATS, I32, U8, Builder, Register
 
-FROM_LIBRARY = ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "atan2", "pow")
-_INTRINSICS = (*FROM_LIBRARY, "sqrt", "floor", "ceil", "trunc", "roundeven", "exp", "log", "tanh")
+FROM_LIBRARY = ("tan", "asin", "acos", "atan", "sinh", "cosh", "atan2", "pow")
+_INTRINSICS = (
+    *FROM_LIBRARY,
+    "sqrt",
+    "floor",
+    "ceil",
+    "trunc",
+    "roundeven",
+    "exp",
+    "log",
+    "tanh",
+    "sin",
+    "cos",
+)
 _ARITHMETIC = {  # for floats, and for integers
     "add": ("fadd", "add"),
     "sub": ("fsub", "sub"),
@@ -32,6 +44,8 @@ _UNSIGNED |= {"icmp slt": "icmp ult", "icmp sle": "icmp ule"}
 
 _LN2_HIGH = 0.693359375  # few enough bits that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_PI_HIGH = 3.1415927410125732  # the nearest float32
+_PI_LOW = -8.742278000372485e-08
 _ROUNDER = 1.5 * 2**23  # adding it leaves a whole number in the lowest bits
 
 
@@ -160,6 +174,20 @@ def _erf(b: Builder, x: Register) -> Register:
     return b.select(b.binary("fcmp olt", size, 0.6), near, far)
 
 
+def _sine(b: Builder, x: Register, quarter_turns: int) -> Register:
+    """sin(x + quarter_turns * pi / 2). Whole half turns are taken off in float64, up to 1e9."""
+    wide = b.convert("fpext", x, F64)
+    n = b.intrinsic("roundeven", b.intrinsic("fmuladd", wide, 1 / math.pi, quarter_turns / 2))
+    halves = b.binary("fsub", n, quarter_turns / 2)
+    rest = b.intrinsic("fmuladd", halves, -_PI_LOW, b.intrinsic("fmuladd", halves, -_PI_HIGH, wide))
+    r = _clamp(b, b.convert("fptrunc", rest, F32), -1.6, 1.6)
+    taylor = [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)]
+    value = b.binary("fmul", r, _polynomial(b, b.binary("fmul", r, r), taylor))
+    half = b.binary("fmul", n, 0.5)
+    even = b.binary("fcmp oeq", b.intrinsic("floor", half), half)
+    return b.select(even, value, b.binary("fmul", value, -1.0))
+
+
 POLYNOMIALS: dict[str, Callable[[Builder, Register], Register]] = {
     "exp": _exp,
     "expm1": _expm1,
@@ -167,6 +195,8 @@ POLYNOMIALS: dict[str, Callable[[Builder, Register], Register]] = {
     "log": _log,
     "log1p": _log1p,
     "erf": _erf,
+    "sin": lambda b, x: _sine(b, x, 0),
+    "cos": lambda b, x: _sine(b, x, 1),
 }
 
 

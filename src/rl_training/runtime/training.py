@@ -13,8 +13,8 @@ from pathlib import Path
 from rl_training.envs.episode import EnvironmentFault
 from rl_training.errors import (
     CheckpointError,
-    NotCompiledError,
     InputError,
+    NotCompiledError,
     TrainingError,
     describe,
     require_extra,

@@ -13,48 +13,52 @@ from rl_training.backends.compiled.function import CompiledFunction, RefusedErro
 from rl_training.backends.compiled.program import Workspace
 from rl_training.data.agent_replay import AgentReplay, Draw
 
+Acted = tuple[np.ndarray, Memory]
+
+
+def _row(number: int, *arrays: Memory) -> tuple[Any, Any, Any]:
+    obs, noise, memory = (None if x is None else x[number : number + 1] for x in arrays)
+    return obs, noise, memory
+
 
 class _Acting:
-    """`outputs` for one observation. Several are taken in turn, so each gets the same numbers."""
+    """`outputs` for one observation, with arrays that stay in place for its inputs and results."""
 
-    def __init__(self, learner: Learner, *examples: np.ndarray | None) -> None:
-        self._learner = learner
-        self._obs, self._noise, self._memory = (None if x is None else x.copy() for x in examples)
-        self._parts = learner.obs.split(self._obs)  # type: ignore[arg-type]
+    def __init__(self, learner: Learner, obs: np.ndarray, noise: Memory, memory: Memory) -> None:
+        self._learner, self._obs = learner, obs.copy()
+        self._noise: Any = None if noise is None else noise.copy()
+        self._memory: Any = None if memory is None else memory.copy()
+        self._features, *self._images = learner.obs.split(self._obs)
         self._results: list[np.ndarray] = []
-        self._function = CompiledFunction("outputs", self._on_torch, learner, (), Workspace(1))
+        self._function = CompiledFunction("outputs", self._on_torch, learner, (), Workspace(1)).call
 
     def _on_torch(self) -> None:
-        noise, memory = (
-            x if x is None else torch.from_numpy(x) for x in (self._noise, self._memory)
-        )
-        obs = as_inputs([torch.from_numpy(part) for part in self._parts])
+        given = (self._noise, self._memory)
+        noise, memory = (None if x is None else torch.from_numpy(x) for x in given)
+        obs = as_inputs([torch.from_numpy(part) for part in (self._features, *self._images)])
         with torch.no_grad():
             results = [x for x in self._learner.outputs(obs, noise, memory) if x is not None]
-            if not self._results:
-                kinds = [str(x.dtype).removeprefix("torch.") for x in results]
-                self._results = list(map(np.empty, [x.shape for x in results], kinds))
+            self._results = self._results or [
+                np.empty(x.shape, str(x.dtype).removeprefix("torch.")) for x in results
+            ]
             for array, result in zip(self._results, results, strict=True):
                 torch.from_numpy(array).copy_(result)
 
-    def results(self) -> tuple[np.ndarray, Memory]:
-        results = self._results
-        return results[0].copy(), results[1].copy() if len(results) > 1 else None
-
-    def __call__(self, obs: np.ndarray, noise: Memory, memory: Memory, seed: int | None) -> Any:
-        self._obs[...] = obs  # type: ignore[index]
-        if len(self._parts) > 1:  # the images are views of it, and the features are a copy
-            self._parts[0][...] = self._learner.obs.split(obs)[0]
+    def call(self, obs: np.ndarray, noise: Memory, memory: Memory, seed: int | None) -> Acted:
+        self._obs[...] = obs
+        if self._images:  # they are views of it, and the features beside them are a copy
+            self._features[...] = self._learner.obs.split(obs)[0]
         if noise is not None:
-            self._noise[...] = noise  # type: ignore[index]
+            self._noise[...] = noise
         if memory is not None:
-            self._memory[...] = memory  # type: ignore[index]
+            self._memory[...] = memory
         try:
             self._function(seed)
         except RefusedError as refused:
-            refused.result = self.results()
+            refused.result = (*self._results, None)[:2]
             raise
-        return self.results()
+        results = self._results
+        return results[0].copy(), results[1].copy() if len(results) > 1 else None
 
 
 class FusedBackend:
@@ -65,23 +69,24 @@ class FusedBackend:
         self._acting: dict[tuple[Any, ...], _Acting] = {}
         self._lock = threading.Lock()
 
-    def outputs(self, obs: np.ndarray, noise: Memory, memory: Memory, seed: int | None) -> Any:
-        if len(obs) != 1:
-            given = (obs, noise, memory)
-            rows = ([x if x is None else x[n : n + 1] for x in given] for n in range(len(obs)))
-            results = zip(*(self.outputs(*row, seed) for row in rows), strict=True)  # type: ignore[call-arg, arg-type]
-            return [None if parts[0] is None else np.concatenate(parts) for parts in results]
-        form = (noise is None or noise.shape, memory is None)
+    def outputs(self, obs: np.ndarray, noise: Memory, memory: Memory, seed: int | None) -> Acted:
+        """Rows are taken one at a time, so each gets the same numbers in any batch."""
+        form = (noise is None or noise.shape[1:], memory is None)
         with self._lock:
             if form not in self._acting:
-                self._acting[form] = _Acting(self._learner, obs, noise, memory)
-            return self._acting[form](obs, noise, memory, seed)
+                self._acting[form] = _Acting(self._learner, *_row(0, obs, noise, memory))
+            call = self._acting[form].call
+            if len(obs) == 1:
+                return call(obs, noise, memory, seed)
+            rows = [call(*_row(n, obs, noise, memory), seed) for n in range(len(obs))]
+        outputs, memories = zip(*rows, strict=True)
+        return np.concatenate(outputs), None if memories[0] is None else np.concatenate(memories)
 
     def update(self, replay: AgentReplay, draw: Draw) -> Callable[[int], None]:
         learner, workspace = self._learner, self._workspace
         batches = batches_for(learner, replay, draw, fixed_shapes=True)
         without_masks, with_masks = (
-            CompiledFunction("learn", batches.learn, learner, batches.batch_axes, workspace)
+            CompiledFunction("learn", batches.learn, learner, batches.batch_axes, workspace).call
             for _ in range(2)
         )
 

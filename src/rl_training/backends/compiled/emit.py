@@ -50,7 +50,7 @@ class _Emitter:
         self, kernel: Kernel, vectors: Vectors, split: Variable | None, count: int
     ) -> None:
         self._b, self._kernel, self._vectors, self._split = Builder(), kernel, vectors, split
-        self._lanes, self._order = target().lanes, loop_order(kernel)
+        self._lanes, self._order = target().lanes, loop_order(kernel, vectors)
         self._steps = {v: count if v == split else vectors.steps(v) for v in self._order}
         self._tile = choose_tile(kernel, vectors, self._steps)
         self._memory = Memory(self._b, kernel, _ARGUMENTS, self._value)
@@ -76,7 +76,7 @@ class _Emitter:
         b.loop(-(-total // size), body)
 
     def _cells(self, steps: Steps) -> None:
-        """The shorter side of a tile varies fastest, so its operands are those kept in registers."""
+        """The shorter side of a tile varies fastest, so its operands stay in registers."""
         sides = sorted(self._tile, key=lambda variable: -self._tile[variable])
         cells = [
             steps | {v: Step(steps[v].base, shift) for v, shift in zip(sides, shifts, strict=True)}
@@ -157,7 +157,7 @@ class _Emitter:
         return totals
 
     def _rows(self, steps: Steps, variable: Variable) -> list[Steps]:
-        """The steps within one vector of a loop, taken singly. Those past its end repeat its last."""
+        """The single steps within one vector of a loop. Those past its end repeat its last."""
         b, lanes = self._b, self._lanes
         first = b.binary("mul nuw nsw", steps[variable].base, lanes)
         rows = [Step(first, shift) for shift in range(min(lanes, variable.size))]
@@ -168,7 +168,8 @@ class _Emitter:
     def _transposed(self, steps: Steps) -> None:
         b, lanes, ((access, expression, _),) = self._b, self._lanes, self._kernel.stores
         computed, stored, _ = self._vectors
-        assert computed is not None and stored is not None
+        assert computed is not None
+        assert stored is not None
         points = [Point(row, computed) for row in self._rows(steps, stored)]
         block = [b.splat(self._value(expression, point), lanes) for point in points]
         block += [block[0]] * (lanes - len(block))

@@ -58,7 +58,7 @@ class CompiledFunction:
         self._calls = 0
         self._outdated_at: collections.deque[int] = collections.deque(maxlen=_MOST_CHANGES)
 
-    def __call__(self, seed: int | None) -> None:
+    def call(self, seed: int | None) -> None:
         number = self._learner.updates
         self._calls += 1
         for variant in self._variants:

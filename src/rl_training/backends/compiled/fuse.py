@@ -42,7 +42,8 @@ class Fusion:
 
     def lines(self) -> Iterator[str]:
         for node in filter(self.stored.__contains__, self.nodes):
-            yield f"{node}: {type(node).__name__} {node.kind}[{node.size}] {self.layout[node] or ''}"
+            lanes = self.layout[node] or ""
+            yield f"{node}: {type(node).__name__} {node.kind}[{node.size}] {lanes}"
 
 
 def _is_plain_view(node: Node) -> bool:
@@ -67,11 +68,10 @@ def _recomputable(nodes: Sequence[Node]) -> dict[Node, frozenset[Node]]:
                 found[node] = frozenset()
             elif node.source in found:
                 found[node] = found[node.source]
-        elif isinstance(node, Map) and cost(node.name) <= 1:
-            if all(operand in found for operand in node.arguments):
-                operations = frozenset([node]).union(*(found[x] for x in node.arguments))
-                if len(operations) <= _MOST_RECOMPUTED:
-                    found[node] = operations
+        elif isinstance(node, Map) and cost(node.name) <= 1 and found.keys() >= {*node.arguments}:
+            operations = frozenset([node]).union(*(found[x] for x in node.arguments))
+            if len(operations) <= _MOST_RECOMPUTED:
+                found[node] = operations
     return found
 
 

@@ -45,7 +45,7 @@ class Node:
 
 
 class Window(NamedTuple):
-    """Element (i, j, ...) is at offset + i * strides[0] + ..., plus each lookup times its stride."""
+    """Element (i, ...) is at offset + i * strides[0] + ..., plus each lookup times its stride."""
 
     shape: Shape
     strides: Shape

@@ -53,7 +53,7 @@ def arguments(
     operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any], list[Any]]:
     """All positional and all keyword arguments, with their defaults, and those that it writes."""
-    positional, named, written = [], {}, []
+    positional, named, written = [], {}, list[Any]()
     for at, parameter in enumerate(operator._schema.arguments):
         value = args[at] if at < len(args) else kwargs.get(parameter.name, parameter.default_value)
         if parameter.alias_info is not None and parameter.alias_info.is_write:

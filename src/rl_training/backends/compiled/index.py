@@ -34,7 +34,7 @@ class Lookup(NamedTuple):
 Atom = Variable | Part | Lookup
 
 
-class SplitNeeded(Exception):  # noqa: N818 - it steers the caller, and is no error
+class SplitNeeded(Exception):
     def __init__(self, variable: Variable, inner: int) -> None:
         self.loop, self.step = variable.loop, variable.step * inner
 

@@ -184,7 +184,8 @@ class Kernel:
 
         def access(a: Access) -> str:
             sample = "" if a.sample is None else f" | {index(a.sample)} by {a.buffer.block_stride}"
-            return f"p{self.accesses.index(a)}{'!' * (a.buffer in self.in_place)}[{index(a.row)}{sample}]"
+            mark = "!" if a.buffer in self.in_place else ""
+            return f"p{self.accesses.index(a)}{mark}[{index(a.row)}{sample}]"
 
         def loops(variables: tuple[Variable, ...]) -> str:
             return ", ".join(f"{variable}<{variable.size}" for variable in variables)

@@ -158,8 +158,9 @@ class _Recorder(TorchFunctionMode):
             self._refuse("uses a sparse tensor, or one that is not on the CPU")
             return operator(*args, **kwargs)
         named = {key: value for key, value in named.items() if key not in _ABOUT_STORAGE}
-        inputs = map_leaves((positional, named), lambda x: self._reference(x, external=True))
-        for tensor in _tensors(written + (positional[3:5] if name == "native_batch_norm" else [])):
+        written += positional[3:5] if name == "native_batch_norm" else []  # its schema omits them
+        positional, named = map_leaves((positional, named), lambda x: self._reference(x, True))
+        for tensor in _tensors(written):
             number = self._reference(tensor, external=True).storage
             if recording.storages[number].external and number not in recording.backups:
                 recording.backups[number] = tensor.untyped_storage().clone()
@@ -181,7 +182,7 @@ class _Recorder(TorchFunctionMode):
         if not covered:
             self._refuse(f"uses {name}, which the compiler does not cover")
         if len(recording.operations) < MOST_OPERATIONS:
-            recording.operations.append(Operation(rule, *inputs, results, current_line()))
+            recording.operations.append(Operation(rule, positional, named, results, current_line()))
         else:
             self._refuse(f"goes past the limit of {MOST_OPERATIONS:,} operations")
         return result

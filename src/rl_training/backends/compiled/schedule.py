@@ -5,6 +5,7 @@ backward pass on its own. Any other is split by its results. No sum is ever spli
 """
 
 import collections
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ class Job:
     stage: int = 0
 
     def owner(self, access: Access) -> Any:
-        """Two accesses with the same owner have each element on the same thread. None is unknown."""
+        """Accesses with the same owner have each element on the same thread. None is unknown."""
         if self.split is None:
             return "first"
         sample, lanes = access.sample or Index(), access.buffer.lanes
@@ -91,13 +92,13 @@ def _job(kernel: Kernel, threads: int) -> Job:
     if split is None:
         return Job(kernel, vectors, None, [(0, 1)])
     ends = [-(-vectors.steps(split) * share // threads) for share in range(threads + 1)]
-    return Job(kernel, vectors, split, [(a, b - a) for a, b in zip(ends, ends[1:], strict=False)])
+    return Job(kernel, vectors, split, [(a, b - a) for a, b in itertools.pairwise(ends)])
 
 
 def schedule(kernels: Sequence[Kernel], threads: int) -> list[Job]:
     """The jobs in the order that they run, each in the earliest stage that it can be in."""
     jobs = [_job(kernel, threads) for kernel in kernels]
-    History = dict[Buffer, list[tuple[Job, Access, Any]]]  # noqa: N806
+    History = dict[Buffer, list[tuple[Job, Access, Any]]]
     reads: History = collections.defaultdict(list)
     writes: History = collections.defaultdict(list)
     for job in jobs if threads > 1 else ():

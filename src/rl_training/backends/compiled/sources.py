@@ -4,7 +4,13 @@ import sys
 from types import FrameType
 
 _LIBRARIES = {"rl_training", "torch", "numpy", "pydantic", *sys.stdlib_module_names}
-_LIBRARIES |= {"mpmath", "optree", "pydantic_core", "sympy", "typing_extensions"}  # which those call
+_LIBRARIES |= {
+    "mpmath",
+    "optree",
+    "pydantic_core",
+    "sympy",
+    "typing_extensions",
+}  # which those call
 
 
 def module_of(frame: FrameType) -> str:

@@ -27,6 +27,7 @@ from rl_training.native.target import target
 _MOST_SELECTED = 32  # entries, up to which loading all and selecting beats a gather
 _LONGEST_PASS, _PASS = 200, 128  # vectors of a reduction, whose operands stay in the cache
 _CACHE_WAYS, _CACHE_SPAN = 6, 1024  # lines that may share a set, and floats until sets repeat
+_SECOND_LEVEL = 2**17  # floats that stay in the second-level cache
 _LATENCY = 8  # sums in flight that keep the arithmetic units busy
 
 
@@ -94,7 +95,7 @@ def _store_cycles(stores: tuple[Store, ...], variable: Variable | None) -> float
         if variable and pattern(access, variable) in (Pattern.BLOCK, Pattern.ADJACENT):
             continue
         apart = variable and (
-            access.row.stride(variable) or access.sample and access.sample.stride(variable)
+            access.row.stride(variable) or (access.sample and access.sample.stride(variable))
         )
         total += 4 * target().lanes if apart else math.inf
     return total + len(stores)
@@ -185,7 +186,11 @@ def choose_tile(
             count * (0.4 if vectors.computed in x.variables else 0.3)
             for count, x in zip(counts, loads, strict=True)
         )
-        each = length * (max(arithmetic, sum(counts), _LATENCY) + traffic * (1 + 4 * crowded) + 1) + 3 * cells + 12
+        each = (
+            length * (max(arithmetic, sum(counts), _LATENCY) + traffic * (1 + 4 * crowded) + 1)
+            + 3 * cells
+            + 12
+        )
         return each * math.prod(-(-steps[v] // tile.get(v, 1)) for v in steps) + 8 * cells
 
     sizes = {v: _tile_sizes(steps[v], most, bool(kernel.in_place)) for v in kernel.variables}
@@ -206,7 +211,7 @@ def _extent(access: Access) -> int:
     return (access.row.largest + 1) * ((access.sample or Index()).largest + 1)
 
 
-def loop_order(kernel: Kernel) -> list[Variable]:
+def loop_order(kernel: Kernel, vectors: Vectors) -> list[Variable]:
     """The loops go once through the largest array of a product, or else through the results."""
     leading = kernel.stores[0].access
     if any(isinstance(atom, Lookup) for atom, _ in leading.row.terms):
@@ -215,5 +220,8 @@ def loop_order(kernel: Kernel) -> list[Variable]:
     if kernel.fold and kernel.fold.factors:
         operands = [x.access for x in kernel.fold.factors if isinstance(x, Load)]
         larger = max([*operands, leading], key=_extent)
+        if min(map(_extent, operands), default=0) > _SECOND_LEVEL and not vectors.across:
+            # Neither stays in the cache, but the part that a tile loads as vectors does.
+            larger = max(operands, key=lambda access: vectors.computed in access.variables)
         order.sort(key=lambda variable: -distance(larger, variable))
     return [*kernel.passes, *order]

@@ -40,6 +40,7 @@ _OPEN_TO_VIEW = (Learner, Trainable, nn.Module, types.SimpleNamespace)
 _MODULE_PARTS = ("_modules", "_parameters", "_buffers")
 _MOST_ITEMS = 10_000  # of a collection, that are looked into
 
+_hooks_of = operator.attrgetter("_forward_hooks", "_forward_pre_hooks")
 _training = operator.attrgetter("training")
 
 
@@ -100,6 +101,8 @@ class Conditions:
     def __init__(self, slots: list[Slot], modules: list[nn.Module], flags: list[bool]) -> None:
         self._slots, self._modules, self._flags = slots, modules, flags
         self._reads, self._values = [s.read for s in slots], [s.value for s in slots]
+        self._hooks = [hooks for module in modules for hooks in _hooks_of(module)]
+        self._hook_counts = list(map(len, self._hooks))
         pairs = zip(modules, flags, strict=True)
         self.switched = [(one, one.training) for one, flag in pairs if one.training != flag]
 
@@ -107,7 +110,8 @@ class Conditions:
         same = all(map(operator.is_, [read() for read in self._reads], self._values))
         if not same and self.broken():
             return False
-        return list(map(_training, self._modules)) == self._flags
+        same_hooks = list(map(len, self._hooks)) == self._hook_counts
+        return same_hooks and list(map(_training, self._modules)) == self._flags
 
     def broken(self) -> list[str]:
         return [slot.name for slot in self._slots if slot.changed()]
@@ -120,7 +124,7 @@ class Watch:
         self._root, self._slots = root, list[Slot]()
         self._seen: dict[tuple[int, str], Any] = {}
         self._modules: dict[nn.Module, bool] = {}
-        self._names: set[str] = set()
+        self._names = {"loss_fn", "settings"}  # and all that the user's code names
         self._code: dict[types.CodeType, str] = {}
         self.last_line: str | None = None
         self._changed_at: dict[int, str | None] = {}
@@ -146,7 +150,9 @@ class Watch:
     def conditions(self) -> Conditions | None:
         if not self.saw_users_code:
             return None
-        read = [s for s in self._slots if s.name in self._names and type(s.value) is not Symbolic]
+        # Any float counts, since torch's own code reads such as a dropout's probability.
+        read = [s for s in self._slots if s.name in self._names or type(s.value) is float]
+        read = [slot for slot in read if type(slot.value) is not Symbolic]
         return Conditions(read, list(self._modules), list(self._modules.values()))
 
     def line_naming(self, name: str) -> str | None:
@@ -301,7 +307,7 @@ class Watch:
         self._modules[thing] = thing.training
         for part in _MODULE_PARTS:
             self._add_attributes(attributes[part], list(attributes[part]))
-        self._look_into((*thing._forward_hooks.values(), *thing._forward_pre_hooks.values()), "")
+        self._look_into(tuple(hook for hooks in _hooks_of(thing) for hook in hooks.values()), "")
         self._add("a new attribute", attributes.__len__)
         own = attributes.keys() - _bare_module_attributes()
         self._add_attributes(attributes, [name for name in attributes if name in own])

@@ -162,7 +162,7 @@ def power(cx: Context, base: Number, exponent: Number) -> Array:
     n = y.constant
     if n is not None and n < 0 and x.kind in FLOATS and n in (-0.5, -1, -2, -3):
         return 1 / power(cx, x, -n)
-    if n in range(9):
+    if n is not None and n in range(9):
         return math.prod([x] * int(n), start=x.full(1, x.shape))
     if x.kind not in FLOATS:
         raise UnsupportedError("raises integers to a power that varies")

@@ -67,13 +67,16 @@ def _arranged(x: Array, have: str, want: str, rank: int) -> Array:
         return [(c, n) for c in letters for n in range(rank if c.isupper() else 1)]
 
     own = dict(zip(axes(have), zip(x.shape, x.strides, strict=True), strict=True))
-    return x.strided(*zip(*(own.get(axis, (1, 0)) for axis in axes(want)), strict=True))
+    shape, strides = zip(*(own.get(axis, (1, 0)) for axis in axes(want)), strict=True)
+    return x.strided(shape, strides)
 
 
 class _Convolution:
     """Each of the image, the weight and the output is a sum of products of the other two."""
 
-    def __init__(self, image: Shape, weight: Shape, output: Shape, groups: int, *settings: Sizes):
+    def __init__(
+        self, image: Shape, weight: Shape, output: Shape, groups: int, *settings: Sizes
+    ) -> None:
         self._geometry = Geometry.of(image[2:], output[2:], weight[2:], *settings)
         self._groups, self._rank = groups, len(image) - 2
         self._image_shape, self._output_shape = image, output

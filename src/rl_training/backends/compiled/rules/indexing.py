@@ -1,4 +1,4 @@
-"""Gathering and scattering. Each rule gives every axis of the indexed tensor an array of indices."""
+"""Gathering and scattering. Each rule gives every axis of a tensor an array of indices."""
 
 import math
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ from rl_training.backends.compiled.graph import (
     Iota,
     Map,
     Node,
-    Reduce,
-    View,
     Piece,
+    Reduce,
     Shape,
     UnsupportedError,
+    View,
     Window,
     contiguous_strides,
 )
@@ -135,7 +135,7 @@ def _along(cx: Context, x: Array, axis: int, index: Array) -> list[Array]:
 
 
 def _advanced(cx: Context, x: Array, given: Sequence[Array | None], wrap: bool) -> list[Array]:
-    """NumPy's rule: the indices' shape replaces their axes if those adjoin, and else comes first."""
+    """NumPy's rule: the indices' shape replaces their axes if those adjoin, or comes first."""
     used = {axis: index for axis, index in enumerate(given) if index is not None}
     common = np.broadcast_shapes(*(index.shape for index in used.values()))
     others = [axis for axis in range(x.ndim) if axis not in used]

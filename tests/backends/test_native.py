@@ -1,0 +1,71 @@
+"""Other vector widths, the cache of machine code, and the printed passes."""
+
+import os
+import platform
+
+import pytest
+import torch
+
+from rl_training.native.target import target
+from tests.backends.compiling import check
+from tests.helpers import python
+
+_ON_ANOTHER_CPU = """
+from rl_training.native.target import target
+from tests.backends import test_equivalence as built_in, test_random_graphs as graphs
+built_in.test_gradients_and_parameters_match_autograd("rainbow", {"n_atom": 11}, built_in.SHAPES[4])
+for seed in (0, 1, 3):
+    graphs.test_values_and_gradients_match_autograd(seed, 2)
+print(target().lanes)
+"""
+_SUMS = """
+import numpy
+from rl_training.data.priorities import Priorities
+priorities = Priorities(4, 1.0)
+priorities.update(numpy.arange(3), numpy.float32([1, 2, 4]))
+print(round(priorities._tree[1, 0]))
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")
+@pytest.mark.parametrize(("features", "lanes"), [("+sse2", 4), ("+avx2,+fma", 8)])
+def test_another_vector_width_without_a_writable_cache(tmp_path, features, lanes):
+    if lanes >= target().lanes:
+        pytest.skip("this CPU has no wider vectors")
+    (tmp_path / "file").touch()
+    narrow = {"RL_TRAINING_CPU_NAME": "x86-64", "RL_TRAINING_CPU_FEATURES": features}
+    environment = os.environ | narrow | {"RL_TRAINING_CACHE_DIR": str(tmp_path / "file")}
+    result = python("-c", _ON_ANOTHER_CPU, env=environment)
+    assert (result.returncode, result.stdout) == (0, f"{lanes}\n"), result.stderr
+
+
+def test_a_feature_that_the_cpu_lacks_is_refused():
+    result = python("-c", _SUMS, env=os.environ | {"RL_TRAINING_CPU_FEATURES": "+avx9"})
+    assert "this CPU has no avx9" in result.stderr
+
+
+def test_a_cached_file_is_used_and_a_damaged_one_is_written_again(tmp_path):
+    def run():
+        result = python("-c", _SUMS, env=os.environ | {"RL_TRAINING_CACHE_DIR": str(tmp_path)})
+        assert result.stdout == "7\n", result.stderr
+
+    run()
+    (path,) = tmp_path.glob("rl-training/kernels/*")
+    whole, written = path.read_bytes(), path.stat().st_mtime_ns
+    run()
+    assert path.stat().st_mtime_ns == written
+    for damaged in (b"", whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:]):
+        path.write_bytes(damaged)
+        run()
+        assert path.read_bytes() == whole
+
+
+def test_each_pass_can_be_printed(tmp_path, monkeypatch):
+    monkeypatch.setenv("RL_TRAINING_PRINT_PASSES", str(tmp_path))
+    weight = torch.randn(3, 5)
+    check(lambda x: (x @ weight).tanh(), torch.randn(20, 3))
+    texts = {path.stem: path.read_text() for path in tmp_path.glob("*/*")}
+    words = {"1-record": "mm", "2-lower": "Reduce", "3-pack": "tanh", "4-fuse": "Lanes"}
+    words |= {"5-schedule": "stage 0", "6-emit": "fmuladd"}
+    assert texts.keys() == words.keys()
+    assert all(word in texts[name] for name, word in words.items())
