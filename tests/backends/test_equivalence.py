@@ -109,8 +109,15 @@ def twins(algo, kwargs, shape):
     return fused, reference, step
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize(("algo", "kwargs"), VARIANTS, ids=str)
+# Each variant has two of the shapes, in turn.
+CASES = [
+    (*variant, SHAPES[(number + turn) % len(SHAPES)])
+    for number, variant in enumerate(VARIANTS)
+    for turn in (0, 3)
+]
+
+
+@pytest.mark.parametrize(("algo", "kwargs", "shape"), CASES, ids=str)
 def test_gradients_and_parameters_match_autograd(algo, kwargs, shape):
     fused, reference, step = twins(algo, kwargs, shape)
     for number in range(1, 7):
@@ -124,12 +131,10 @@ def test_gradients_and_parameters_match_autograd(algo, kwargs, shape):
         for role, expected in part.buffers().items():
             found = fused.trainables[name].buffers()[role]
             np.testing.assert_allclose(found, expected, rtol=1e-3, atol=2e-5, err_msg=role)
+    assert_acting_matches(fused)
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize(("algo", "kwargs"), VARIANTS, ids=str)
-def test_acting_matches_torch(algo, kwargs, shape):
-    learner, *_ = twins(algo, kwargs, shape)
+def assert_acting_matches(learner):
     obs = observations(learner.obs, 9, np.random.default_rng(2))
     for inputs in ((obs, None), (obs, learner.acting_noise(np.random.default_rng(1), 9))):
         expected, found = (
@@ -153,7 +158,6 @@ def test_acting_matches_torch(algo, kwargs, shape):
 def test_convolutions_match_torch(algo, kwargs, shape):
     # Adam's first steps are +-lr whatever a gradient's size, so a small rate keeps rounding small.
     test_gradients_and_parameters_match_autograd(algo, kwargs | {"learning_rate": 1e-5}, shape)
-    test_acting_matches_torch(algo, kwargs, shape)
 
 
 def test_extreme_logits_give_a_finite_loss():

@@ -66,6 +66,6 @@ def test_each_pass_can_be_printed(tmp_path, monkeypatch):
     check(lambda x: (x @ weight).tanh(), torch.randn(20, 3))
     texts = {path.stem: path.read_text() for path in tmp_path.glob("*/*")}
     words = {"1-record": "mm", "2-lower": "Reduce", "3-pack": "tanh", "4-fuse": "Lanes"}
-    words |= {"5-schedule": "stage 0", "6-emit": "fmuladd"}
+    words |= {"5-schedule": "stage 0", "6-memory": "n", "7-emit": "fmuladd"}
     assert texts.keys() == words.keys()
     assert all(word in texts[name] for name, word in words.items())

@@ -1,4 +1,4 @@
 """The `fused` backend: a compiler from a learner's own PyTorch code to machine code.
 
-`program.py` lists the passes in order, and docs/architecture.md explains them.
+`plan.py` lists the passes in order, and docs/architecture.md explains them.
 """

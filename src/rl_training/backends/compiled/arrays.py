@@ -1,9 +1,8 @@
 """Arrays with shapes, over the graph's flat nodes: the language that lowering rules are in."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
-
-import numpy as np
 
 from rl_training.backends.compiled.graph import (
     Constant,
@@ -26,6 +25,11 @@ from rl_training.native.builder import BOOL, F32, F64, FLOATS, I32, I64, U8
 PROMOTION = (BOOL, U8, I32, I64, F32, F64)
 _COMPARISONS = ("eq", "ne", "lt", "le")
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple([max(sizes) if all(sizes) else 0 for sizes in columns][::-1])
 
 
 def _composed(view: View, window: Window) -> Window | None:
@@ -88,6 +92,8 @@ class Array:
         return self.strided([self.shape[a] for a in order], [self.strides[a] for a in order])
 
     def expand(self, shape: Sequence[int]) -> "Array":
+        if shape == self.shape and 1 not in shape:
+            return self
         kept = [s * (n != 1) for n, s in zip(self.shape, self.strides, strict=True)]
         return self.strided(shape, [0] * (len(shape) - self.ndim) + kept)
 
@@ -126,7 +132,7 @@ class Array:
         """An operation whose operands are first brought to one type."""
         x, *rest = operands = promoted([self, *others])
         if name in _NEUTRAL and rest[0].constant == _NEUTRAL[name]:
-            return x.expand(np.broadcast_shapes(x.shape, rest[0].shape))
+            return x.expand(broadcast(x.shape, rest[0].shape))
         if name in ("add", "mul") and x.constant is not None and rest[0].constant is None:
             return rest[0].apply(name, x)
         if x.kind == BOOL:
@@ -248,7 +254,7 @@ def promoted(operands: Sequence[Array | float]) -> list[Array]:
 
 def elementwise(name: str, operands: Sequence[Array], kind: str) -> Array:
     """It is computed once along an axis where all operands repeat."""
-    graph, shape = operands[0].graph, np.broadcast_shapes(*(x.shape for x in operands))
+    graph, shape = operands[0].graph, broadcast(*(x.shape for x in operands))
     operands = [x.expand(shape) for x in operands]
     compact = [n if any(x.strides[a] for x in operands) else 1 for a, n in enumerate(shape)]
     nodes = tuple(x.strided(compact, x.strides).node for x in operands)

@@ -103,7 +103,7 @@ class Iota(Node):
 class External(Node):
     """Memory that outlives the program, as it is when the program starts."""
 
-    address: int
+    memory: int  # its number among the program's inputs
     lanes: Lanes | None = None
 
 
@@ -208,6 +208,6 @@ class Graph:
 
     def lines(self) -> Iterator[str]:
         for node in self.needed():
-            hidden = ("size", "kind", "number", "address")
+            hidden = ("size", "kind", "number")
             details = " ".join(str(v) for name, v in vars(node).items() if name not in hidden)
             yield f"{node}: {node.kind}[{node.size}] = {type(node).__name__} {details}"

@@ -1,5 +1,6 @@
 """All that the compiler takes from PyTorch's private parts. Without them, updates run on torch."""
 
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -37,6 +38,7 @@ def dispatch_mode(handler: Handler) -> Any:
     return Mode()
 
 
+@functools.cache
 def name_of(operator: Any) -> str:
     return str(operator._schema.name.partition("::")[2])
 
@@ -49,19 +51,27 @@ def decompose(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     return result
 
 
+@functools.cache
+def _parameters(operator: Any) -> list[tuple[str, Any, bool, bool, bool]]:
+    return [
+        (p.name, p.default_value, p.alias_info and p.alias_info.is_write, p.kwarg_only, p.is_out)
+        for p in operator._schema.arguments
+    ]
+
+
 def arguments(
     operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any], list[Any]]:
     """All positional and all keyword arguments, with their defaults, and those that it writes."""
     positional, named, written = [], {}, list[Any]()
-    for at, parameter in enumerate(operator._schema.arguments):
-        value = args[at] if at < len(args) else kwargs.get(parameter.name, parameter.default_value)
-        if parameter.alias_info is not None and parameter.alias_info.is_write:
+    for at, (name, default, is_written, by_name, is_out) in enumerate(_parameters(operator)):
+        value = args[at] if at < len(args) else kwargs.get(name, default)
+        if is_written:
             written += value if isinstance(value, list | tuple) else [value]
-        if not parameter.kwarg_only:
+        if not by_name:
             positional.append(value)
-        elif not parameter.is_out:
-            named[parameter.name] = value
+        elif not is_out:
+            named[name] = value
     return positional, named, written
 
 

@@ -19,7 +19,7 @@ class Buffer:
     kind: str
     size: int
     lanes: Lanes | None = None
-    address: int | None = None  # set from the start if it is external
+    external: int | None = None  # its number among the program's inputs, if it is one
 
     @property
     def block_stride(self) -> int:
@@ -46,10 +46,8 @@ class Access(NamedTuple):
         return self.row.variables() | (self.sample or Index()).variables()
 
     @property
-    def address(self) -> int:
-        assert self.buffer.address is not None
-        width = 1 if self.sample is None else target().lanes
-        return self.buffer.address + self.first * width * BYTES[self.buffer.kind]
+    def first_byte(self) -> int:
+        return self.first * (1 if self.sample is None else target().lanes) * BYTES[self.buffer.kind]
 
     def overlaps(self, other: "Access") -> bool:
         ends = (self.first + self.row.largest, other.first + other.row.largest)

@@ -123,7 +123,7 @@ class _Builder:
             if isinstance(node, Write) and node.previous is not None:
                 buffer = self.buffer(node.previous)
             elif isinstance(node, External):
-                buffer = Buffer(repr(node), node.kind, node.size, address=node.address)
+                buffer = Buffer(repr(node), node.kind, node.size, external=node.memory)
             else:
                 buffer = Buffer(repr(node), node.kind, node.size, self._fusion.layout[node])
             self._buffers[node] = buffer
@@ -178,7 +178,7 @@ def _merged(first: Kernel, second: Kernel) -> Kernel | None:
         return None
     for target, _, _ in stores:
         same = (access == target for access in accesses if access.buffer is target.buffer)
-        if target.buffer.address is None or target.row.variable is None or not all(same):
+        if target.buffer.external is None or target.row.variable is None or not all(same):
             return None
     return Kernel(first.variables, stores)
 

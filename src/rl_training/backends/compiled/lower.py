@@ -1,17 +1,14 @@
 """The second pass: from recorded operations on storages to a graph of primitives."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from rl_training.backends.compiled import hooks
 from rl_training.backends.compiled.arrays import Array, assemble, full, piece
 from rl_training.backends.compiled.graph import (
+    Constant,
     External,
     Graph,
     Lanes,
@@ -24,7 +21,7 @@ from rl_training.backends.compiled.graph import (
 from rl_training.backends.compiled.record import Operation, Recording, Reference
 from rl_training.backends.compiled.rules import DRAWS, RULES
 from rl_training.backends.compiled.scalars import map_leaves
-from rl_training.native.builder import BOOL, BYTES, F32, F64, I32, I64, U8
+from rl_training.native.builder import BOOL, F32, F64, I32, I64, U8
 
 KINDS = {
     torch.float32: F32,
@@ -36,16 +33,17 @@ KINDS = {
 }
 
 
+FAULT = -1
+
+# External memory: a storage of the recording, a buffer that a draw fills, or the number `FAULT`.
+Input = int | Operation
+
+
 @dataclass
 class Lowered:
     graph: Graph = field(default_factory=Graph)
-    draws: list[Callable[..., Any]] = field(default_factory=list)  # each takes `generator`
-    faults: dict[int, str] = field(default_factory=dict)  # what each value of `fault` means
-    fault: Tensor = field(default_factory=lambda: torch.zeros(1, dtype=torch.int32))
-    memory: list[Tensor] = field(default_factory=list)  # all that the graph has addresses of
-
-    def lines(self) -> Iterator[str]:
-        return self.graph.lines()
+    inputs: list[Input] = field(default_factory=list)
+    faults: dict[int, str] = field(default_factory=dict)  # what each number in `FAULT` means
 
 
 def _kind(dtype: torch.dtype) -> str:
@@ -57,14 +55,9 @@ def _kind(dtype: torch.dtype) -> str:
 class _Lowering:
     """It is also the `Context` that rules are given."""
 
-    def __init__(self, recording: Recording, batch_axes: Sequence[tuple[Tensor, int]]) -> None:
-        self.lowered, self._storages = Lowered(), recording.storages
+    def __init__(self, recording: Recording, lanes: dict[int, Lanes]) -> None:
+        self.lowered, self._storages, self._lanes = Lowered(), recording.storages, lanes
         self.graph = self.lowered.graph
-        self._lanes = {
-            hooks.storage_key(tensor): Lanes(tensor.stride(axis), tensor.shape[axis])
-            for tensor, axis in batch_axes
-            if tensor.shape[axis] > 1 and tensor.numel()
-        }
         self._contents: dict[int, Node] = {}
         self._initial: dict[int, External] = {}
         self._checks: list[Array] = []
@@ -95,23 +88,20 @@ class _Lowering:
         self._write(self._references[argument], value)
         return self._read(self._references[argument])
 
-    def _external(self, tensor: Tensor) -> External:
-        kind, storage = _kind(tensor.dtype), tensor.untyped_storage()
-        lanes = self._lanes.get(hooks.storage_key(tensor))
-        self.lowered.memory.append(tensor)
-        size = storage.nbytes() // BYTES[kind]
-        return self.graph.add(External, size, kind, storage.data_ptr(), lanes)
+    def _external(self, source: Input, size: int, kind: str, lanes: Lanes | None) -> External:
+        self.lowered.inputs.append(source)
+        return self.graph.add(External, size, kind, len(self.lowered.inputs) - 1, lanes)
 
     def _current(self, reference: Reference) -> Node:
-        tensor, external = self._storages[number := reference.storage]
-        if tensor.dtype != reference.dtype:
+        number, storage = reference.storage, self._storages[reference.storage]
+        if storage.tensor.dtype != reference.dtype:
             raise UnsupportedError("views a tensor as another dtype")
         if number not in self._contents:
-            if external:
-                self._contents[number] = self._initial[number] = self._external(tensor)
-            else:
-                size = tensor.untyped_storage().nbytes() // tensor.element_size()
-                self._contents[number] = full(self.graph, 0, [size], _kind(tensor.dtype)).node
+            form = storage.size, _kind(reference.dtype)
+            if storage.external:
+                self._initial[number] = self._external(number, *form, self._lanes.get(number))
+            zeros = self.graph.add(Constant, *form, 0)
+            self._contents[number] = self._initial.get(number, zeros)
         return self._contents[number]
 
     def _read(self, reference: Any) -> Any:
@@ -162,13 +152,9 @@ class _Lowering:
             raise UnsupportedError("draws from a generator of its own")
         if any(isinstance(argument, Reference) for argument in operation.args[1:]):
             raise UnsupportedError(f"calls {operation.name} with a tensor")
-        buffer = torch.empty_strided(result.shape, result.strides, dtype=result.dtype)
-        self.lowered.draws.append(
-            functools.partial(torch.randperm, *operation.args, out=buffer)
-            if operation.name == "randperm"
-            else functools.partial(getattr(buffer, operation.name), *operation.args[1:])
-        )
-        return Array(self.graph, self._external(buffer), result.shape, result.strides)
+        size = 1 + sum((n - 1) * step for n, step in zip(*result[2:4], strict=True))
+        buffer = self._external(operation, size, _kind(result.dtype), None)
+        return Array(self.graph, buffer, result.shape, result.strides)
 
     def add(self, operation: Operation) -> None:
         self._operation, results = operation, operation.results
@@ -190,22 +176,16 @@ class _Lowering:
         ends = [(self._initial[n], self._contents[n]) for n in self._initial]
         if self._checks:
             fault = functools.reduce(lambda a, b: a.apply("max", b), self._checks)
-            ends.append((self._external(self.lowered.fault), fault.node))
+            ends.append((self._external(FAULT, 1, I32, None), fault.node))
         for before, after in ends:
             if before.size == 1 and after is not before:
                 whole = piece(Array(self.graph, after, ()), Window((), ()))
                 self.graph.add(Write, 1, before.kind, (whole,), before)
-        spans = sorted(
-            (a.address, a.address + a.size * BYTES[a.kind], a is not b) for a, b in ends if a.size
-        )
-        for (_, end, written), (start, _, also_written) in itertools.combinations(spans, 2):
-            if start < end and (written or also_written):
-                raise UnsupportedError("writes to memory that two tensors made from NumPy share")
 
 
-def lower(recording: Recording, batch_axes: Sequence[tuple[Tensor, int]] = ()) -> Lowered:
-    """`batch_axes` names the inputs' axes that run over samples. They only decide the speed."""
-    lowering = _Lowering(recording, batch_axes)
+def lower(recording: Recording, lanes: dict[int, Lanes]) -> Lowered:
+    """`lanes` has the storages' axes that run over samples. They only decide the speed."""
+    lowering = _Lowering(recording, lanes)
     for operation in recording.operations:
         try:
             lowering.add(operation)

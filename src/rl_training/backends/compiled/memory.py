@@ -1,4 +1,4 @@
-"""Gives each temporary buffer an address, and reuses it as soon as no thread can still need it."""
+"""Gives each temporary buffer a slot of memory, which is reused once no thread can need it."""
 
 import collections
 from collections.abc import Sequence
@@ -21,19 +21,18 @@ class Arena:
     def __init__(self) -> None:
         self._arrays: dict[Slot, np.ndarray] = {}
 
-    def place(self, slots: dict[Buffer, Slot]) -> None:
-        new = [slot for slot in dict.fromkeys(slots.values()) if slot not in self._arrays]
+    def addresses(self, slots: Sequence[Slot]) -> list[int]:
+        new = [slot for slot in slots if slot not in self._arrays]
         self._arrays.update(zip(new, zeroed_bytes([form[0] for form, _ in new]), strict=True))
-        for buffer, slot in slots.items():
-            buffer.address = self._arrays[slot].ctypes.data
+        return [self._arrays[slot].ctypes.data for slot in slots]
 
 
-def allocate(jobs: Sequence[Job], arena: Arena) -> None:
+def allocate(jobs: Sequence[Job]) -> dict[Buffer, Slot]:
     last: dict[Buffer, Job] = {}
     owners: dict[tuple[Buffer, int], set[Any]] = collections.defaultdict(set)  # by stage
     for job in jobs:
         for access in job.kernel.accesses:
-            if access.buffer.address is None:
+            if access.buffer.external is None:
                 last[access.buffer] = job
                 owners[access.buffer, job.stage].add(job.owner(access))
 
@@ -62,4 +61,4 @@ def allocate(jobs: Sequence[Job], arena: Arena) -> None:
         for buffer in buffers:
             if last.get(buffer) is job:
                 free[form(buffer)].append(buffer)
-    arena.place(slots)
+    return slots

@@ -1,51 +1,23 @@
-"""The passes in order, from a recording to machine code that is ready to run."""
+"""A plan joined to memory and threads, ready to run."""
 
 import functools
 import itertools
-import os
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rl_training.backends.compiled.emit import emit
-from rl_training.backends.compiled.fuse import fuse
-from rl_training.backends.compiled.lanes import find_lanes
-from rl_training.backends.compiled.loops import build_kernels
-from rl_training.backends.compiled.lower import lower
-from rl_training.backends.compiled.memory import Arena, allocate
-from rl_training.backends.compiled.pack import pack
+from rl_training.backends.compiled import hooks
+from rl_training.backends.compiled.graph import Lanes, UnsupportedError
+from rl_training.backends.compiled.lower import FAULT, Input
+from rl_training.backends.compiled.memory import Arena
+from rl_training.backends.compiled.plan import Call, plan_for
 from rl_training.backends.compiled.record import Recording
 from rl_training.backends.compiled.runner import runner
-from rl_training.backends.compiled.schedule import Job, schedule
 from rl_training.backends.compiled.threads import ThreadPool
 from rl_training.errors import TrainingError
-from rl_training.native.loading import address
-
-_functions: dict[tuple[object, ...], int] = {}
-_printed = itertools.count(1)
-
-
-def _function(job: Job, count: int) -> int:
-    key = (job.kernel.text, job.split, count)
-    if key not in _functions:
-        _functions[key] = address(emit(job.kernel, job.vectors, job.split, count), "kernel")
-    return _functions[key]
-
-
-def _printer(name: str) -> Callable[[str, Iterable[str]], None]:
-    """With RL_TRAINING_PRINT_PASSES=FOLDER, each pass's output is written to a file there."""
-    root = os.environ.get("RL_TRAINING_PRINT_PASSES")
-    folder = root and Path(root, f"{next(_printed)}-{name}")
-
-    def show(title: str, lines: Iterable[str]) -> None:
-        if folder:
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / title).write_text("\n".join(lines) + "\n", encoding="utf-8")
-
-    return show
 
 
 class Workspace:
@@ -59,7 +31,21 @@ class Workspace:
         return ThreadPool(self.threads)
 
 
+def _require_apart(recording: Recording) -> None:
+    """The compiler takes different storages for different memory."""
+    spans = sorted(
+        (memory.data_ptr(), memory.nbytes(), number in recording.backups)
+        for number, storage in enumerate(recording.storages)
+        if storage.external and (memory := storage.tensor.untyped_storage()).nbytes()
+    )
+    for (start, size, written), (later, _, also_written) in itertools.combinations(spans, 2):
+        if later < start + size and (written or also_written):
+            raise UnsupportedError("writes to memory that two tensors made from NumPy share")
+
+
 class Program:
+    """`batch_axes` names the inputs' axes that run over samples."""
+
     def __init__(
         self,
         name: str,
@@ -67,47 +53,54 @@ class Program:
         batch_axes: Sequence[tuple[Tensor, int]],
         workspace: Workspace,
     ) -> None:
-        show = _printer(name)
-        show("1-record.txt", recording.lines())
-        lowered = lower(recording, batch_axes)
-        show("2-lower.txt", lowered.lines())
-        graph = pack(lowered.graph)
-        show("3-pack.txt", graph.lines())
-        fusion = fuse(nodes := graph.needed(), find_lanes(nodes))
-        show("4-fuse.txt", fusion.lines())
-        jobs = schedule(build_kernels(fusion), workspace.threads)
-        allocate(jobs, workspace.arena)
-        show("5-schedule.txt", (line for job in jobs for line in job.lines()))
-        show("6-emit.ll", (emit(j.kernel, j.vectors, j.split, j.shares[0][1]) for j in jobs))
+        _require_apart(recording)
+        lanes = {
+            recording.numbers[key]: Lanes(tensor.stride(axis), tensor.shape[axis])
+            for tensor, axis in batch_axes
+            if (key := hooks.storage_key(tensor)) in recording.numbers and tensor.shape[axis] > 1
+        }
+        plan = plan_for(name, recording, lanes, workspace.threads)
+        self._workspace, self._cells, self._faults = workspace, recording.uses.inputs, plan.faults
+        self._fault = np.zeros(1, np.int32).data
+        self._draws: list[Callable[..., Any]] = []
+        self._tensors = [self._tensor(source, recording) for source in plan.inputs]
+        self._tables: list[np.ndarray] = []
+        starts = [tensor.untyped_storage().data_ptr() for tensor in self._tensors]
+        starts += workspace.arena.addresses(plan.slots)
+        tasks = [self._task(calls, starts) for calls in plan.tasks]
+        self._run = functools.partial(runner().run, tasks[0])
+        if len(tasks) > 1:
+            stages = len(tasks) // workspace.threads
+            self._run = functools.partial(workspace.pool.run, self._table(tasks), stages)
 
-        self._workspace, self._inputs = workspace, recording.uses.inputs
-        self._draws, self._faults = lowered.draws, lowered.faults
-        self._fault = lowered.fault.numpy().data
-        self._memory: list[Tensor | np.ndarray] = list(lowered.memory)
-        stages = [list(group) for _, group in itertools.groupby(jobs, lambda job: job.stage)] or [
-            []
-        ]
-        tasks = [self._task(stage, share) for stage in stages for share in range(workspace.threads)]
-        if any(job.split for job in jobs):
-            self._run = functools.partial(workspace.pool.run, self._table(tasks), len(stages))
-        else:
-            self._run = functools.partial(runner().run, tasks[0])
+    def _tensor(self, source: Input, recording: Recording) -> Tensor:
+        if source == FAULT:
+            return torch.from_numpy(np.asarray(self._fault))
+        if isinstance(source, int):
+            return recording.storages[source].tensor
+        (result,) = filter(None, source.results)
+        buffer = torch.empty_strided(result.shape, result.strides, dtype=result.dtype)
+        self._draws.append(
+            functools.partial(torch.randperm, *source.args, out=buffer)
+            if source.name == "randperm"
+            else functools.partial(getattr(buffer, source.name), *source.args[1:])
+        )
+        return buffer
 
     def _table(self, numbers: list[int]) -> int:
-        self._memory.append(table := np.array(numbers, np.uint64))
-        return int(table.ctypes.data)
+        self._tables.append(np.array(numbers, np.uint64))
+        return int(self._tables[-1].ctypes.data)
 
-    def _task(self, jobs: list[Job], share: int) -> int:
-        calls = [(job, *job.shares[share]) for job in jobs if share < len(job.shares)]
-        start = self._table([a.address for job, _, _ in calls for a in job.kernel.accesses])
+    def _task(self, calls: list[Call], starts: list[int]) -> int:
+        arguments = self._table([starts[n] + byte for call in calls for n, byte in call.arguments])
         entries = []
-        for job, first, count in calls:
-            entries += [_function(job, count), start, first] if count else []
-            start += 8 * len(job.kernel.accesses)
+        for call in calls:
+            entries += [call.function, arguments, call.first]
+            arguments += 8 * len(call.arguments)
         return self._table([*entries, 0])
 
     def run(self, number: int, seed: int | None) -> None:
-        for formula, cell in self._inputs:
+        for formula, cell in self._cells:
             cell[()] = formula(number)
         if self._draws:
             generator = self._workspace.generator.manual_seed(seed or 0)

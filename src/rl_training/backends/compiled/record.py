@@ -1,5 +1,6 @@
 """The first pass: run a function on torch, and list its ATen operations, autograd's included."""
 
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -37,7 +38,7 @@ class Reference(NamedTuple):
     offset: int
 
     def __repr__(self) -> str:
-        return f"s{self.storage}+{self.offset}{list(self.shape)}/{list(self.strides)}"
+        return f"s{self.storage}+{self.offset}{self.shape}{self.strides}:{str(self.dtype)[6:]}"
 
 
 class Operation(NamedTuple):
@@ -48,12 +49,16 @@ class Operation(NamedTuple):
     where: str | None
 
     def __str__(self) -> str:
-        return f"{self.results} = {self.name} {self.args} {self.kwargs or ''}"
+        return f"{self.results} = {self.name} {self.args} {self.kwargs or ''}  # {self.where}"
 
 
 class Storage(NamedTuple):
     tensor: Tensor  # the first that was seen on it
     external: bool  # whether it was there before the function ran
+
+    @property
+    def size(self) -> int:
+        return self.tensor.untyped_storage().nbytes() // self.tensor.element_size()
 
 
 @dataclass
@@ -61,6 +66,7 @@ class Recording:
     uses: Uses
     operations: list[Operation] = field(default_factory=list)
     storages: list[Storage] = field(default_factory=list)
+    numbers: dict[int, int] = field(default_factory=dict)  # of the storages, by their keys
     refusal: UnsupportedError | None = None
     backups: dict[int, torch.UntypedStorage] = field(default_factory=dict)
 
@@ -82,8 +88,7 @@ def _tensors(tree: Any) -> list[Any]:
 class _Recorder(TorchFunctionMode):
     def __init__(self, recording: Recording) -> None:
         super().__init__()
-        self._recording = recording
-        self._numbers: dict[int, int] = {}
+        self._recording, self._numbers = recording, recording.numbers
         self._known: dict[int, Any] = {}  # storages whose one value may be read
         self._dispatching = False
         self.dispatch_mode = hooks.dispatch_mode(self._dispatch)
@@ -121,11 +126,13 @@ class _Recorder(TorchFunctionMode):
     # After it
 
     def _dispatch(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        found, self._dispatching = self._dispatching, True
+        found, self._dispatching, tracer = self._dispatching, True, sys.gettrace()
+        sys.settrace(None)  # none of this is the user's, and tracing it is slow
         try:
             return self._run(operator, args, kwargs)
         finally:
             self._dispatching = found
+            sys.settrace(tracer)
 
     def _run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recording, name = self._recording, hooks.name_of(operator)

@@ -117,9 +117,10 @@ def plain(number: Any) -> Any:
 
 
 def map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:
-    if type(tree) in (list, tuple):
-        return type(tree)(map_leaves(item, function) for item in tree)
-    if type(tree) is dict:
+    kind = type(tree)
+    if kind is list or kind is tuple:
+        return kind([map_leaves(item, function) for item in tree])
+    if kind is dict:
         return {key: map_leaves(item, function) for key, item in tree.items()}
     return function(tree)
 

@@ -1,5 +1,6 @@
 """Whose code is running, and where."""
 
+import functools
 import sys
 from types import FrameType
 
@@ -17,6 +18,7 @@ def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
+@functools.cache
 def is_users(module: str) -> bool:
     return module.partition(".")[0] not in _LIBRARIES and not module.startswith("namedtuple_")
 

@@ -4,9 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from rl_training.backends.compiled.arrays import Array, assemble
+from rl_training.backends.compiled.arrays import Array, assemble, broadcast
 from rl_training.backends.compiled.graph import (
     Constant,
     Iota,
@@ -70,7 +68,7 @@ def _checked(cx: Context, indices: Array, bound: int, wrap: bool = False) -> Arr
 
 
 def _window(bounds: Shape, strides: Shape, offset: int, indices: Sequence[Array]) -> Window:
-    shape = np.broadcast_shapes(*(index.shape for index in indices))
+    shape = broadcast(*(index.shape for index in indices))
     steps, lookups = [0] * len(shape), []
     for bound, stride, index in zip(bounds, strides, indices, strict=True):
         index = index.expand(shape)
@@ -137,7 +135,7 @@ def _along(cx: Context, x: Array, axis: int, index: Array) -> list[Array]:
 def _advanced(cx: Context, x: Array, given: Sequence[Array | None], wrap: bool) -> list[Array]:
     """NumPy's rule: the indices' shape replaces their axes if those adjoin, or comes first."""
     used = {axis: index for axis, index in enumerate(given) if index is not None}
-    common = np.broadcast_shapes(*(index.shape for index in used.values()))
+    common = broadcast(*(index.shape for index in used.values()))
     others = [axis for axis in range(x.ndim) if axis not in used]
     at = min(used) if max(used) - min(used) == len(used) - 1 else 0
     sizes = [x.shape[axis] for axis in others]
