@@ -122,6 +122,10 @@ FUNCTIONS = {
     "rearranging": lambda x, y: (x.t().reshape(2, -1), x.repeat(2, 3), x.roll(2, 0), x.tril()),
     "repeating": lambda x, y: (x.repeat_interleave(3, 0), F.pad(x, (2, -1)), x.unfold(1, 3, 2) * 2),
     "products": lambda x, y: (x @ y.t(), x.t() @ y, x @ y[0], torch.einsum("bi,bj->bij", x, y)),
+    "single indices": lambda x, y: (x[y[:, 0].argmax()], x[1:, y[0].argmin()]),
+    "diagonals": lambda x, y: (x.diagonal() * 2, x.diagonal(2) * 2, x.diagonal(-3, 1, 0).asinh()),
+    "edges": lambda x, y: (F.pad(x, (2, 1), "reflect"), F.pad(y[None], (1, 0, 2, 2), "replicate")),
+    "total norm": lambda x, y: nn.utils.get_total_norm([x, y]),
     "in place": in_place,
     "constants": lambda x, y: (x * torch.linspace(-1, 2, 6), x + torch.tensor([1.0] * 6).mul_(2)),
     "draws": lambda x, y: (

@@ -1,7 +1,9 @@
 """Users' learners run compiled, or the run says which line keeps it on torch."""
 
+import argparse
 import collections
 import copy
+import functools
 import inspect
 import itertools
 import json
@@ -15,6 +17,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import rl_training
 from rl_training.algorithms import DQNLearner, DQNSettings, dqn_loss
@@ -31,12 +34,15 @@ def learner_with(change):
     """DQN whose rewards are `change(self, rewards)`."""
 
     class Changed(DQNLearner):
+        shift = 0.0
+
         def build(self, obs, action_size):
             super().build(obs, action_size)
             self.count, self.history, self.table = 0, [], np.ones(2, np.float32)
             self.rng, self.ticks = np.random.default_rng(0), itertools.count()
             self.running, self.lazy, self.scale = torch.zeros(()), None, 1.0
-            self.dropout = nn.Dropout(0.5)
+            self.dropout, self.arguments = nn.Dropout(0.5), argparse.Namespace(step=0, gain=1.0)
+            self.generators, self.start = [random.Random(0)], None
 
         def learn(self, batch):
             return super().learn(batch._replace(rewards=change(self, batch.rewards)))
@@ -84,7 +90,28 @@ def switches_mode(self, rewards):
     return dropped
 
 
+def remembers_its_start(self, rewards):
+    if self.start is None:
+        self.start = self.updates
+    return rewards * (self.updates - self.start)
+
+
+def changes_a_layer(self, rewards):
+    self.dropout.p = 0.8 if self.updates > 25 else 0.1  # here
+    return self.dropout(rewards)
+
+
+@functools.cache
+def ramp(learner, size):
+    return torch.arange(size) / size
+
+
 HANDLED = {
+    "start": remembers_its_start,
+    "hidden cache": lambda self, r: r * ramp(self, len(r)),
+    "power": lambda self, r: r * 10 ** -(self.updates // 30),
+    "type": lambda self, r: r * (3 if isinstance(self.updates, int) else 1),
+    "divmod": lambda self, r: r * divmod(self.updates, 7)[1],
     "branch": lambda self, r: r * 3 if self.updates % 3 == 1 or self.updates > 40 else r,
     "schedule": lambda self, r: r * min(1.0, self.updates / 30) + 0.9**self.updates,
     "stages": lambda self, r: r * [1, 2, 5][self.updates // 20 % 3],
@@ -188,7 +215,23 @@ def prints(self, rewards):
     return rewards
 
 
+def counter_in_a_namespace(self, rewards):
+    self.arguments.step += 1  # here
+    return rewards
+
+
+def generator_in_a_list(self, rewards):
+    return rewards * self.generators[0].random()  # here
+
+
+def repeated_draws(self, rewards):
+    weight = self.q.online.head.layers[0].bias[0]
+    noisy = checkpoint(self.dropout, weight * rewards, use_reentrant=False).sum()
+    return rewards * torch.autograd.grad(noisy, weight)[0]  # here
+
+
 REFUSED = [
+    *(counter_in_a_namespace, generator_in_a_list, repeated_draws, changes_a_layer),
     *(counter, rare_counter, global_counter, history, rebinding, array_in_place, iterator),
     *(branch_on_a_value, late_branch_on_a_value, number_in_python, number_in_numpy),
     *(own_generator, global_generator, pythons_generator, clock, logs, prints),
@@ -242,26 +285,53 @@ def test_it_resumes_bit_for_bit_and_leaves_torchs_generator_alone(model, change)
 
 
 def reads_from_outside(self, rewards):
-    return rewards * self.scale * SCALE * float(self.table[1])  # here
+    rewards = self.dropout(rewards) * self.arguments.gain
+    return rewards * self.scale * SCALE * float(self.table[1]) + self.shift  # here
 
 
-def test_a_value_that_is_changed_from_outside_takes_effect(model, monkeypatch):
+def double(module, inputs, output):
+    return 2 * output
+
+
+def rebind_data(learner):
+    for parameter in learner.q.target.parameters():
+        parameter.data = parameter.data + 0.3
+
+
+FROM_OUTSIDE = {
+    "attribute": lambda learner: setattr(learner, "scale", 5.0),
+    "class default": lambda learner: setattr(learner, "shift", 5.0),
+    "namespace": lambda learner: setattr(learner.arguments, "gain", 5.0),
+    "array": lambda learner: learner.table.fill(-5),
+    "global": lambda learner: globals().update(SCALE=9.0),
+    "layer's setting": lambda learner: setattr(learner.dropout, "p", 0.9),
+    "mode": lambda learner: learner.dropout.eval(),
+    "loss": lambda learner: setattr(learner, "loss_fn", lambda q, *rest: q),
+    "clipping": lambda learner: setattr(learner.q, "max_grad_norm", 1e-3),
+    "hook": lambda learner: learner.q.online.head.register_forward_hook(double),
+    "gradient hook": lambda learner: learner.q.online.head.layers[0].bias.register_hook(torch.neg),
+    "data": rebind_data,
+}
+
+
+@pytest.mark.parametrize("name", FROM_OUTSIDE)
+def test_a_change_from_outside_takes_effect_at_once(model, monkeypatch, name):
     models = [model(reads_from_outside, backend=name) for name in ("fused", "torch")]
     for one in models:
-        learner = one.agent._core.brain.learner
+        monkeypatch.setitem(globals(), "SCALE", 1.0)
         one.learn()
-        learner.scale = 5.0
-        one.agent.update(3)
-        learner.table[1] = -1
-        one.agent.update(3)
-        with monkeypatch.context() as patch:
-            patch.setitem(globals(), "SCALE", 9.0)
-            one.agent.update(3)
-        learner.q.online.head.register_forward_hook(lambda module, inputs, output: 2 * output)
-        one.agent.update(3)
-        learner.q.max_grad_norm = 1e-3
-        one.agent.update(3)
+        FROM_OUTSIDE[name](one.agent._core.brain.learner)
+        one.agent.update(5)
     assert_close(*models)
+
+
+def test_a_hook_on_a_built_in_network_is_called_on_every_update(small):
+    built_in, calls = small("dqn"), []
+    built_in.learn()
+    built_in.agent.networks["q"].head.register_forward_hook(lambda *seen: calls.append(1))
+    with pytest.warns(TrainingWarning, match="changes calls"):
+        built_in.agent.update(7)
+    assert len(calls) == 7
 
 
 def test_one_that_keeps_changing_moves_the_run_to_torch(model):

@@ -53,8 +53,8 @@ class Brain:
             self.learner = recipe.learner_class()(
                 settings, obs, action_size, device=device, seed=seed, loss_fn=recipe.loss_fn
             )
+        self._users_acting = self._watched = _acts_with_users_code(self.learner)
         self._settle(None)
-        self._users_acting = _acts_with_users_code(self.learner)
         parameters = [
             p for part in self.learner.trainables.values() for p in part.online.parameters()
         ]
@@ -76,9 +76,15 @@ class Brain:
         self._backend: TorchBackend | FusedBackend
         self._backend = self._torch = TorchBackend(self.learner, self.placement.threads)
         if self.placement.backend == "fused":
-            self._backend = FusedBackend(self.learner, self.placement.threads)
+            self._backend = FusedBackend(self.learner, self.placement.threads, self._watched)
         self._acting = self._backend
         self._replay: AgentReplay | None = None
+
+    def expect_changes(self) -> None:
+        """The user has the modules, so compiled code must look out for hooks and other changes."""
+        if not self._watched:
+            self._watched = True
+            self._settle(self._refusal)
 
     def _fall_back(self, refused: RefusedError, what: str) -> None:
         if self._options.backend == "fused":

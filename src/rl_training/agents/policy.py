@@ -63,6 +63,7 @@ class Policy:
     def networks(self) -> dict[str, nn.Module]:
         """The live torch modules, on either backend. Each `name` has a `name_target`."""
         modules: dict[str, nn.Module] = {}
+        self._core.brain.expect_changes()
         for name, part in self._core.brain.learner.trainables.items():
             modules |= {name: part.online, f"{name}_target": part.target}
         return modules

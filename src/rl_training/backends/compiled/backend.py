@@ -24,13 +24,17 @@ def _row(number: int, *arrays: Memory) -> tuple[Any, Any, Any]:
 class _Acting:
     """`outputs` for one observation, with arrays that stay in place for its inputs and results."""
 
-    def __init__(self, learner: Learner, obs: np.ndarray, noise: Memory, memory: Memory) -> None:
+    def __init__(
+        self, learner: Learner, watched: bool, obs: np.ndarray, noise: Memory, memory: Memory
+    ) -> None:
         self._learner, self._obs = learner, obs.copy()
         self._noise: Any = None if noise is None else noise.copy()
         self._memory: Any = None if memory is None else memory.copy()
         self._features, *self._images = learner.obs.split(self._obs)
         self._results: list[np.ndarray] = []
-        self._function = CompiledFunction("outputs", self._on_torch, learner, (), Workspace(1)).call
+        self._function = CompiledFunction(
+            "outputs", self._on_torch, learner, (), Workspace(1), watched
+        ).call
 
     def _on_torch(self) -> None:
         given = (self._noise, self._memory)
@@ -64,8 +68,8 @@ class _Acting:
 class FusedBackend:
     """Its methods raise `RefusedError` for code that cannot be compiled."""
 
-    def __init__(self, learner: Learner, threads: int) -> None:
-        self._learner, self._workspace = learner, Workspace(threads)
+    def __init__(self, learner: Learner, threads: int, watched: bool = True) -> None:
+        self._learner, self._workspace, self._watched = learner, Workspace(threads), watched
         self._acting: dict[tuple[Any, ...], _Acting] = {}
         self._lock = threading.Lock()
 
@@ -74,7 +78,9 @@ class FusedBackend:
         form = (noise is None or noise.shape[1:], memory is None)
         with self._lock:
             if form not in self._acting:
-                self._acting[form] = _Acting(self._learner, *_row(0, obs, noise, memory))
+                self._acting[form] = _Acting(
+                    self._learner, self._watched, *_row(0, obs, noise, memory)
+                )
             call = self._acting[form].call
             if len(obs) == 1:
                 return call(obs, noise, memory, seed)
@@ -86,7 +92,9 @@ class FusedBackend:
         learner, workspace = self._learner, self._workspace
         batches = batches_for(learner, replay, draw, fixed_shapes=True)
         without_masks, with_masks = (
-            CompiledFunction("learn", batches.learn, learner, batches.batch_axes, workspace).call
+            CompiledFunction(
+                "learn", batches.learn, learner, batches.batch_axes, workspace, self._watched
+            ).call
             for _ in range(2)
         )
 

@@ -11,7 +11,9 @@ from rl_training.backends.compiled.graph import UnsupportedError
 from rl_training.backends.compiled.program import Program, Workspace
 from rl_training.backends.compiled.record import Recording, run_recorded
 from rl_training.backends.compiled.scalars import Guard, Symbolic, Uses
-from rl_training.backends.compiled.watch import Conditions, Watch
+from rl_training.backends.compiled.sources import raising_line
+from rl_training.backends.compiled.state import Conditions
+from rl_training.backends.compiled.watch import Watch
 from rl_training.backends.eager import torch_threads
 
 _MOST_VARIANTS = 32
@@ -37,11 +39,14 @@ class _Variant:
     ) -> None:
         self.program, self.conditions, self.trace = program, conditions, trace
         self.guards = [(formula, value) for formula, value, _ in guards]
-        self.calls, self.check_at = 1, 2
+        self.calls, self.check_at, self.replaces = 1, 2, False
 
 
 class CompiledFunction:
-    """`function` takes and gives nothing: it reads and writes tensors that stay where they are."""
+    """`function` takes and gives nothing: it reads and writes tensors that stay where they are.
+
+    The learner is `watched` for changes if the user's code can reach it. Its loss always is.
+    """
 
     def __init__(
         self,
@@ -50,9 +55,10 @@ class CompiledFunction:
         learner: Learner,
         batch_axes: Sequence[tuple[Tensor, int]],
         workspace: Workspace,
+        watched: bool,
     ) -> None:
         self._name, self._function, self._learner = name, function, learner
-        self._batch_axes, self._workspace = batch_axes, workspace
+        self._batch_axes, self._workspace, self._watched = batch_axes, workspace, watched
         self._variants: list[_Variant] = []
         self._changed: set[str] = set()
         self._calls = 0
@@ -81,7 +87,10 @@ class CompiledFunction:
     def _record(self, seed: int | None, expected: _Variant | None) -> None:
         learner, outdated = self._learner, self._drop_outdated()
         number = learner.updates
-        recording, watch = Recording(Uses(number)), Watch(learner)
+        recording, watch = (
+            Recording(Uses(number)),
+            Watch(learner if self._watched else learner.loss_fn),
+        )
         try:
             self._run_on_torch(recording, watch, seed)
         except Exception as error:
@@ -89,7 +98,7 @@ class CompiledFunction:
             recording.roll_back()
             with torch_threads(1), seeded(seed, learner.device):
                 self._function()
-            cause = UnsupportedError(f"cannot be recorded: {error!r}", watch.last_line)
+            cause = UnsupportedError(f"cannot be recorded: {error!r}", raising_line(error))
             raise RefusedError(cause, recording.roll_back) from error
         try:
             if refusal := watch.refusal or recording.refusal:
@@ -111,6 +120,7 @@ class CompiledFunction:
                 run_recorded(self._function, recording)
         finally:
             learner.updates = getattr(learner.updates, "value", learner.updates)
+            watch.replace_stored_numbers()
 
     def _drop_outdated(self) -> str | None:
         """Forget the variants that read a value which has changed, and name one such value."""
@@ -131,19 +141,26 @@ class CompiledFunction:
                 what = f"changes {name} in Python. Keep such state in a tensor, changed in place"
                 raise UnsupportedError(what, where)
         self._changed.update(changes)
-        checked = watch.saw_users_code or expected is not None
+        checked = self._watched or bool(watch.users_code)
         trace = [(str(op), op.where) for op in recording.operations] if checked else []
         if expected is not None and not changes:
-            _require_same(trace, expected.trace)
-            return expected.program
+            if trace == expected.trace:
+                return expected.program
+            self._give_up_on(expected, trace)
         program = Program(self._name, recording, self._batch_axes, self._workspace)
         if not changes:
-            variant = _Variant(program, recording.uses.guards, watch.conditions(), trace)
+            conditions = Conditions(watch.state) if checked else None
+            variant = _Variant(program, recording.uses.guards, conditions, trace)
+            variant.replaces = expected is not None
             self._variants = [variant, *self._variants[: _MOST_VARIANTS - 1]]
         return program
 
-
-def _require_same(now: _Trace, before: _Trace) -> None:
-    if now != before:
-        where = next((a[1] for a, b in zip(now, before, strict=False) if a != b), None)
-        raise UnsupportedError("depends on something in Python that changes between updates", where)
+    def _give_up_on(self, variant: _Variant, trace: _Trace) -> None:
+        """A second recording may differ once, as where the first has filled a hidden cache."""
+        self._variants.remove(variant)
+        if variant.calls > 2 or variant.replaces:
+            pairs = zip(trace, variant.trace, strict=False)
+            what = "depends on something in Python that changes between updates"
+            if variant.calls > 2:
+                what += ". Earlier updates may have used an outdated value"
+            raise UnsupportedError(what, next((a[1] for a, b in pairs if a != b), None))

@@ -1,5 +1,6 @@
 """The first pass: run a function on torch, and list its ATen operations, autograd's included."""
 
+import functools
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -107,19 +108,21 @@ class _Recorder(TorchFunctionMode):
             self._refuse(_REFUSED[name])
         elif name == "__set__" and func.__self__.__name__ in ("data", "grad"):
             self._refuse(f"assigns to a tensor's {func.__self__.__name__}")
+        dtypes = [kwargs.get("dtype"), *(x.dtype for x in args if isinstance(x, Tensor))]
+        as_tensor = functools.partial(self._as_tensor, wide=torch.float64 in dtypes)
         if func is torch.tensor and isinstance(args[0], Symbolic):
-            return self._as_tensor(args[0]).to(kwargs.get("dtype"), copy=True)
-        args, kwargs = map_leaves((tuple(args), kwargs), self._as_tensor)
+            return as_tensor(args[0]).to(kwargs.get("dtype"), copy=True)
+        args, kwargs = map_leaves((tuple(args), kwargs), as_tensor)
         if func in _CONSTRUCTORS and isinstance(args[-1], list | tuple) and _tensors(args[-1]):
             self._refuse(f"{_READS}. Use torch.stack")
         return substitutes.FUNCTIONS.get(func, func)(*args, **kwargs)
 
-    def _as_tensor(self, number: Any) -> Any:
+    def _as_tensor(self, number: Any, wide: bool) -> Any:
         if not isinstance(number, Symbolic):
             return number
         if not number.uses.open:
             return torch.tensor(number.value)
-        tensor = torch.from_numpy(number.as_input())
+        tensor = torch.from_numpy(number.as_input(wide))
         self._known[hooks.storage_key(tensor)] = number
         return tensor
 
@@ -137,6 +140,8 @@ class _Recorder(TorchFunctionMode):
     def _run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recording, name = self._recording, hooks.name_of(operator)
         positional, named, written = hooks.arguments(operator, args, kwargs)
+        if operator.namespace == "profiler":
+            return operator(*args, **kwargs)
         if name == "_local_scalar_dense":
             known = self._known.get(hooks.storage_key(args[0]))
             if isinstance(known, Symbolic):
@@ -168,6 +173,7 @@ class _Recorder(TorchFunctionMode):
         written += positional[3:5] if name == "native_batch_norm" else []  # its schema omits them
         positional, named = map_leaves((positional, named), lambda x: self._reference(x, True))
         for tensor in _tensors(written):
+            self._known.pop(hooks.storage_key(tensor), None)
             number = self._reference(tensor, external=True).storage
             if recording.storages[number].external and number not in recording.backups:
                 recording.backups[number] = tensor.untyped_storage().clone()

@@ -46,9 +46,36 @@ class Uses:
                     raise UnsupportedError("takes the update's number into Python", where)
 
 
+def _formula_of(number: Any, uses: Uses) -> Formula:
+    if type(number) is Symbolic and number.uses is uses:
+        return number.formula
+    value = plain(number)
+    return lambda n: value
+
+
+def _applied(
+    function: Callable[..., Any], first: Formula, second: Formula | None = None
+) -> Formula:
+    if second is None:
+        return lambda n: function(first(n))
+    return lambda n: function(first(n), second(n))
+
+
 class Symbolic:
     def __init__(self, uses: Uses, formula: Formula = operator.pos) -> None:
         self.uses, self.formula, self.value = uses, formula, formula(uses.number)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance` gives the same answer as for the number."""
+        return type(self.value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return (
+            getattr(self.fixed(), name) if hasattr(self.value, name) else getattr(self.value, name)
+        )
 
     def fixed(self) -> Any:
         """The value, with a guard on it."""
@@ -56,24 +83,25 @@ class Symbolic:
             self.uses.guards.append(Guard(self.formula, self.value, current_line()))
         return self.value
 
-    def as_input(self) -> np.ndarray:
-        cell = np.array(self.value, np.float32 if isinstance(self.value, float) else None)
+    def as_input(self, wide: bool) -> np.ndarray:
+        is_float = isinstance(self.value, float)
+        cell = np.array(self.value, np.float32 if is_float and not wide else None)
         self.uses.inputs.append((self.formula, cell))
         return cell
 
     def derive(self, function: Callable[..., Any], *others: Any, swapped: bool = False) -> Any:
-        own, formula = self.formula, None
-        if not others:
-            formula = lambda n: function(own(n))  # noqa: E731
-        elif isinstance(other := others[0], Symbolic) and other.uses is self.uses:
-            formula = lambda n: function(own(n), other.formula(n))  # noqa: E731
-        elif isinstance(other, int | float | np.number):
-            formula = lambda n: function(other, own(n)) if swapped else function(own(n), other)  # noqa: E731
-        elif hasattr(other, "__torch_function__") and self.uses.open:
-            return NotImplemented if not swapped else function(other, self)
-        if formula is None:
-            return function(other, self.fixed()) if swapped else function(self.fixed(), other)
-        return Symbolic(self.uses, formula) if self.uses.open else formula(self.uses.number)
+        operands = (*others, self) if swapped else (self, *others)
+        if not self.uses.open or not all(isinstance(x, int | float | np.number) for x in others):
+            if self.uses.open and hasattr(others[0], "__torch_function__"):
+                return NotImplemented
+            return function(*map(plain, operands))
+        parts = [_formula_of(x, self.uses) for x in operands]
+        result = Symbolic(self.uses, _applied(function, *parts))
+        if (
+            function is operator.pow
+        ):  # a whole number's power is a float if the exponent is negative
+            self.uses.guards.append(Guard(_applied(type, result.formula), type(result.value), None))
+        return result
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -92,6 +120,9 @@ class Symbolic:
 
     def __int__(self) -> int:
         return int(plain(self.derive(int)))
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self.derive(operator.floordiv, other), self.derive(operator.mod, other)
 
     def __index__(self) -> int:
         return operator.index(self.fixed())
@@ -129,10 +160,23 @@ def _define(name: str, function: Callable[..., Any], swapped: bool = False) -> N
     setattr(Symbolic, name, lambda self, *others: self.derive(function, *others, swapped=swapped))
 
 
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "rshift"):
+for _name in (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+):
     _define(f"__{_name}__", getattr(operator, f"__{_name}__"))
     _define(f"__r{_name}__", getattr(operator, f"__{_name}__"), swapped=True)
-for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs"):
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"):
     _define(f"__{_name}__", getattr(operator, _name))
 for _function in (math.floor, math.ceil, math.trunc, round):
     _define(f"__{_function.__name__}__", _function)

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import traceback
 from types import FrameType
 
 _LIBRARIES = {"rl_training", "torch", "numpy", "pydantic", *sys.stdlib_module_names}
@@ -25,6 +26,13 @@ def is_users(module: str) -> bool:
 
 def line_of(frame: FrameType) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def raising_line(error: BaseException) -> str | None:
+    """The innermost line of the user's that an exception came through."""
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [f"{f.f_code.co_filename}:{line}" for f, line in frames if is_users(module_of(f))]
+    return lines[-1] if lines else None
 
 
 def current_line() -> str | None:

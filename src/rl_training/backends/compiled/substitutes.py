@@ -63,10 +63,32 @@ def _one_hot(indices: Tensor, num_classes: int = -1) -> Tensor:
     return (classes.gather(0, indices.flatten()).view_as(indices)[..., None] == classes).long()
 
 
+def _item(x: Tensor, index: Any) -> Any:
+    """Torch would read a single index back into Python."""
+    parts = index if isinstance(index, tuple) else (index,)
+    others = [at for at, part in enumerate(parts) if not isinstance(part, slice)]
+    at = parts[others[0]] if len(others) == 1 else None
+    if isinstance(at, Tensor) and not at.ndim and at.dtype in (torch.int64, torch.int32):
+        return x[(*parts[: others[0]], at[None], *parts[others[0] + 1 :])].squeeze(others[0])
+    return x[index]
+
+
+def _pad(x: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Tensor:
+    if mode not in ("replicate", "reflect") or not x.requires_grad:
+        return functional.pad(x, pad, mode, value)
+    for axis in range(len(pad) // 2):
+        positions = torch.arange(float(x.shape[-1 - axis]))[None]
+        sources = functional.pad(positions, pad[2 * axis : 2 * axis + 2], mode)
+        x = x.index_select(-1 - axis, sources[0].long())
+    return x
+
+
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.lstm: _unrolled(_lstm_cell, torch.lstm),
     torch.gru: _unrolled(_gru_cell, torch.gru),
     functional.one_hot: _one_hot,
+    functional.pad: _pad,
+    Tensor.__getitem__: _item,
 }
 
 

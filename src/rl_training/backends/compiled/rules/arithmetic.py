@@ -37,6 +37,11 @@ def lerp(start: Array, end: Array, weight: Number) -> Array:
     return early if abs(weight) < 0.5 else late
 
 
+def _asinh(size: Array) -> Array:
+    small = (size + size * size / ((size * size + 1).sqrt() + 1)).apply("log1p")
+    return (size > 1e9).where(size.log() + math.log(2), small)
+
+
 def _unary(names: str, function: Callable[[Array], Array]) -> None:
     rule(*names.split())(lambda cx, x: function(x))
 
@@ -92,6 +97,7 @@ _unary("log2", lambda x: real(x).log() / math.log(2))
 _unary("log10", lambda x: real(x).log() / math.log(10))
 _unary("exp2", lambda x: x.full(2, (), real(x).kind).apply("pow", real(x)))
 _unary("frac", lambda x: x - x.apply("trunc"))
+_unary("asinh", lambda x: sign(real(x)) * _asinh(real(x).abs()))
 _unary("atanh", lambda x: (real(x).apply("log1p") - (-real(x)).apply("log1p")) * 0.5)
 
 

@@ -124,6 +124,17 @@ def _select_backward(cx: Context, grad: Array, shape: Any, axis: int, index: int
     return _select_scatter(cx, cx.full(0), grad, axis, index)
 
 
+@rule("diagonal_backward")
+def _diagonal_backward(cx: Context, grad: Array, shape: Any, shift: int, a: int, b: int) -> Array:
+    strides = contiguous_strides(cx.shape)
+    others = [
+        step for axis, step in enumerate(strides) if axis not in (a % len(shape), b % len(shape))
+    ]
+    offset = shift * strides[b] if shift > 0 else -shift * strides[a]
+    window = Window(grad.shape, (*others, strides[a] + strides[b]), offset)
+    return assemble(cx.full(0), cx.shape, [piece(grad, window)], cx.full(0))
+
+
 @rule("_is_all_true", "_assert_async")
 def _assert(cx: Context, x: Array, message: str = "") -> Array:
     cx.require(x.to(BOOL), message or "a distribution got a value outside its constraints")
@@ -142,5 +153,5 @@ def _each(name: str) -> None:
         return results if cx.wants(0) else [*map(cx.overwrite, tensors, results)]
 
 
-for _name in ("add", "sub", "mul", "div", "lerp", "copy"):
+for _name in ("add", "sub", "mul", "div", "lerp", "copy", "norm"):
     _each(_name)
