@@ -109,12 +109,9 @@ def twins(algo, kwargs, shape):
     return fused, reference, step
 
 
-# Each variant has two of the shapes, in turn.
-CASES = [
-    (*variant, SHAPES[(number + turn) % len(SHAPES)])
-    for number, variant in enumerate(VARIANTS)
-    for turn in (0, 3)
-]
+# The variants take the shapes in turn, and one algorithm of each family takes all.
+CASES = [(*variant, SHAPES[number % len(SHAPES)]) for number, variant in enumerate(VARIANTS)]
+CASES += [(algo, {"prioritized": True}, shape) for algo in ("c51", "sac") for shape in SHAPES]
 
 
 @pytest.mark.parametrize(("algo", "kwargs", "shape"), CASES, ids=str)

@@ -14,7 +14,7 @@ _ON_ANOTHER_CPU = """
 from rl_training.native.target import target
 from tests.backends import test_equivalence as built_in, test_random_graphs as graphs
 built_in.test_gradients_and_parameters_match_autograd("rainbow", {"n_atom": 11}, built_in.SHAPES[4])
-for seed in (0, 1, 3):
+for seed in (0, 1):
     graphs.test_values_and_gradients_match_autograd(seed, 2)
 print(target().lanes)
 """

@@ -284,6 +284,26 @@ def test_it_resumes_bit_for_bit_and_leaves_torchs_generator_alone(model, change)
     assert torch.equal(torch.get_rng_state(), before)
 
 
+def test_buffers_of_a_target_and_modes_resume_exactly(small, backend):
+    class Normalising(DQNLearner):
+        def build(self, obs, action_size):
+            super().build(obs, action_size)
+            self.norm = self.trainable("norm", nn.BatchNorm1d(1))
+
+        def learn(self, batch):
+            rewards = batch.rewards[:, None]
+            self.norm.online.train(not self.norm.online.training)
+            rewards = self.norm.online(rewards) + self.norm.target(rewards)
+            return super().learn(batch._replace(rewards=rewards[:, 0].detach()))
+
+    register_algorithm(AlgorithmSpec("normalising", DQNSettings, Normalising))
+    whole = small("normalising", backend=backend).learn()
+    part = small("normalising", backend=backend, total_timesteps=80).learn()
+    resumed = rl_training.load(part.run_dir).learn(total_timesteps=120)
+    assert part.metrics["updates"] % 2
+    assert stored_arrays(resumed.checkpoint_path) == stored_arrays(whole.checkpoint_path)
+
+
 def reads_from_outside(self, rewards):
     rewards = self.dropout(rewards) * self.arguments.gain
     return rewards * self.scale * SCALE * float(self.table[1]) + self.shift  # here

@@ -21,7 +21,8 @@ DQN = ["train", "dqn", "CartPole-v1", *QUICK]
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_every_shipped_config_trains_and_evaluates(cli, path):
     brief = ["eval_max_steps=20", "algo_kwargs.buffer_capacity=200", "algo_kwargs.gradient_steps=1"]
-    brief = [f"--set={assignment}" for assignment in (*brief, "total_timesteps=100")]
+    few = ["num_envs=2", "algo_kwargs.learning_starts=94"]  # updates, as some networks are large
+    brief = [f"--set={assignment}" for assignment in (*brief, "total_timesteps=100", *few)]
     outcome = cli("train", "--config", path, *QUICK, *brief, "--output-dir", "out")
     assert outcome.status == 0, outcome.err
     warned = [line for line in outcome.err.splitlines() if line.startswith("warning")]

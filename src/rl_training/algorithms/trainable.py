@@ -99,16 +99,25 @@ class Trainable:
         tensors = dict(module.named_parameters()) | dict(module.named_buffers())
         return {name: tensor.data for name, tensor in tensors.items() if name not in self._named}
 
+    def _modules(self) -> list[nn.Module]:
+        return [*self.online.modules(), *self.target.modules()]
+
     def state(self) -> Tree:
         parts = {role: self.views(flat.cpu()) for role, flat in self.buffers().items()}
+        parts |= {"fixed": self._fixed(self.online), "target_fixed": self._fixed(self.target)}
         return {
             role: {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
-            for role, tensors in (parts | {"fixed": self._fixed(self.online)}).items()
-        }
+            for role, tensors in parts.items()
+        } | {"training": [module.training for module in self._modules()]}
 
     def restore(self, state: Tree) -> None:
         parts = [(role, self.views(flat)) for role, flat in self.buffers().items()]
-        parts += [("fixed", self._fixed(module)) for module in (self.online, self.target)]
+        parts.append(("fixed", self._fixed(self.online)))
+        parts.append(
+            ("target_fixed" if "target_fixed" in state else "fixed", self._fixed(self.target))
+        )
+        for module, training in zip(self._modules(), state.get("training", ()), strict=False):
+            module.training = bool(training)
         for role, tensors in parts:
             for name, tensor in tensors.items():
                 on_host = tensor.cpu().contiguous()
