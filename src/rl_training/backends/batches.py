@@ -3,6 +3,7 @@
 `gather` does what needs NumPy. `learn` is all in torch, so it is compiled with the update.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -101,6 +102,14 @@ class _Transitions(Batches):
         )
 
 
+@functools.lru_cache(maxsize=8)
+def _repeats(length: int) -> tuple[np.ndarray, np.ndarray]:
+    """For sequences of 1 to `length` steps, each a column: the step in each row, and its share."""
+    counts = np.arange(1, length + 1)
+    time = np.arange(length)[:, None] % counts
+    return time, (1 / (counts * ((length - 1 - time) // counts + 1))).astype(np.float32)
+
+
 class _Sequences(Batches):
     """The samples are the steps of the drawn sequences, as (steps, sequences) flattened.
 
@@ -121,27 +130,26 @@ class _Sequences(Batches):
         draw, replay, sequences, columns = self._draw, self._replay, self._sequences, self._columns
         windows = sequences.windows(draw.indices, self._fixed)
         rows, width = windows.rows, len(columns)
-        rewards, dones = (draw.rows[rows, at] for at in (draw.layout.reward, draw.layout.done))
+        rewards, dones = (draw.rows[:, at][rows] for at in (draw.layout.reward, draw.layout.done))
         targets = sequences.targets(windows, rewards, dones, self._learner.settings.gamma)
         counts = np.bincount(targets.column)
-        length = sequences.length if self._fixed else counts.max()
-        time = np.arange(length)[:, None] % counts
-        entries = np.empty((length, width), np.intp)
-        entries[targets.time, targets.column] = np.arange(len(targets.time))
-        entries = entries[time, columns]
-        steps, shares = targets.steps[entries], 1 / (counts * ((length - 1 - time) // counts + 1))
+        length = sequences.length if self._fixed else int(counts.max())
+        time, shares = (table.take(counts - 1, axis=1) for table in _repeats(length))
+        entries = time + (counts.cumsum() - counts)
+        positions = time * width + columns
+        next_positions = positions + targets.steps[entries] * width
         arrays = {
             "rows": rows,
             "burn_in": windows.burn_in,
             "burned": windows.burned[None],
-            "first_rows": rows[time, columns],
-            "last_rows": rows[time + steps - 1, columns],
-            "positions": time * width + columns,
-            "next_positions": (time + steps) * width + columns,
+            "first_rows": rows.take(positions),
+            "last_rows": rows.take(next_positions - width),
+            "positions": positions,
+            "next_positions": next_positions,
             "rewards": targets.rewards[entries],
             "discounts": targets.discounts[entries],
-            "shares": shares.astype(np.float32),
-            "weights": (shares * length * draw.weights).astype(np.float32),
+            "shares": shares,
+            "weights": shares * (length * draw.weights),
         }
         if self._images:
             parts = ((rows[:1], False), (rows, True), (windows.burn_in, False))

@@ -73,7 +73,8 @@ def place(options: AgentOptions, learner: Learner, refusal: str | None = None) -
     worthwhile = min(
         usable_cores(),
         work // _WORK_PER_THREAD[backend],
-        uses // _USES_PER_THREAD,
+        # A compiled update drops its helper while that is slower, so a second is always tried.
+        max(uses // _USES_PER_THREAD, 2 if backend == "fused" else 1),
         samples // _SAMPLES_PER_THREAD,
     )
     return Placement(str(learner.device), backend, reason, options.threads or max(1, worthwhile))

@@ -24,7 +24,7 @@ class Windows(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """One entry for each step that is learned from."""
+    """One entry for each step that is learned from, a column at a time."""
 
     time: np.ndarray
     column: np.ndarray
@@ -90,13 +90,16 @@ class Sequences:
     ) -> Targets:
         """n-step sums over the windows' own `rewards` and `dones`, both (time, batch)."""
         room = self.length - self._links[windows.rows[0], _POSITION] % self.length
-        learned = np.arange(len(rewards))[:, None] < np.minimum(windows.lengths, room)
-        time, column = np.nonzero(learned)
+        column, time = np.nonzero(
+            np.arange(len(rewards)) < np.minimum(windows.lengths, room)[:, None]
+        )
         steps = np.minimum(self._n_step, windows.lengths[column] - time)
-        sums = np.zeros(len(time))
-        for k in range(steps.max()):
-            sums += (k < steps) * gamma**k * rewards[np.minimum(time + k, len(rewards) - 1), column]
-        discounts = gamma**steps * (1 - dones[time + steps - 1, column])
+        width, powers = len(room), gamma ** np.arange(self._n_step + 1)
+        first = time * width + column
+        sums = rewards.take(first).astype(float)
+        for k in range(1, self._n_step):
+            sums += (k < steps) * powers[k] * rewards.take(first + k * width, mode="clip")
+        discounts = powers[steps] * (1 - dones.take(first + (steps - 1) * width))
         return Targets(time, column, steps, sums.astype(np.float32), discounts.astype(np.float32))
 
     def state(self, filled: int) -> Tree:

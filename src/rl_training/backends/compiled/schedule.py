@@ -36,8 +36,11 @@ class Job:
             return "first"
         sample, lanes = access.sample or Index(), access.buffer.lanes
         whole = lanes is not None and (sample.variable, lanes.size) == (self.split, self.split.size)
-        by_blocks = whole and self.split in self.vectors[:2]
-        return self.split.size if by_blocks else None
+        if whole and self.split in self.vectors[:2]:
+            return self.split.size
+        plain = access.sample is None and all(isinstance(a, Variable) for a, _ in access.row.terms)
+        same_way = (self.split, self.split in self.vectors[:2], access.first, access.row)
+        return same_way if plain and _is_apart(access, self.split) else None
 
     def lines(self) -> Iterator[str]:
         arguments = ", ".join(f"{a.buffer.name}+{a.first}" for a in self.kernel.accesses)
@@ -47,22 +50,20 @@ class Job:
         yield f"  {self.kernel.text}"
 
 
-def _writes_apart(kernel: Kernel, variable: Variable) -> bool:
-    """Whether different steps of the loop write different elements."""
-    for access, _, _ in kernel.stores:
-        if access.sample and access.sample.variable == variable:
-            continue
-        stride = access.row.stride(variable)
-        others = [(atom, factor) for atom, factor in access.row.terms if atom != variable]
-        if not stride or sum((a.size - 1) * f for a, f in others if f <= stride) >= stride:
-            return False
-        if any(factor % (stride * variable.size) for _, factor in others if factor > stride):
-            return False
-    return True
+def _is_apart(access: Access, variable: Variable) -> bool:
+    """Whether different steps of the loop reach different elements."""
+    if access.sample and access.sample.variable == variable:
+        return True
+    stride = access.row.stride(variable)
+    others = [(atom, factor) for atom, factor in access.row.terms if atom != variable]
+    if not stride or sum((a.size - 1) * f for a, f in others if f <= stride) >= stride:
+        return False
+    return not any(factor % (stride * variable.size) for _, factor in others if factor > stride)
 
 
 def _split(kernel: Kernel, vectors: Vectors, threads: int) -> Variable | None:
-    loops = [v for v in kernel.variables if vectors.steps(v) > 1 and _writes_apart(kernel, v)]
+    loops = [v for v in kernel.variables if vectors.steps(v) > 1]
+    loops = [v for v in loops if all(_is_apart(store.access, v) for store in kernel.stores)]
     for variable in filter(vectors[:2].__contains__, loops):
         if any(pattern(access, variable) is Pattern.BLOCK for access in kernel.accesses):
             shared = [a.row.largest for a in kernel.loads if variable not in a.variables]

@@ -23,6 +23,7 @@ from rl_training.machine import seconds_without_a_core, usable_cores
 _REVIEW_SECONDS, _FEWEST_UPDATES = 0.05, 4
 _TOLERATED_WAIT = 0.3  # of the time, summed over the threads
 _SHORTEST_REST, _LONGEST_REST = 0.025, 2.0
+_DRIFT = 1.3  # in a shared update's time, after which the time without help is measured again
 _SECONDS_PER_LOOK = 3e-7
 
 
@@ -66,10 +67,11 @@ class ThreadPool:
         ]
         for helper in self._helpers:
             weakref.finalize(self, helper.dismiss)
-        self._resting, self._rest = True, _SHORTEST_REST
+        self._resting, self._rest = False, _SHORTEST_REST
         self._reviewed_at = self._review_at = self._waited = 0.0
         self._seconds, self._updates = 0.0, 0  # since the last review
-        self._alone = math.inf  # seconds for an update without help
+        self._alone = 0.0  # seconds for an update without help
+        self._quickest = math.inf  # and the least with help, since that was measured
 
     def run(self, tasks: int, stages: int) -> None:
         for helper in self._helpers:
@@ -90,11 +92,12 @@ class ThreadPool:
         each = self._seconds / self._updates
         crowded = waited - self._waited > _TOLERATED_WAIT * (now - self._reviewed_at)
         if self._resting:
-            self._resting, self._alone = False, each
+            self._resting, self._alone, self._quickest = False, each, math.inf
         elif crowded or each > self._alone:
             self._resting, self._rest = True, min(2 * self._rest, _LONGEST_REST)
         else:
-            self._rest = _SHORTEST_REST
+            self._rest, self._quickest = _SHORTEST_REST, min(self._quickest, each)
+            self._resting = each > _DRIFT * self._quickest and each > self._alone / _DRIFT**2
         self._reviewed_at, self._waited, self._seconds, self._updates = now, waited, 0.0, 0
         self._review_at = now + (self._rest if self._resting else _REVIEW_SECONDS)
         # Waking a helper is slow, so it waits out the environment's step if that is worth it.
