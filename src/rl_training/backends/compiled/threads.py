@@ -70,7 +70,7 @@ class ThreadPool:
         self._resting, self._rest = False, _SHORTEST_REST
         self._reviewed_at = self._review_at = self._waited = 0.0
         self._seconds, self._updates = 0.0, 0  # since the last review
-        self._alone = 0.0  # seconds for an update without help
+        self._alone = 0.0  # seconds for an update without help, measured after a warm-up
         self._quickest = math.inf  # and the least with help, since that was measured
 
     def run(self, tasks: int, stages: int) -> None:
