@@ -4,17 +4,23 @@ PIP_INSTALL := pip install --quiet --constraint constraints.txt
 # The libraries that `make bench` installs and runs, such as PEERS=sb3 or PEERS=none.
 PEERS := $(basename $(notdir $(wildcard benchmarks/requirements/*.txt)))
 
-.PHONY: demo test bench
+.PHONY: demo test lint pytest bench
 
 demo: .venv/installed
 	$(BIN)/rl-training train --config configs/n_step_dqn/cartpole.yaml
 
 test: .venv/installed-dev
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+
+# Tests share the cores, so idle threads must not spin on them.
+pytest: .venv/installed-dev
+	OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist worksteal
 
 bench: .venv/installed-dev $(patsubst %,.venv-bench/%/installed,$(filter-out none,$(PEERS)))
 	$(BIN)/python -m benchmarks.speed --peers $(PEERS) $(ARGS)

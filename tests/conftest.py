@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 import rl_training
 from rl_training.cli import main
 from rl_training.experiment import registry
+from rl_training.machine import collect_garbage_less
 from tests import tasks  # noqa: F401 (registers its environments)
 from tests.helpers import ALGORITHMS, BACKENDS, has_setting, is_continuous
 
@@ -24,7 +25,12 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     """What has been imported by now stays, so the garbage collector need not go through it."""
     gc.freeze()
-    gc.set_threshold(20_000)
+    collect_garbage_less()
+
+
+def pytest_collection_modifyitems(items):
+    """The longest test begins first, so that no worker is left waiting for it at the end."""
+    items.sort(key=lambda item: item.path.name != "test_cluster.py")
 
 
 @pytest.fixture(autouse=True)

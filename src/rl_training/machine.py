@@ -1,7 +1,9 @@
 """What this machine offers: cores, memory and the versions that decide a run's exact numbers."""
 
+import atexit
 import contextlib
 import functools
+import gc
 import math
 import os
 import platform
@@ -11,6 +13,13 @@ from pathlib import Path
 from rl_training.errors import ConfigError
 
 _CGROUP = Path("/sys/fs/cgroup")
+
+
+def collect_garbage_less() -> None:
+    """For a process of our own. Torch's objects stay, so going through them at start and at exit
+    only takes time."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 def _numbers_in(path: Path) -> list[int]:

@@ -21,7 +21,8 @@ DQN = ["train", "dqn", "CartPole-v1", *QUICK]
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_every_shipped_config_trains_and_evaluates(cli, path):
     brief = ["eval_max_steps=20", "algo_kwargs.buffer_capacity=200", "algo_kwargs.gradient_steps=1"]
-    few = ["num_envs=2", "algo_kwargs.learning_starts=94"]  # updates, as some networks are large
+    few = ["num_envs=2", "algo_kwargs.learning_starts=94"]  # some networks are large
+    few += ["atari.screen_size=36"] * ("NoFrameskip" in path.read_text())
     brief = [f"--set={assignment}" for assignment in (*brief, "total_timesteps=100", *few)]
     outcome = cli("train", "--config", path, *QUICK, *brief, "--output-dir", "out")
     assert outcome.status == 0, outcome.err

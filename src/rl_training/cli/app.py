@@ -8,6 +8,7 @@ import typer
 from rl_training import __version__
 from rl_training.cli.terminal import command
 from rl_training.errors import InputError
+from rl_training.machine import collect_garbage_less
 
 app = typer.Typer(
     help="Train, compare and export off-policy reinforcement learning agents.",
@@ -281,4 +282,5 @@ def doctor(
 
 
 def main() -> None:
+    collect_garbage_less()
     app(prog_name="rl-training")

@@ -19,6 +19,7 @@ from typing import Any
 from rl_training.config.train import TrainConfig
 from rl_training.envs.making import import_module
 from rl_training.errors import InputError, TrainingError, TrainingWarning, describe
+from rl_training.machine import collect_garbage_less
 from rl_training.runtime.folder import RunFolder
 
 _SECONDS_TO_SAVE = 120  # after that, a run that was told to stop is taken to hang
@@ -51,6 +52,7 @@ def _train(order: dict[str, Any], models: list[Any]) -> None:
 
 
 def main() -> None:
+    collect_garbage_less()
     with open(0, "rb", buffering=0, closefd=False) as unbuffered:  # reads nothing past the line
         order, answer = json.loads(unbuffered.readline()), os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
