@@ -20,7 +20,8 @@ from rl_training.backends.compiled.graph import (
 from rl_training.backends.compiled.lanes import Layout
 from rl_training.native.functions import cost
 
-_MOST_RECOMPUTED = 24  # operations, that are cheaper to repeat than to store
+# Operations that are cheaper to repeat than to store: few, if the array stays in the first cache.
+_MOST_RECOMPUTED, _MOST_RECOMPUTED_IF_SMALL, _SMALL = 24, 3, 8192
 _COSTLIEST_EPILOGUE = 10  # it is written out for every cell of a tile
 _DEEPEST = 48
 
@@ -70,7 +71,9 @@ def _recomputable(nodes: Sequence[Node]) -> dict[Node, frozenset[Node]]:
                 found[node] = found[node.source]
         elif isinstance(node, Map) and cost(node.name) <= 1 and found.keys() >= {*node.arguments}:
             operations = frozenset([node]).union(*(found[x] for x in node.arguments))
-            if len(operations) <= _MOST_RECOMPUTED:
+            if len(operations) <= (
+                _MOST_RECOMPUTED if node.size > _SMALL else _MOST_RECOMPUTED_IF_SMALL
+            ):
                 found[node] = operations
     return found
 

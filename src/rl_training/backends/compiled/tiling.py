@@ -191,7 +191,7 @@ def choose_tile(
             + 3 * cells
             + 12
         )
-        return each * math.prod(-(-steps[v] // tile.get(v, 1)) for v in steps) + 8 * cells
+        return each * math.prod(-(-steps[v] // tile.get(v, 1)) for v in steps) + 30 * cells
 
     sizes = {v: _tile_sizes(steps[v], most, bool(kernel.in_place)) for v in kernel.variables}
     tiles: list[dict[Variable, int]] = [{}, *({v: n} for v in sizes for n in sizes[v][1:])]
