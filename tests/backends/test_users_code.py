@@ -126,6 +126,14 @@ HANDLED = {
 }
 
 
+def test_a_rate_that_the_run_schedules_is_read_in_place(model):
+    settings = {"algo_kwargs": {"lr_schedule": "linear"}}
+    models = [model(HANDLED["branch"], backend=name, **settings) for name in ("fused", "torch")]
+    for one in models:
+        one.learn()
+    assert_close(*models)
+
+
 @pytest.mark.parametrize("name", HANDLED)
 def test_it_is_compiled_and_learns_what_torch_does(model, name):
     fused, reference = (model(HANDLED[name], backend=backend) for backend in ("fused", "torch"))
@@ -230,7 +238,13 @@ def repeated_draws(self, rewards):
     return rewards * torch.autograd.grad(noisy, weight)[0]  # here
 
 
+def changes_its_rate(self, rewards):
+    self.q.scale_rate(0.1 if self.updates % 2 else 2)  # here
+    return rewards
+
+
 REFUSED = [
+    changes_its_rate,
     *(counter_in_a_namespace, generator_in_a_list, repeated_draws, changes_a_layer),
     *(counter, rare_counter, global_counter, history, rebinding, array_in_place, iterator),
     *(branch_on_a_value, late_branch_on_a_value, number_in_python, number_in_numpy),

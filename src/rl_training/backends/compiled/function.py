@@ -141,6 +141,8 @@ class CompiledFunction:
                 what = f"changes {name} in Python. Keep such state in a tensor, changed in place"
                 raise UnsupportedError(what, where)
         self._changed.update(changes)
+        if changes:
+            self._variants = []
         checked = self._watched or bool(watch.users_code)
         trace = [(str(op), op.where) for op in recording.operations] if checked else []
         if expected is not None and not changes:
@@ -149,7 +151,7 @@ class CompiledFunction:
             self._give_up_on(expected, trace)
         program = Program(self._name, recording, self._batch_axes, self._workspace)
         if not changes:
-            conditions = Conditions(watch.state) if checked else None
+            conditions = Conditions(watch.state, self._changed) if checked else None
             variant = _Variant(program, recording.uses.guards, conditions, trace)
             variant.replaces = expected is not None
             self._variants = [variant, *self._variants[: _MOST_VARIANTS - 1]]

@@ -71,8 +71,14 @@ def _bare_module_attributes() -> frozenset[str]:
 class Conditions:
     """What must be as it was for a recording to hold, and the `training` flags that it leaves."""
 
-    def __init__(self, state: "State") -> None:
-        self._slots = [slot for slot in state.slots if type(slot.value) is not Symbolic]
+    def __init__(self, state: "State", written: set[str]) -> None:
+        """An array that only a library reads is read in place, unless the code has `written` it."""
+        named = state.users_names | written
+        self._slots = [
+            slot
+            for at, slot in enumerate(state.slots)
+            if type(slot.value) is not Symbolic and (at not in state.arrays or slot.name in named)
+        ]
         self._reads, self._values = [s.read for s in self._slots], [s.value for s in self._slots]
         self._modules, self._flags = list(state.modes), list(state.modes.values())
         self.switched = [(m, m.training) for m, mode in state.modes.items() if m.training != mode]
@@ -110,9 +116,9 @@ class State:
         self.streams: dict[str, Any] = {}  # iterators and files, whose state cannot be seen
         self._sizes: list[int] = []  # of the namespaces, when they were found
         self._names: set[str] = set()
-        self._users_names: set[str] = set()
+        self.users_names: set[str] = set()
         self._waiting: dict[str, list[Mapping[str, Any]]] = collections.defaultdict(list)
-        self._arrays: dict[str, list[np.ndarray]] = collections.defaultdict(list)
+        self.arrays: set[int] = set()  # the slots that hold an array's contents
         self._seen: dict[tuple[int, str], Any] = {}
 
     def mention(self, names: Iterable[str], by_user: bool) -> None:
@@ -120,11 +126,8 @@ class State:
         names = list(names)
         self._names.update(names)
         if by_user:
-            self._users_names.update(names)
-            for name in names:
-                for array in self._arrays.pop(name, ()):
-                    self._add(name, array.tobytes)
-        for name in list(self._waiting) if self._users_names & _BY_COMPUTED_NAME else names:
+            self.users_names.update(names)
+        for name in list(self._waiting) if self.users_names & _BY_COMPUTED_NAME else names:
             for namespace in self._waiting.pop(name, ()):
                 self.add_attribute(namespace, name)
 
@@ -148,7 +151,7 @@ class State:
         self.namespaces.append(namespace)
         self._sizes.append(len(namespace))
         for name in [name for name in namespace if name not in skipped and name[:2] != "__"]:
-            if name in self._names or self._users_names & _BY_COMPUTED_NAME:
+            if name in self._names or self.users_names & _BY_COMPUTED_NAME:
                 self.add_attribute(namespace, name)
             else:
                 self._waiting[name].append(namespace)
@@ -156,9 +159,9 @@ class State:
     def look_into(self, thing: Any, name: str) -> None:
         if isinstance(thing, _SIMPLE) or not self._is_new(thing):
             return
-        if isinstance(thing, np.ndarray):  # a library reads one only through a tensor, in place
-            self._arrays[name].append(thing)
-            self.mention({name} & self._users_names, by_user=True)
+        if isinstance(thing, np.ndarray):
+            self.arrays.add(len(self.slots))
+            self._add(name, thing.tobytes)
         elif isinstance(thing, torch.Tensor):
             self.tensors[id(thing)] = thing
             if vars(thing):
