@@ -6,8 +6,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import rl_training
+from rl_training.algorithms import registry
 from rl_training.cli import main
-from rl_training.experiment import registry
 from rl_training.machine import collect_garbage_less
 from tests import tasks  # noqa: F401 (registers its environments)
 from tests.helpers import ALGORITHMS, BACKENDS, has_setting, is_continuous

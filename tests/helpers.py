@@ -35,13 +35,21 @@ def parameters(model_or_agent):
 
 def stored_arrays(path):
     """Every array of a checkpoint as bytes: networks, optimizers, replay, queues and episodes."""
-    arrays = read_checkpoint(Path(path)).arrays
-    return {array.name: read(array, array.shape, array.dtype).tobytes() for array in arrays}
+
+    def arrays(node, name):
+        if isinstance(node, dict | list):
+            for key, item in node.items() if isinstance(node, dict) else enumerate(node):
+                yield from arrays(item, f"{name}/{key}")
+        elif hasattr(node, "dtype"):
+            yield name[1:], read(node, node.shape, node.dtype).tobytes()
+
+    return dict(arrays(read_checkpoint(Path(path)).tree, ""))
 
 
 def stored(agent):
     """An agent's replay, oldest first while it is not full."""
     replay, size = agent.replay, len(agent.replay)
+    replay.open()
     names = ("obs", "actions", "rewards", "next_obs", "dones", "discounts")
     return {name: np.array(getattr(replay, f"_{name}")[:size]) for name in names}
 

@@ -13,8 +13,8 @@ from rl_training import TrainConfig
 from rl_training.cli.app import app
 from rl_training.config.reading import read_config
 from rl_training.config.study import TuneConfig
-from rl_training.experiment.resolving import resolve
 from rl_training.networks import encoders
+from rl_training.runtime.resolving import resolve
 from rl_training.studies.planning import plan_study
 from rl_training.studies.space import Space
 from tests.helpers import ROOT

@@ -10,6 +10,8 @@ def lazy_exports(package: str, homes: Mapping[str, list[str]]) -> Callable[[str]
 
     def find(name: str) -> Any:
         for home, names in homes.items():
+            if home == f".{name}":
+                return importlib.import_module(home, package)
             if name in names:
                 return getattr(importlib.import_module(home, package), name)
         raise AttributeError(f"module {package!r} has no attribute {name!r}")

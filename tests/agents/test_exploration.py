@@ -39,5 +39,7 @@ def test_multinomial_draws_from_the_softmax():
 )
 def test_epsilon_schedules(schedule, expected):
     settings = DQNSettings(epsilon_end=0.2, exploration_steps=100, epsilon_schedule=schedule)
-    epsilons = [EpsilonGreedy(settings, 2).epsilon(step) for step in (0, 50, 100, 300)]
+    epsilons = [
+        EpsilonGreedy(settings, np.zeros((1, 2)), None).epsilon(step) for step in (0, 50, 100, 300)
+    ]
     np.testing.assert_allclose(epsilons, expected)

@@ -4,6 +4,7 @@ from gymnasium import spaces
 
 from rl_training import DQN, C51Agent, DQNAgent, TD3Agent
 from rl_training.backends.batches import batches_for
+from rl_training.data import sampler as replay
 from rl_training.errors import InputError
 from tests.tasks import Sampler
 
@@ -55,9 +56,9 @@ def test_every_way_in_stores_the_mask_of_the_next_state():
     assert agent.step_batch([0], [[0]], no, truncated=[True], **reset) == [5]
     agent.truncate_batch([0], [[0]], action_mask=one[[6]])
     agent.add_transitions([[0]], [0], [0], [[0]], no, no, action_mask=one[[7]])
-    draw, learner = agent.replay.make_draw(4), agent._core.brain.learner
-    draw.indices[:] = range(4)
-    batch = batches_for(learner, agent.replay, draw, fixed_shapes=False).batch()
+    sampler = replay.Sampler(agent.replay, 4)
+    sampler.indices[:] = range(4)
+    batch = batches_for(agent.executor.learner, sampler, None, fixed_shapes=False).batch()
     np.testing.assert_array_equal(batch.next_allowed, one[[29, 4, 6, 7]])
     assert agent.predict([[0], [0]], deterministic=False, action_mask=one[[8, 9]]).tolist() == [
         8,

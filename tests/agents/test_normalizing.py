@@ -15,7 +15,7 @@ SWITCHES = {"normalize_obs": True, "layer_norm": True, "lr_schedule": "linear"}
 def test_the_figures_are_those_of_every_observation_stored(small):
     model = small(algo_kwargs={"normalize_obs": True, "n_step": 1, "buffer_capacity": 200})
     model.learn()
-    seen, (shift, scale) = stored(model.agent)["obs"], model.agent._core.normalizer.scaling
+    seen, (shift, scale) = stored(model.agent)["obs"], model.agent.normalizer.scaling
     np.testing.assert_allclose(shift, seen.mean(0), atol=1e-6)
     np.testing.assert_allclose(1 / scale, seen.std(0), rtol=1e-5)
 
@@ -40,7 +40,7 @@ def test_evaluation_leaves_the_figures_alone_and_they_are_saved(small, algo, bac
     whole, parted = (small(algo, SWITCHES, backend=backend) for _ in "ab")
     expected = whole.learn()
     parted.learn(40)
-    best = rl_training.load(parted._run.origin.folder.best)
+    best = rl_training.load(parted._run.location.folder.best)
     assert best.evaluate(seed=1) == parted.evaluate(seed=1)
     result = rl_training.load(parted.save("file")).learn(120)
     assert stored_arrays(result.checkpoint_path) == stored_arrays(expected.checkpoint_path)
@@ -51,7 +51,7 @@ def test_images_are_left_as_they_are(small):
     mixed = spaces.Dict(image=image, speed=spaces.Box(100, 101, (2,)))
     model = small("dqn", {"normalize_obs": True}, env=lambda: Sampler(mixed))
     model.learn()
-    np.testing.assert_allclose(model.agent._core.normalizer.scaling[0], [100.5] * 2, atol=0.1)
+    np.testing.assert_allclose(model.agent.normalizer.scaling[0], [100.5] * 2, atol=0.1)
     with pytest.raises(ConfigError, match="only images"):
         small("dqn", {"normalize_obs": True}, env=lambda: Sampler(image))
 
@@ -61,7 +61,7 @@ def test_the_learning_rate_falls_in_a_line_and_then_stays(small, backend):
     model, rates = small("dqn", kwargs, backend=backend), []
     for total in (60, 120, 160):
         model.learn(total)
-        rates.append(model.agent._core.brain.learner.q.learning_rate.item())
+        rates.append(model.agent.executor.learner.q.learning_rate.item())
     assert rates == pytest.approx([6e-4, 2e-4, 2e-4])
 
 

@@ -82,7 +82,7 @@ def test_a_sequence_starts_from_stored_memory_which_burn_in_refreshes(burn_in):
     agent = DQNAgent(2, 1, recurrent="gru", seed=0, device="cpu", **settings)
     obs = 3 * CUES[:, 0]
     agent.add_transitions(obs[:3], [0] * 3, [0] * 3, obs[1:], [0, 0, 1], [0] * 3)
-    agent.replay._priorities.update(np.arange(3), np.float32([0, 0, 1e30]))
+    agent.replay.priorities.update(np.arange(3), np.float32([0, 0, 1e30]))
     agent.reset_nets_and_opts()
     network, steps = agent.networks["q"], torch.from_numpy(obs[:3, None])
     stored = torch.from_numpy(agent.replay.sequences.memory[2:3])

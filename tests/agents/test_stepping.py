@@ -117,7 +117,7 @@ def test_clocks_do_not_depend_on_the_number_of_environments(n, backend, monkeypa
     assert (agent.total_steps, agent.updates) == (84, 25)
 
     agent = dqn(train_frequency=3, gradient_steps=2, learning_starts=12, target_update_interval=25)
-    copies, learner = [], agent._core.brain.learner
+    copies, learner = [], agent.executor.learner
     monkeypatch.setattr(learner, "sync_targets", lambda: copies.append(agent.total_steps))
     run_rows(agent, n, 84)
     assert (agent.updates, copies) == (50, [25, 50, 75])

@@ -14,8 +14,10 @@ from rl_training.algorithms import (
     td3_loss,
 )
 from rl_training.algorithms.sac import sample
+from rl_training.backends.batches import batches_for
 from rl_training.backends.eager import TorchBackend
 from rl_training.data.agent_replay import AgentReplay
+from rl_training.data.sampler import Sampler
 from rl_training.errors import InputError
 from rl_training.experiment.registry import get_algorithm_spec
 
@@ -117,11 +119,16 @@ def test_an_update_never_reads_from_its_device(algo):
     spec = get_algorithm_spec(algo)
     settings = spec.settings(hidden_sizes=[4], batch_size=3, max_grad_norm=1, prioritized=False)
     learner = spec.learner_class()(settings, 2, 2, device="meta")
-    replay = AgentReplay(settings, learner.obs, 2)
-    draw = replay.make_draw(3, learner.noise_size, learner.layer_noise_size)
+    sizes = (3, learner.noise_size, learner.layer_noise_size)
+    batches = batches_for(
+        learner, Sampler(AgentReplay(settings, learner.obs, 2), *sizes), None, False
+    )
+    stepped = set()
+    for name, part in learner.trainables.items():
+        part.step = lambda *args, name=name, step=part.step: (step(*args), stepped.add(name))
     for learner.updates in (1, 2):
-        TorchBackend(learner, 1).update(replay, draw)(learner.updates)
-    assert all(part.params._version > 0 for part in learner.trainables.values())
+        TorchBackend(learner, 1).update(batches)(learner.updates)
+    assert stepped == set(learner.trainables)
     assert learner.stats.is_meta
 
 

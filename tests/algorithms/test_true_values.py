@@ -15,7 +15,7 @@ CONTINUOUS = [algo for algo in ALGORITHMS if is_continuous(algo)]
 
 def critic_values(model, states):
     """(states, critics), for the policy's own actions."""
-    learner, obs = model.agent._core.brain.learner, torch.tensor(states, dtype=torch.float32)
+    learner, obs = model.agent.executor.learner, torch.tensor(states, dtype=torch.float32)
     inputs = learner.critic_inputs(obs, learner.outputs(obs, None, None)[0])
     return learner.critics.online(*inputs).detach().numpy().T
 

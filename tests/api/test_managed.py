@@ -8,7 +8,6 @@ import pytest
 
 import rl_training
 from rl_training import DQN, TD3, Callback, NStepDQN, TrainConfig
-from rl_training.data.n_step import NStepAccumulator
 from rl_training.errors import CheckpointError, InputError, TrainingWarning
 from tests.helpers import ALGORITHMS, metric_lines, parameters, python, stored, stored_arrays
 from tests.tasks import Drift
@@ -36,18 +35,12 @@ def test_configs_and_the_registry_do_not_import_torch():
     assert python("-c", script).stdout == "False False\n"
 
 
-def test_the_n_step_trainer_leaves_checkpoints_and_metrics(monkeypatch):
-    windows, add = [], NStepAccumulator.add
-    monkeypatch.setattr(
-        NStepAccumulator,
-        "add",
-        lambda self, *a, **k: windows.append(self.n_step) or add(self, *a, **k),
-    )
+def test_the_n_step_trainer_leaves_checkpoints_and_metrics():
     config = TrainConfig(algo="n_step_dqn", env_id="CartPole-v1", total_timesteps=1500, num_envs=4)
     model = NStepDQN(config, eval_interval=600, log_interval=500)
     result = model.learn()
 
-    assert windows == [3] * 1500
+    assert 1500 - 4 * 2 <= len(model.agent.replay) < 1500  # the rest wait in their windows
     assert set(np.round(stored(model.agent)["discounts"], 5)) == set(
         np.float32([0.99, 0.9801, 0.9703])
     )

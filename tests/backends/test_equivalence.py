@@ -4,12 +4,16 @@ import numpy as np
 import pytest
 import torch
 
+from rl_training.backends.acting import ActingArrays, Forward
+from rl_training.backends.batches import batches_for
 from rl_training.backends.compiled.backend import FusedBackend
 from rl_training.backends.eager import TorchBackend
 from rl_training.data.agent_replay import AgentReplay
 from rl_training.data.normalizer import Normalizer
+from rl_training.data.sampler import Sampler
 from rl_training.envs.layout import Image, ObsLayout
 from rl_training.experiment.registry import get_algorithm_spec
+from rl_training.native.methods import compiled
 from tests.helpers import ALGORITHMS
 
 # observation size, hidden sizes, actions, batch size, shards
@@ -60,6 +64,10 @@ def observations(layout, count, rng):
     return layout.join(rng.normal(size=(count, layout.features)).astype(np.float32), images)
 
 
+def transition(replay, pair, action, allowed, reward: float, terminated: bool, discount: float):
+    replay.put(pair[0], action, reward, pair[1], allowed, terminated, discount)
+
+
 def twins(algo, kwargs, shape):
     obs_size, hidden_sizes, actions, batch_size, shards = shape
     layout = obs_size if isinstance(obs_size, ObsLayout) else ObsLayout(obs_size)
@@ -70,41 +78,53 @@ def twins(algo, kwargs, shape):
     settings = spec.settings(**sizes, **kwargs)
     normalizer = Normalizer(layout) if settings.normalize_obs else None
     replay = AgentReplay(settings, layout, actions, seed=1)
+    replay.open()
+    replay.reserve(400)
+    replay.masked, pair = not settings.continuous, layout.zeros(2)
+    action = np.zeros(actions if settings.continuous else 1, np.float32)
+    allowed = np.ones(0 if settings.continuous else actions, bool)
+
+    put = compiled(transition, replay, pair, action, allowed)
     for row in range(200):
-        action = rng.uniform(-1, 1, actions) if settings.continuous else rng.integers(actions)
-        obs, next_obs = observations(layout, 2, rng)
+        action[:] = rng.uniform(-1, 1, actions) if settings.continuous else rng.integers(actions)
+        pair[:] = observations(layout, 2, rng)
         if normalizer:
-            normalizer.add(0.2 * obs + 0.5)  # narrow, so that some features are clipped
-        allowed = (rng.random(actions) < 0.5) | (np.arange(actions) == row % actions)
-        transition = {"obs": obs, "actions": action, "rewards": rng.normal(), "next_obs": next_obs}
-        transition |= {"dones": rng.random() < 0.2, "discounts": rng.uniform(0.5, 1)}
-        replay.store(transition, None if settings.continuous or row % 2 else allowed)
+            normalizer.add(0.2 * pair[0] + 0.5)  # narrow, so that some features are clipped
+            normalizer.refresh()
+        some = (rng.random(actions) < 0.5) | (np.arange(actions) == row % actions)
+        allowed[:] = True if settings.continuous or row % 2 else some
+        reward = rng.normal()
+        put(reward, rng.random() < 0.2, rng.uniform(0.5, 1))
     if settings.prioritized:
-        replay._priorities.update(np.arange(200), rng.random(200, np.float32))
+        replay.priorities.update(np.arange(200), rng.random(200, np.float32))
     fused, reference = (spec.learner_class()(settings, layout, actions, seed=3) for _ in "ab")
     for learner in (fused, reference):  # so that mixing up a network and its target shows
         for part in learner.trainables.values():
             for view in part.views(part.target_params).values():
                 view += 0.1 * torch.randn(view.shape, generator=torch.Generator().manual_seed(5))
-    draw = replay.make_draw(batch_size, fused.noise_size, fused.layer_noise_size, normalizer)
-    updates = [
-        FusedBackend(fused, shards).update(replay, draw),
-        TorchBackend(reference, 1).update(replay, draw),
-    ]
+    sampler = Sampler(replay, batch_size, fused.noise_size, fused.layer_noise_size)
+    scaling, updates = normalizer and normalizer.scaling, []
+    for learner, backend in (
+        (fused, FusedBackend(fused, shards)),
+        (reference, TorchBackend(reference, 1)),
+    ):
+        batches = batches_for(learner, sampler, scaling, backend.fixed_shapes)
+        updates.append((learner, batches, backend.update(batches)))
 
     def step(number):
-        replay.redraw(draw, beta=0.7)
+        sampler.sample(beta=0.7)
         losses = []
-        for learner, update in zip((fused, reference), updates, strict=True):
+        for learner, batches, update in updates:
             learner.updates = number
             for part in learner.trainables.values():
                 part.scale_rate(1 - 0.1 * number * (settings.lr_schedule == "linear"))
+            batches.gather()
             update(number)
-            losses.append(draw.losses.copy())
+            losses.append(sampler.losses.copy())
         if settings.prioritized:
             np.testing.assert_allclose(*losses, rtol=1e-3, atol=1e-5)
-            assert batch_size == 1 or draw.weights.min() < 1
-        replay.reprioritize(draw)
+            assert batch_size == 1 or sampler.weights.min() < 1
+            sampler.reprioritize()
 
     return fused, reference, step
 
@@ -128,17 +148,20 @@ def test_gradients_and_parameters_match_autograd(algo, kwargs, shape):
         for role, expected in part.buffers().items():
             found = fused.trainables[name].buffers()[role]
             np.testing.assert_allclose(found, expected, rtol=1e-3, atol=2e-5, err_msg=role)
-    assert_acting_matches(fused)
+    assert_acting_matches(fused, shape[2], rows=[1, 3, 21][len(str(kwargs)) % 3], threads=shape[4])
 
 
-def assert_acting_matches(learner):
-    obs = observations(learner.obs, 9, np.random.default_rng(2))
-    for inputs in ((obs, None), (obs, learner.acting_noise(np.random.default_rng(1), 9))):
-        expected, found = (
-            backend(learner, 1).outputs(*inputs, None, None)[0]
-            for backend in (TorchBackend, FusedBackend)
-        )
-        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=2e-5)
+def assert_acting_matches(learner, actions, rows, threads):
+    for noise in (None, learner.acting_noise(np.random.default_rng(1), rows)):
+        outputs = []
+        for backend in (TorchBackend(learner, 1), FusedBackend(learner, threads)):
+            arrays = ActingArrays(learner, actions, rows)
+            act = backend.outputs(Forward(learner, arrays, None, noise))
+            act(None)
+            arrays.obs[:] = observations(learner.obs, rows, np.random.default_rng(2))
+            act(None)
+            outputs.append(arrays.outputs)
+        np.testing.assert_allclose(outputs[1], outputs[0], rtol=1e-4, atol=2e-5)
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,9 @@ print(target().lanes)
 _SUMS = """
 import numpy
 from rl_training.data.priorities import Priorities
+from rl_training.native.methods import compiled
 priorities = Priorities(4, 1.0)
-priorities.update(numpy.arange(3), numpy.float32([1, 2, 4]))
+compiled(priorities.update, numpy.arange(3), numpy.float32([1, 2, 4]))()
 print(round(priorities._tree[1, 0]))
 """
 

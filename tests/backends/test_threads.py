@@ -55,7 +55,7 @@ def test_the_moments_of_dead_units_never_become_denormal():
     agent.add_transitions([[1, 1]], [0], [1], [[1, 1]], [True], [False])
     agent.update(5)
     agent.networks["q"].head.layers[0].bias.data.fill_(-100)
-    part = agent._core.brain.learner.q
+    part = agent.executor.learner.q
     for _ in range(30):
         agent.update(50)
         moment = part.first_moment.numpy()

@@ -354,7 +354,7 @@ def test_a_change_from_outside_takes_effect_at_once(model, monkeypatch, name):
     for one in models:
         monkeypatch.setitem(globals(), "SCALE", 1.0)
         one.learn()
-        FROM_OUTSIDE[name](one.agent._core.brain.learner)
+        FROM_OUTSIDE[name](one.agent.executor.learner)
         one.agent.update(5)
     assert_close(*models)
 
@@ -373,7 +373,7 @@ def test_one_that_keeps_changing_moves_the_run_to_torch(model):
     changing.learn()
 
     def keep_changing():
-        for changing.agent._core.brain.learner.scale in range(2, 12):
+        for changing.agent.executor.learner.scale in range(2, 12):
             changing.agent.update(1)
 
     with pytest.warns(TrainingWarning, match=f"{marked_line(reads_from_outside)}reads scale"):

@@ -4,9 +4,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rl_training import DQNAgent
-from rl_training.data.frames import FrameStore
+from rl_training.data.frames import USED, FrameStore
 from rl_training.envs.layout import Image
 from rl_training.errors import ConfigError
+from rl_training.native.methods import compiled
+
+
+def put(store, row, pair, replacing):
+    store.reserve(2)
+    for side, image in enumerate(pair):
+        compiled(store.put, row, side, np.array(image).ravel())(replacing)
 
 
 @pytest.mark.parametrize("n_step", [1, 3])
@@ -35,7 +42,7 @@ def test_rebuilt_stacks_are_what_the_agent_saw_and_each_frame_is_kept_once(n_ste
                 batch["obs"], batch["next_obs"], batch["discounts"], strict=True
             ):
                 assert 0.5 ** (seen[next_obs.tobytes()] - seen[obs.tobytes()]) == discount
-    assert agent.replay._stores[0]._used < 50 * 1.5 + 8 * num_envs
+    assert agent.replay._stores[0].counts[USED] < 50 * 1.5 + 8 * num_envs
 
 
 @given(
@@ -46,10 +53,10 @@ def test_any_images_come_back_also_after_a_restore(capacity, transitions):
     store = FrameStore(capacity, image)
     for number, shades in enumerate(transitions):
         pair = np.broadcast_to(np.uint8(shades).reshape(2, 2, 1, 1), (2, 2, 3, 3))
-        store.put(number % capacity, *pair)
+        put(store, number % capacity, pair, number >= capacity)
         expected[number % capacity] = pair
         if number % 7 == 3:
-            state, store = store.state(), FrameStore(capacity, image)
+            state, store = store.state(len(expected)), FrameStore(capacity, image)
             store.restore(state, len(expected))
         for row, pair in expected.items():
             np.testing.assert_array_equal([store.get(row, False), store.get(row, True)], pair)
@@ -59,7 +66,7 @@ def test_the_store_grows_for_images_that_share_nothing():
     store, rng = FrameStore(200, Image((4, 2, 2), stack=4)), np.random.default_rng(0)
     pairs = rng.integers(256, size=(200, 2, 4, 2, 2), dtype=np.uint8)
     for row, pair in enumerate(pairs):
-        store.put(row, *pair)
+        put(store, row, pair, False)
     np.testing.assert_array_equal(store.get(np.arange(200), True), pairs[:, 1])
 
 

@@ -3,6 +3,7 @@ import pytest
 
 from rl_training import C51Agent, DQNAgent
 from rl_training.data.priorities import FLOOR, PEAK, SUM, Priorities
+from rl_training.native.methods import compiled
 
 
 def filled(losses, capacity=None, alpha=0.5):
@@ -11,10 +12,14 @@ def filled(losses, capacity=None, alpha=0.5):
     return priorities
 
 
-def drawn(priorities, rng, size=32, beta=0.6):
-    rows, weights = np.zeros(size, np.intp), np.zeros(size, np.float32)
-    priorities.draw(rng, beta, rows, weights)
-    return rows, weights
+def drawn(priorities, points, beta=0.6):
+    """A batch for each row of `points`."""
+    size = points.shape[1]
+    given, rows, weights = np.zeros(size), np.zeros(size, np.int64), np.zeros(size, np.float32)
+    draw = compiled(priorities.draw, given, rows, weights)
+    for given[:] in points:
+        draw(beta)
+        yield rows.copy(), weights
 
 
 def test_rows_are_drawn_with_the_stated_probabilities_and_weights():
@@ -22,10 +27,10 @@ def test_rows_are_drawn_with_the_stated_probabilities_and_weights():
     losses = rng.exponential(size=21) ** 2
     priorities, expected = filled(losses, capacity=37), (losses + FLOOR) ** 0.5
     expected /= expected.sum()
-    rows = np.concatenate([drawn(priorities, rng, size=4)[0] for _ in range(25_000)])
+    rows = np.concatenate([rows for rows, _ in drawn(priorities, rng.random((25_000, 4)))])
     counts = np.bincount(rows)
     assert ((counts - len(rows) * expected) ** 2 / (len(rows) * expected)).sum() < 45.3  # p = 0.001
-    rows, weights = drawn(priorities, rng)
+    rows, weights = next(drawn(priorities, rng.random((1, 32))))
     ideal = (21 * expected[rows]) ** -0.6
     np.testing.assert_allclose(weights, ideal / ideal.max(), rtol=1e-5)
 
@@ -34,17 +39,11 @@ def test_rows_are_drawn_with_the_stated_probabilities_and_weights():
 def test_millions_of_updates_cause_no_drift_and_no_empty_slot(capacity):
     rng, used = np.random.default_rng(0), max(1, capacity * 2 // 3)
     priorities = filled(np.ones(used), capacity, alpha=1)
-    priorities.update(
-        rng.integers(used, size=2_000_000), 10 ** rng.uniform(-9, 12, 2_000_000).astype(np.float32)
-    )
+    losses = 10 ** rng.uniform(-9, 12, 2_000_000).astype(np.float32)
+    compiled(priorities.update, rng.integers(used, size=2_000_000), losses)()
     priorities.update(np.arange(used), np.zeros(used, np.float32))
     assert priorities._tree[1, SUM] == pytest.approx(used * FLOOR, rel=1e-12)
-
-    class Edge:
-        def random(self, size):
-            return np.full(size, np.nextafter(1, 0))
-
-    assert drawn(priorities, Edge(), size=1000)[0].max() == used - 1
+    assert next(drawn(priorities, np.full((1, 1000), np.nextafter(1, 0))))[0].max() == used - 1
 
 
 def test_new_rows_stop_inheriting_a_huge_priority_once_it_is_gone():

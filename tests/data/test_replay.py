@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from rl_training.algorithms import DQNSettings
 from rl_training.data import NStepAccumulator, ReplayBuffer
 from rl_training.data.agent_replay import AgentReplay
+from rl_training.data.sampler import Sampler
 from rl_training.envs.layout import ObsLayout
 from rl_training.errors import InputError
 
@@ -31,10 +32,8 @@ def test_samples_are_whole_and_come_from_the_last_transitions(capacity, added):
 
 def test_an_agents_draws_are_uniform_over_the_filled_rows():
     replay = AgentReplay(DQNSettings(buffer_capacity=50), ObsLayout(1), 9, seed=0)
-    for t in range(7):
-        replay.store(transition(t) | {"obs": t, "next_obs": t})
-    draw = replay.make_draw(70_000, 0)
-    replay.redraw(draw)
+    replay.added, draw = 7, Sampler(replay, 70_000)
+    draw.sample()
     np.testing.assert_allclose(np.bincount(draw.indices), [10_000] * 7, rtol=0.04)
 
 

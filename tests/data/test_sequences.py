@@ -24,10 +24,10 @@ def test_sequences_and_targets_match_slicing_each_episode(steps, capacity, lengt
         if ending:
             running[env] = []
     live = np.arange(len(steps))[-capacity:]
-    windows = sequences.windows(live % capacity)
-    numbers = sequences.memory[windows.rows, 0].astype(int)
+    spans = sequences.spans(live % capacity)
+    numbers = sequences.memory[spans.rows, 0].astype(int)
     dones = np.array([ending == "done" for _, ending in steps])[numbers]
-    targets = sequences.targets(windows, numbers, dones, 0.5)
+    targets = sequences.targets(spans, numbers, dones, 0.5)
 
     for column, drawn in enumerate(live):
         episode, mine = episode_of[drawn], targets.column == column
@@ -40,9 +40,9 @@ def test_sequences_and_targets_match_slicing_each_episode(steps, capacity, lengt
         if capacity >= len(steps):
             assert learned == episode[episode.index(drawn) // length * length :][:length]
         before = episode[max(0, first - burn_in) : first]
-        assert windows.burned[column] == (0 < burn_in == len(set(before) & set(live)))
-        if windows.burned[column]:
-            assert sequences.memory[windows.burn_in[:, column], 0].tolist() == before
+        assert spans.burned[column] == (0 < burn_in == len(set(before) & set(live)))
+        if spans.burned[column]:
+            assert sequences.memory[spans.burn_in[:, column], 0].tolist() == before
         for offset, (reward, discount) in enumerate(
             zip(targets.rewards[mine], targets.discounts[mine], strict=True)
         ):

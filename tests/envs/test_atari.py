@@ -4,7 +4,7 @@ import pytest
 from rl_training import Callback, TrainConfig
 from rl_training.envs.making import EnvMaker, time_limit
 from rl_training.errors import ConfigError
-from rl_training.experiment.resolving import resolve
+from rl_training.runtime.resolving import resolve
 from tests.helpers import stored
 
 

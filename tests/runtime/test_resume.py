@@ -8,7 +8,7 @@ import pytest
 
 import rl_training
 from rl_training import Callback
-from rl_training.agents import core
+from rl_training.agents import saving
 from rl_training.envs import episode
 from rl_training.errors import CheckpointError, InputError, TrainingWarning
 from rl_training.runtime import training
@@ -106,7 +106,7 @@ def test_an_endless_episode_stops_being_recorded(small, monkeypatch):
         .learn(50)
         .checkpoint_path
     )
-    assert "run/collector/episodes/0/actions" not in stored_arrays(path)
+    assert stored_arrays(path)["run/collector/episodes/actions"] == b""
     with pytest.warns(TrainingWarning, match="could not be replayed"):
         assert rl_training.load(path).learn().metrics["total_steps"] == 120
 
@@ -195,7 +195,7 @@ def test_checkpoints_follow_the_clock_by_default(small, monkeypatch):
 
 def test_elsewhere_the_run_goes_on_and_says_so(small, monkeypatch):
     folder = small().learn(60).run_dir
-    monkeypatch.setattr(core, "cpu_name", lambda: "Abacus")
+    monkeypatch.setattr(saving, "cpu_name", lambda: "Abacus")
     with pytest.warns(TrainingWarning, match="not bit for bit: cpu .* is now Abacus"):
         assert rl_training.load(folder).learn().metrics["total_steps"] == 120
 
@@ -223,7 +223,7 @@ def test_replay_is_saved_and_loaded_without_a_second_copy():
     obs, zeros = np.ones((500, 10_000), np.float32), np.zeros(500)
     agent.add_transitions(obs, zeros, zeros, obs, zeros, zeros)
     peaks = []
-    for action in (lambda: agent.save("agent"), lambda: rl_training.load("agent").replay):
+    for action in (lambda: agent.save("agent"), lambda: rl_training.load("agent").replay.sample(1)):
         tracemalloc.start()
         action()
         peaks.append(tracemalloc.get_traced_memory()[1] / (2 * obs.nbytes))

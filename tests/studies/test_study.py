@@ -147,7 +147,8 @@ def test_a_bad_study_is_refused_before_anything_is_written(cli, text, cause):
         (["--seeds", "1,1"], "twice"),
         (["--seeds", "4-1"], "like 0,1,2"),
         (["--seeds", "0-99999999999"], "like 0,1,2"),
-        (["--ray", "auto"], "need --seeds"),
+        (["--workers", "2"], "needs --seeds"),
+        (["--ray", "local"], "not the address"),
         (["--seeds", "0", "--ray", "local"], "not the address"),
     ],
 )

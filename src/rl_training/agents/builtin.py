@@ -1,4 +1,4 @@
-"""The step-wise agents of the built-in algorithms: one core behind fixed signatures."""
+"""The step-wise agents of the built-in algorithms: one agent behind fixed signatures."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 
 from rl_training.agents.agent import Agent
-from rl_training.agents.recipe import BUILT_IN
+from rl_training.algorithms.registry import BUILT_IN
 from rl_training.config.continuous import TD3Settings
 from rl_training.config.fields import positive_count
 from rl_training.config.settings import Settings
@@ -39,10 +39,10 @@ class _NamedAgent(Agent):
         self, settings: Settings, observations: Observations, actions: Actions, **options: Any
     ) -> None:
         scheduled = settings.scheduled_for(None)
-        self._set_up(
-            BUILT_IN[self._algo], scheduled, AgentOptions(**options), observations, actions
+        Agent.__init__(
+            self, BUILT_IN[self._algo], scheduled, AgentOptions(**options), observations, actions
         )
-        _ = self.replay  # one that cannot fit in memory is refused now
+        self.replay.open()  # one that cannot fit in memory is refused now
 
 
 class _DiscreteAgent(_NamedAgent):
@@ -257,8 +257,18 @@ def _td3_settings(arguments: dict[str, Any], named: set[str], extra: dict[str, A
         raise ConfigError(str(error).replace(".".join(error.key), words.get(key, key), 1)) from None
 
 
+_CLASSES: dict[type, type[Agent]] = {
+    BUILT_IN[name].settings: kind
+    for name, kind in (
+        ("dqn", DQNAgent),
+        ("c51", C51Agent),
+        ("qr_dqn", QRDQNAgent),
+        ("td3", TD3Agent),
+        ("ddpg", DDPGAgent),
+        ("sac", SACAgent),
+    )
+}
+
+
 def agent_class_for(settings: type[Settings]) -> type[Agent]:
-    agents: list[type[_NamedAgent]] = [TD3Agent, *_DiscreteAgent.__subclasses__()]
-    agents += _ContinuousAgent.__subclasses__()
-    classes: dict[type, type[Agent]] = {BUILT_IN[agent._algo].settings: agent for agent in agents}
-    return next((classes[kind] for kind in settings.__mro__ if kind in classes), Agent)
+    return next((_CLASSES[kind] for kind in settings.__mro__ if kind in _CLASSES), Agent)

@@ -1,51 +1,80 @@
-"""From a network's outputs (N, action size) to N actions in the learner's units.
+"""From a network's outputs (N, action size) to N actions in the learner's units."""
 
-An action that a mask forbids has the value minus infinity.
-"""
-
+import functools
 import math
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import numpy as np
-from numpy.random import Generator
 
 from rl_training.config.discrete import DQNSettings
 from rl_training.config.settings import Settings
-from rl_training.envs.actions import Mask
+from rl_training.native.methods import compiled
 
-Choices = list[int] | np.ndarray  # a row for each action
-
-
-class Explorer(Protocol):
-    def greedy(self, outputs: np.ndarray) -> Choices: ...
-
-    def explore(self, outputs: np.ndarray, step: int, rng: Generator) -> Choices: ...
-
-    def uniform(self, allowed: Mask, rng: Generator) -> Any: ...
-
-    def metrics(self, step: int) -> dict[str, float]: ...
+_GREEDY, _EPSILON, _UNIFORM = range(3)
 
 
-class _Discrete:
-    def __init__(self, settings: DQNSettings, actions: int) -> None:
-        self._settings, self._actions = settings, actions
+class Explorer(ABC):
+    """Reads `outputs` and `allowed`, and writes `actions`, all in place."""
 
-    def greedy(self, outputs: np.ndarray) -> list[int]:
-        return outputs.argmax(1).tolist()
+    def __init__(self, outputs: np.ndarray, continuous: bool, rng: np.random.Generator) -> None:
+        rows, size = outputs.shape
+        self.outputs, self._rng = outputs, rng
+        self.allowed = np.ones((rows, 0 if continuous else size), bool)
+        self.actions = np.zeros((rows, size if continuous else 1), np.float32)
 
-    def uniform(self, allowed: Mask, rng: Generator) -> int:
-        if allowed is None:
-            return int(rng.random() * self._actions)
-        choices = allowed.nonzero()[0]
-        return choices.item(int(rng.random() * len(choices)))
+    @abstractmethod
+    def greedy(self) -> None: ...
+
+    @abstractmethod
+    def explore(self, step: int) -> None: ...
+
+    @abstractmethod
+    def uniform(self) -> None:
+        """It does not read `outputs`."""
 
     def metrics(self, step: int) -> dict[str, float]:
         return {}
 
 
+class _Discrete(Explorer):
+    def __init__(
+        self, settings: DQNSettings, outputs: np.ndarray, rng: np.random.Generator
+    ) -> None:
+        super().__init__(outputs, False, rng)
+        self._settings = settings
+
+    def _choose_rows(self, mode: int, epsilon: float) -> None:
+        for row in range(len(self.actions)):
+            values, allowed, best, choices = self.outputs[row], self.allowed[row], -1, 0
+            for action in range(len(values)):
+                if allowed[action]:
+                    choices += 1
+                    if best < 0 or values[action] > values[best]:
+                        best = action
+            if mode == _UNIFORM or (mode == _EPSILON and self._rng.random() < epsilon):
+                best, left = -1, int(self._rng.random() * choices)
+                while left >= 0:
+                    best += 1
+                    left -= allowed[best]
+            self.actions[row, 0] = best
+
+    @functools.cached_property
+    def _choose(self) -> Callable[[int, float], int]:
+        return compiled(self._choose_rows)
+
+    def greedy(self) -> None:
+        self._choose(_GREEDY, 0.0)
+
+    def uniform(self) -> None:
+        self._choose(_UNIFORM, 0.0)
+
+
 class EpsilonGreedy(_Discrete):
-    def __init__(self, settings: DQNSettings, actions: int) -> None:
-        super().__init__(settings, actions)
+    def __init__(
+        self, settings: DQNSettings, outputs: np.ndarray, rng: np.random.Generator
+    ) -> None:
+        super().__init__(settings, outputs, rng)
         self._end, self._fall = settings.epsilon_end, settings.epsilon_start - settings.epsilon_end
         self._steps, self._linear = (
             settings.exploration_steps,
@@ -61,48 +90,51 @@ class EpsilonGreedy(_Discrete):
             )
         return self._end + self._fall * math.exp(-step / self._steps) if self._steps else self._end
 
-    def explore(self, outputs: np.ndarray, step: int, rng: Generator) -> list[int]:
-        epsilon, actions = self.epsilon(step), outputs.argmax(1).tolist()
-        for row in range(len(actions)):
-            if rng.random() < epsilon:
-                actions[row] = self.uniform(outputs[row] != -np.inf, rng)
-        return actions
+    def explore(self, step: int) -> None:
+        self._choose(_EPSILON, self.epsilon(step))
 
     def metrics(self, step: int) -> dict[str, float]:
         return {"epsilon": self.epsilon(step)}
 
 
 class Multinomial(_Discrete):
-    def explore(self, outputs: np.ndarray, step: int, rng: Generator) -> list[int]:
+    def explore(self, step: int) -> None:
         """The largest value after adding Gumbel noise is a draw from the values' softmax."""
-        return self.greedy(outputs + self._settings.temperature * rng.gumbel(size=outputs.shape))
+        self.outputs += self._settings.temperature * self._rng.gumbel(size=self.outputs.shape)
+        self.greedy()
 
 
-class GaussianNoise:
-    def __init__(self, std: float, size: int) -> None:
-        self._size, self._silent = size, not std
-        # As arrays, which NumPy takes sooner than numbers.
-        self._std, self._low, self._high = (np.array(n, np.float32) for n in (std, -1, 1))
+class GaussianNoise(Explorer):
+    def __init__(self, std: float, outputs: np.ndarray, rng: np.random.Generator) -> None:
+        super().__init__(outputs, True, rng)
+        self._std = float(std)
 
-    def greedy(self, outputs: np.ndarray) -> np.ndarray:
-        return outputs
+    def greedy(self) -> None:
+        self.actions[:] = self.outputs
 
-    def explore(self, outputs: np.ndarray, step: int, rng: Generator) -> np.ndarray:
-        if self._silent:
-            return outputs
-        noisy = outputs + self._std * rng.standard_normal(outputs.shape, np.float32)
-        return np.minimum(np.maximum(noisy, self._low), self._high)
+    def _add_outputs(self) -> None:
+        for row in range(len(self.actions)):
+            noise, outputs = self.actions[row], self.outputs[row]
+            for index in range(len(noise)):
+                noise[index] = min(max(outputs[index] + self._std * noise[index], -1), 1)
 
-    def uniform(self, allowed: Mask, rng: Generator) -> np.ndarray:
-        return 2 * rng.random(self._size, np.float32) - 1
+    @functools.cached_property
+    def _add(self) -> Callable[[], int]:
+        return compiled(self._add_outputs)
 
-    def metrics(self, step: int) -> dict[str, float]:
-        return {}
+    def explore(self, step: int) -> None:
+        if not self._std:
+            return self.greedy()
+        self._rng.standard_normal(dtype=np.float32, out=self.actions)
+        self._add()
+
+    def uniform(self) -> None:
+        self.actions[:] = 2 * self._rng.random(self.actions.shape, np.float32) - 1
 
 
-def explorer_for(settings: Settings, action_size: int) -> Explorer:
+def explorer_for(settings: Settings, outputs: np.ndarray, rng: np.random.Generator) -> Explorer:
     if settings.continuous:  # a policy that draws its own actions has no `noise_std`
-        return GaussianNoise(getattr(settings, "noise_std", 0.0), action_size)
+        return GaussianNoise(getattr(settings, "noise_std", 0.0), outputs, rng)
     assert isinstance(settings, DQNSettings)
     kind = Multinomial if settings.exploration == "multinomial" else EpsilonGreedy
-    return kind(settings, action_size)
+    return kind(settings, outputs, rng)

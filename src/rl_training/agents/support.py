@@ -2,11 +2,13 @@
 
 import math
 import statistics
-from collections import defaultdict
 
-from rl_training.errors import warn
+import numpy as np
+
+from rl_training.native.methods import counters
 
 _WINDOW = 2_000  # an endless episode is looked at this many steps at a time
+_FOUND, _ROW, _LENGTH = range(3)
 
 
 def _outward(value: float) -> float:
@@ -18,44 +20,52 @@ def _outward(value: float) -> float:
 
 
 class SupportWatch:
-    """Warns once if a discounted return lies more than half an atom outside the support."""
+    """Keeps the first episode with a discounted return more than half an atom outside the support.
 
-    def __init__(self, atoms: list[float], gamma: float) -> None:
-        self._atoms, self._gamma = atoms, gamma
-        self._rewards: defaultdict[int, list[float]] = defaultdict(list)
-        self.warned = False
+    `add` and `forget` are written to be compiled.
+    """
 
-    def add(self, row: int, reward: float, terminated: bool, truncated: bool) -> None:
-        if self.warned:
+    def __init__(self, atoms: list[float], gamma: float, rows: int) -> None:
+        self._v_min, self._v_max, self._gamma = atoms[0], atoms[-1], float(gamma)
+        self._margin = (atoms[1] - atoms[0]) / 2
+        self._rewards, self._lengths = (
+            np.zeros((rows, _WINDOW), np.float32),
+            np.zeros(rows, np.int64),
+        )
+        self._found, self._returns = counters(3), np.zeros(3)  # the lowest, the highest, the one
+
+    def add(self, row: int, reward: float, terminated: bool, ended: bool) -> None:
+        if self._found[_FOUND]:
             return
-        rewards = self._rewards[row]
-        rewards.append(reward)
-        if terminated or truncated or len(rewards) == _WINDOW:
-            self._check(self._rewards.pop(row), terminated)
+        length = self._lengths[row] + 1
+        self._rewards[row, length - 1], self._lengths[row] = reward, length
+        if not (terminated or ended or length == _WINDOW):
+            return
+        value, lowest, highest, self._lengths[row] = 0.0, math.inf, -math.inf, 0
+        for back in range(length):
+            value = self._rewards[row, length - 1 - back] + self._gamma * value
+            lowest, highest = min(lowest, value), max(highest, value)
+        # What would have followed a cut episode is unknown, so it counts only on its far side.
+        too_low = lowest < self._v_min - self._margin and (terminated or lowest < 0)
+        if too_low or (highest > self._v_max + self._margin and (terminated or highest > 0)):
+            self._found[_FOUND], self._found[_ROW], self._found[_LENGTH] = 1, row, length
+            self._returns[0], self._returns[1] = lowest, highest
+            self._returns[2] = lowest if too_low else highest
 
     def forget(self, row: int) -> None:
-        self._rewards.pop(row, None)
+        self._lengths[row] = 0
 
-    def _check(self, rewards: list[float], terminated: bool) -> None:
-        returns, value = [], 0.0
-        for reward in reversed(rewards):
-            value = reward + self._gamma * value
-            returns.append(value)
-        lowest, highest = min(returns), max(returns)
-        v_min, v_max = self._atoms[0], self._atoms[-1]
-        margin = (self._atoms[1] - v_min) / 2
-        # What would have followed a cut episode is unknown, so it counts only on its far side.
-        too_low = lowest < v_min - margin and (terminated or lowest < 0)
-        too_high = highest > v_max + margin and (terminated or highest > 0)
-        if not too_low and not too_high:
-            return
-        self.warned = True
+    def advice(self) -> str | None:
+        if not self._found[_FOUND]:
+            return None
+        rewards = self._rewards[self._found[_ROW], : self._found[_LENGTH]].tolist()
+        (lowest, highest, outside), v_min, v_max = self._returns, self._v_min, self._v_max
         # Early episodes can be short: allow for the typical reward going on for ever.
         endless = self._gamma < 1 and len(rewards) > 2
         steady = statistics.median(rewards) / (1 - self._gamma) if endless else 0.0
         low, high = _outward(min(lowest, steady, v_min)), _outward(max(highest, steady, v_max))
-        warn(
-            f"A discounted return of {lowest if too_low else highest:.4g} lies outside "
+        return (
+            f"A discounted return of {outside:.4g} lies outside "
             f"[v_min, v_max] = [{v_min:g}, {v_max:g}], so values are clipped and learning "
             f"suffers. Try v_min={low:g} and v_max={high:g}."
         )

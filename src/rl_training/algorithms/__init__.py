@@ -1,12 +1,8 @@
 """Each algorithm's settings, its loss as a pure function, and its learner."""
 
-from rl_training.algorithms.actor_critic import categorical_critic_loss, critic_loss
-from rl_training.algorithms.c51 import C51Learner, c51_loss, project_distribution
-from rl_training.algorithms.dqn import DQNLearner, dqn_loss
-from rl_training.algorithms.learner import Batch, Learner
-from rl_training.algorithms.qr_dqn import QRDQNLearner, qr_dqn_loss
-from rl_training.algorithms.sac import SACLearner
-from rl_training.algorithms.td3 import TD3Learner
+from typing import TYPE_CHECKING
+
+from rl_training._lazy import lazy_exports
 from rl_training.config.continuous import DDPGSettings, SACSettings, TD3Settings
 from rl_training.config.discrete import (
     C51Settings,
@@ -16,9 +12,14 @@ from rl_training.config.discrete import (
     RainbowSettings,
 )
 
-# The three fit their critics alike. They differ in the rewards and next actions that they pass.
-td3_loss = ddpg_loss = sac_loss = critic_loss
-DDPGLearner = TD3Learner
+if TYPE_CHECKING:
+    from rl_training.algorithms.actor_critic import categorical_critic_loss
+    from rl_training.algorithms.c51 import C51Learner, c51_loss, project_distribution
+    from rl_training.algorithms.dqn import DQNLearner, dqn_loss
+    from rl_training.algorithms.learner import Batch, Learner
+    from rl_training.algorithms.qr_dqn import QRDQNLearner, qr_dqn_loss
+    from rl_training.algorithms.sac import SACLearner, sac_loss
+    from rl_training.algorithms.td3 import DDPGLearner, TD3Learner, ddpg_loss, td3_loss
 
 __all__ = [
     "Batch",
@@ -46,3 +47,16 @@ __all__ = [
     "sac_loss",
     "td3_loss",
 ]
+# Learners are imported on first use, so that a config can be checked without torch.
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        ".actor_critic": ["categorical_critic_loss", "critic_loss"],
+        ".c51": ["C51Learner", "c51_loss", "project_distribution"],
+        ".dqn": ["DQNLearner", "dqn_loss"],
+        ".learner": ["Batch", "Learner"],
+        ".qr_dqn": ["QRDQNLearner", "qr_dqn_loss"],
+        ".sac": ["SACLearner", "sac_loss"],
+        ".td3": ["DDPGLearner", "TD3Learner", "ddpg_loss", "td3_loss"],
+    },
+)

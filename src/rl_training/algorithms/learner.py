@@ -13,14 +13,12 @@ from torch import Tensor, nn
 
 from rl_training.algorithms.trainable import Trainable
 from rl_training.config.settings import Atoms, Settings
-from rl_training.data.agent_replay import fill_layer_noise
+from rl_training.data.sampler import fill_layer_noise
 from rl_training.envs.layout import ObsLayout
 from rl_training.networks.encoders import Inputs
 from rl_training.storage.tree import Tree, count, read
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
-
-Memory = np.ndarray | None
 
 _SEEDING = threading.RLock()
 

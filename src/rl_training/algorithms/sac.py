@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_training.algorithms.actor_critic import ActorCriticLearner
+from rl_training.algorithms.actor_critic import ActorCriticLearner, critic_loss
 from rl_training.algorithms.learner import Batch
 from rl_training.config.continuous import SACSettings
 from rl_training.envs.layout import ObsLayout
@@ -14,6 +14,8 @@ from rl_training.networks.actor_critic import GaussianActor
 from rl_training.networks.encoders import Inputs
 
 __all__ = ["SACLearner"]
+
+sac_loss = critic_loss  # it is passed rewards with the entropy in them
 
 
 def sample(policy: tuple[Tensor, Tensor], noise: Tensor) -> tuple[Tensor, Tensor]:

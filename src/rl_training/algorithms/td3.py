@@ -6,7 +6,7 @@ DDPG (Lillicrap et al., 2016) is the same learner with one critic, no delay and 
 import torch
 from torch import Tensor
 
-from rl_training.algorithms.actor_critic import ActorCriticLearner
+from rl_training.algorithms.actor_critic import ActorCriticLearner, critic_loss
 from rl_training.algorithms.learner import Batch
 from rl_training.config.continuous import DDPGSettings, TD3Settings
 from rl_training.envs.layout import ObsLayout
@@ -14,6 +14,8 @@ from rl_training.networks.actor_critic import Actor
 from rl_training.networks.encoders import Inputs
 
 __all__ = ["TD3Learner"]
+
+td3_loss = ddpg_loss = critic_loss
 
 
 class TD3Learner(ActorCriticLearner[TD3Settings | DDPGSettings]):
@@ -43,3 +45,6 @@ class TD3Learner(ActorCriticLearner[TD3Settings | DDPGSettings]):
             self.critics.move_target(settings.tau)
             self.stats[2] = actor_loss.detach()
         return losses
+
+
+DDPGLearner = TD3Learner

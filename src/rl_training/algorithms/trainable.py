@@ -31,8 +31,8 @@ class Trainable:
         self.online: Any = network.to(device)
         self.target: Any = copy.deepcopy(self.online).requires_grad_(False).eval()
         self._named = {name: p for name, p in network.named_parameters() if p.requires_grad}
-        self._parameters = list(self._named.values())
-        self._size = sum(parameter.numel() for parameter in self._parameters)
+        self.parameters = list(self._named.values())
+        self._size = sum(parameter.numel() for parameter in self.parameters)
         length = (self._size // _VECTOR + 2) * _VECTOR
         self.params, self.target_params, self.first_moment, self.second_moment, self.grads = (
             torch.from_numpy(memory.view(np.float32)).to(device)
@@ -46,7 +46,7 @@ class Trainable:
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         """A flat buffer's parts, with the names and shapes of the parameters."""
-        parts = flat[: self._size].split([parameter.numel() for parameter in self._parameters])
+        parts = flat[: self._size].split([parameter.numel() for parameter in self.parameters])
         named = zip(self._named.items(), parts, strict=True)
         return {name: part.view(parameter.shape) for (name, parameter), part in named}
 
@@ -128,6 +128,6 @@ class Trainable:
 
 def gradients(loss: Tensor, *parts: Trainable) -> list[list[Tensor]]:
     """For each part, the gradient of each of its parameters."""
-    parameters = [parameter for part in parts for parameter in part._parameters]
+    parameters = [parameter for part in parts for parameter in part.parameters]
     grads = iter(torch.autograd.grad(loss, parameters, materialize_grads=True))
-    return [list(itertools.islice(grads, len(part._parameters))) for part in parts]
+    return [list(itertools.islice(grads, len(part.parameters))) for part in parts]

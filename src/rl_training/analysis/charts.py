@@ -12,7 +12,7 @@ from rl_training.analysis.results import Result
 from rl_training.analysis.statistics import mean_with_band
 
 if TYPE_CHECKING:
-    from rl_training.analysis.playing import Moment
+    from rl_training.export.playing import Moment
 
 STEPS, SECONDS = range(2)  # rows of `Result.series`
 
@@ -124,7 +124,7 @@ def intervals(title: str, scores: list[Score], order: list[str]) -> Any:
 
 def distributions(title: str, moments: list["Moment"], names: list[str]) -> Any:
     """A panel for each action: returns against steps, darker where they are more likely."""
-    from rl_training.analysis.playing import bin_centres, histograms
+    from rl_training.export.playing import bin_centres, histograms
 
     moments, names = moments[:: -(-len(moments) // _POINTS)], names[:18]
     centres, columns = bin_centres(moments), min(len(names), 3)

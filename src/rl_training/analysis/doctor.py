@@ -13,10 +13,11 @@ import numpy as np
 from rl_training.config.train import TrainConfig
 from rl_training.envs.actions import Actions, actions_for
 from rl_training.envs.episode import EnvironmentFault, Episode
-from rl_training.envs.making import EnvMaker, time_limit
+from rl_training.envs.making import EnvMaker, require_single, time_limit
 from rl_training.envs.observations import Observations, observations_for
+from rl_training.envs.steps import Steps
 from rl_training.errors import InputError
-from rl_training.experiment.resolving import algorithms_for
+from rl_training.runtime.resolving import algorithms_for
 
 _STEPS = 2_000  # at most, in one episode; play also stops at the first ending after this many
 _EPISODES = 3  # at least
@@ -62,17 +63,18 @@ class _Play:
 def _play(env: gymnasium.Env, observations: Observations, actions: Actions, play: _Play) -> None:
     rng = np.random.default_rng(0)
     while len(play.episodes) < _EPISODES or len(play.rewards) < _STEPS:
-        episode = Episode(observations, actions, record=True)
+        steps = Steps(observations, actions, 1)
+        episode = Episode(steps, actions, record=True)
         episode.env = env
         episode.reset(len(play.episodes))
         play.see(episode, observations)
-        while not episode.ended and episode.steps < _STEPS:
+        while not episode.ended and episode.length < _STEPS:
             if actions.continuous:
-                action: Any = rng.uniform(-1, 1, actions.size).astype(np.float32)
+                action = rng.uniform(-1, 1, actions.size)
             else:
-                allowed = np.ones(actions.size) if episode.allowed is None else episode.allowed
-                action = int(rng.choice(np.flatnonzero(allowed)))
-            play.rewards.append(episode.step(action)[0])
+                action = rng.choice(np.flatnonzero(episode.allowed), 1)
+            episode.step(action.astype(np.float32))
+            play.rewards.append(steps.rewards[0])
             play.see(episode, observations)
         play.episodes.append(episode)
 
@@ -107,7 +109,7 @@ def _repeatability(play: _Play, make: EnvMaker) -> Iterator[Finding]:
 def _time_limit(env: gymnasium.Env, play: _Play) -> Finding:
     if limit := time_limit(env):
         return Finding("time_limit", "ok", f"{limit} steps")
-    seen = f"random episodes lasted up to {max(episode.steps for episode in play.episodes)} steps"
+    seen = f"random episodes lasted up to {max(episode.length for episode in play.episodes)} steps"
     if not all(episode.ended for episode in play.episodes):
         seen = f"an episode had not ended after {_STEPS} steps"
     return Finding(
@@ -134,7 +136,7 @@ def _scale(topic: str, values: Any) -> Finding:
 
 def examine(config: TrainConfig) -> list[Finding]:
     make = EnvMaker(config)
-    with contextlib.closing(_SpaceCheck(make())) as env:
+    with contextlib.closing(_SpaceCheck(require_single(make()))) as env:
         try:
             observations = observations_for(env.observation_space)
             actions = actions_for(env.action_space)

@@ -56,13 +56,14 @@ def _grid(*figures: Any) -> str:
 
 def _episode(result: Result) -> str:
     """The run's return distributions along one greedy episode."""
-    from rl_training.analysis.playing import action_names, play
-    from rl_training.experiment.model import best_checkpoint, open_run
+    from rl_training.envs.making import require_single
+    from rl_training.export.playing import action_names, play
+    from rl_training.runtime.opening import best_checkpoint, open_run
 
     title = f"{result.group} on {result.env}, seed {result.seed}"
     try:
         with contextlib.closing(open_run(best_checkpoint(result.folder.path), device="cpu")) as run:
-            env = run.environments.make("evaluation")
+            env = require_single(run.environments.for_evaluation())
             moments = list(play(run, env, seed=0, max_steps=_EPISODE_STEPS))
             return _grid(charts.distributions(title, moments, action_names(run, env)))
     except (InputError, TrainingError) as error:

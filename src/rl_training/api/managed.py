@@ -1,26 +1,35 @@
 """A class for each registered algorithm, and `load`."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
+from rl_training.agents.agent import Agent
 from rl_training.agents.builtin import agent_class_for
-from rl_training.agents.saving import FilePath, saved_options
+from rl_training.agents.saving import FilePath, saved_options, saved_spec, writable
+from rl_training.config.fields import positive_count
 from rl_training.config.train import TrainConfig
 from rl_training.envs.making import EnvFactory
 from rl_training.errors import CheckpointError, ConfigError, InputError
-from rl_training.experiment.model import Model, open_run
-from rl_training.experiment.opening import spec_of
+from rl_training.runtime.callbacks import Callback, Callbacks
+from rl_training.runtime.opening import open_run
 from rl_training.runtime.run import Run
+from rl_training.runtime.training import Training, TrainResult
 from rl_training.storage.file import read_checkpoint
 
 Self = TypeVar("Self", bound="ManagedAlgorithm")
 
+_CLASSES: dict[str, type] = {}  # the first that was defined for each algorithm
 
-class ManagedAlgorithm(Model):
+
+class ManagedAlgorithm:
     """A run of the algorithm `algo_name`. This class itself takes any registered algorithm.
 
     Pass a `TrainConfig`, its fields as keywords, or both. `env` is a function that returns a new
-    environment, in place of `env_id`, and `eval_env` is another for evaluation.
+    environment or vector environment, in place of `env_id`, and `eval_env` is another for
+    evaluation.
     """
 
     algo_name: str = ""
@@ -47,16 +56,13 @@ class ManagedAlgorithm(Model):
         if self.algo_name not in ("", config.algo):
             raise ConfigError(
                 f"{type(self).__name__} runs {self.algo_name}, but the config's algo is "
-                f"{config.algo}. Use {_class_for(config.algo).__name__}."
+                f"{config.algo}. Use {_CLASSES.get(config.algo, ManagedAlgorithm).__name__}."
             )
-        super().__init__(config, env, eval_env)
-        self.algo_name = config.algo
+        self._run, self.algo_name = Run.new(config, env, eval_env), config.algo
 
-    @classmethod
-    def _around(cls: type[Self], run: Run) -> Self:
-        model = super()._around(run)
-        model.algo_name = run.config.algo
-        return model
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _CLASSES.setdefault(cls.algo_name, cls)
 
     @classmethod
     def load(
@@ -70,13 +76,96 @@ class ManagedAlgorithm(Model):
     ) -> Self:
         """The model in a checkpoint, or at a run folder's latest one. No code in it is run."""
         run = open_run(path, env=env, eval_env=eval_env, device=device, backend=backend)
-        if cls is ManagedAlgorithm:
-            return _class_for(run.config.algo)._around(run)  # type: ignore[return-value]
-        if cls.algo_name not in ("", run.config.algo):
+        algo = run.config.algo
+        if cls.algo_name not in ("", algo):
             raise CheckpointError(
-                f"{path} holds a {run.config.algo} run, not {cls.algo_name}. Use rl_training.load."
+                f"{path} holds a {algo} run, not {cls.algo_name}. Use rl_training.load."
             )
-        return cls._around(run)
+        model: Any = object.__new__(_CLASSES.get(algo, cls) if cls is ManagedAlgorithm else cls)
+        model._run, model.algo_name = run, algo  # noqa: SLF001 (its own class)
+        return model
+
+    @property
+    def agent(self) -> Agent:
+        """The step-wise agent that the run drives."""
+        return self._run.agent
+
+    @property
+    def config(self) -> TrainConfig:
+        """The resolved config."""
+        return self._run.config
+
+    @property
+    def total_steps(self) -> int:
+        return self._run.agent.total_steps
+
+    def learn(
+        self,
+        total_timesteps: int | None = None,
+        *,
+        callbacks: Iterable[Callback] | Callback | None = None,
+    ) -> TrainResult:
+        """Train until `total_timesteps`, counted from the start of the run, so a second call
+        continues the first. SIGINT and SIGTERM save a checkpoint, then raise.
+        """
+        notify = Callbacks(self, callbacks)
+        if total_timesteps is not None:
+            total_timesteps = positive_count(total_timesteps, "total_timesteps")
+        self._run = self._run.with_replay()
+        return Training(self._run, total_timesteps or self.config.total_timesteps, notify)()
+
+    def stop(self) -> None:
+        """End a running `learn` cleanly after its current step. It can be continued."""
+        self._run.stop()
+
+    def evaluate(
+        self, *, num_episodes: int | None = None, seed: int | None = None
+    ) -> dict[str, float]:
+        """Play greedy episodes, the k-th reset with `seed + k`. Training is not disturbed.
+
+        Without a seed these are the episodes that the best checkpoint is chosen on.
+        """
+        return self._run.evaluate(num_episodes, seed)
+
+    def predict(
+        self,
+        obs: Any,
+        *,
+        deterministic: bool = True,
+        action_mask: Any = None,
+        episode_start: Any = False,
+    ) -> Any:
+        """An action that `env.step` takes, or actions for a batch of observations.
+
+        A recurrent model remembers earlier calls until `episode_start`, apart from training.
+        """
+        return self.agent.predict(
+            obs, deterministic, action_mask=action_mask, episode_start=episode_start
+        )
+
+    def q_values(self, obs: Any) -> np.ndarray:
+        """For discrete actions, the expected return of each: (num_actions,)."""
+        return self.agent.q_values(obs)
+
+    def return_distribution(self, obs: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Returns and their probabilities: for C51, (n_atom,) and (num_actions, n_atom)."""
+        return self.agent.return_distribution(obs)
+
+    def save(self, path: FilePath) -> Path:
+        """Write the whole run, replay included, to one file at exactly this path."""
+        file = writable(path)
+        self._run.save(file)
+        return file
+
+    def close(self) -> None:
+        """Close the environments. New ones are made if they are needed again."""
+        self._run.close()
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 class DQN(ManagedAlgorithm):
@@ -127,11 +216,6 @@ class SAC(ManagedAlgorithm):
     algo_name = "sac"
 
 
-def _class_for(algo: str) -> type[ManagedAlgorithm]:
-    classes = (kind for kind in ManagedAlgorithm.__subclasses__() if kind.algo_name == algo)
-    return next(classes, ManagedAlgorithm)
-
-
 def load(
     path: FilePath,
     *,
@@ -146,6 +230,6 @@ def load(
         if "run" not in checkpoint.tree:
             if env is not None or eval_env is not None:
                 raise InputError(f"{path} holds a step-wise agent, which takes no environment.")
-            spec, options = spec_of(checkpoint), saved_options(checkpoint, device, backend)
-            return agent_class_for(spec.settings)._restored(checkpoint, spec, options)
+            spec, options = saved_spec(checkpoint), saved_options(checkpoint, device, backend)
+            return agent_class_for(spec.settings).restored(checkpoint, spec, options)
     return ManagedAlgorithm.load(path, env=env, eval_env=eval_env, device=device, backend=backend)

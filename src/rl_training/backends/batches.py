@@ -1,4 +1,4 @@
-"""From a draw of replay to the tensors that a learner takes, for both backends.
+"""From a sampler's rows of replay to the tensors that a learner takes, for both backends.
 
 `gather` does what needs NumPy. `learn` is all in torch, so it is compiled with the update.
 """
@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from rl_training.algorithms.learner import Batch, Learner, SequenceBatch
-from rl_training.data.agent_replay import MASK_BITS, AgentReplay, Draw
-from rl_training.data.normalizer import LIMIT
+from rl_training.data.agent_replay import MASK_BITS
+from rl_training.data.normalizer import LIMIT, SCALE, SHIFT
+from rl_training.data.sampler import Sampler
 from rl_training.networks.encoders import Inputs
 
 
@@ -27,12 +28,23 @@ def as_inputs(parts: list[Tensor]) -> Inputs:
     return parts[0] if len(parts) == 1 else parts
 
 
+def normalized(features: Tensor, scaling: Tensor | None) -> Tensor:
+    if scaling is None:
+        return features
+    return ((features - scaling[SHIFT]) * scaling[SCALE]).clamp(-LIMIT, LIMIT)
+
+
 class Batches(ABC):
-    def __init__(self, learner: Learner, replay: AgentReplay, draw: Draw) -> None:
-        self._learner, self._replay, self._draw, self._layout = learner, replay, draw, draw.layout
-        arrays = (draw.rows, draw.noise, draw.layer_noise, draw.losses)
+    """`scaling` is a normalizer's."""
+
+    gathers = True  # whether `gather` has anything to do
+
+    def __init__(self, learner: Learner, sampler: Sampler, scaling: np.ndarray | None) -> None:
+        self._learner, self._sampler, self._replay = learner, sampler, sampler.replay
+        self._layout = self._replay.layout
+        arrays = (self._replay.rows, sampler.noise, sampler.layer_noise, sampler.losses)
         self._rows, self._noise, self._layer_noise, self._losses = map(torch.from_numpy, arrays)
-        self._scaling = torch.from_numpy(draw.normalizer.scaling) if draw.normalizer else None
+        self._scaling = None if scaling is None else torch.from_numpy(scaling)
         self.batch_axes = [(self._noise, 1)]  # of the tensors that `learn` starts from
 
     @abstractmethod
@@ -41,22 +53,21 @@ class Batches(ABC):
     @abstractmethod
     def batch(self) -> Batch: ...
 
-    def _draw_losses(self, losses: Tensor) -> Tensor:
+    def _sample_losses(self, losses: Tensor) -> Tensor:
         return losses
 
     def learn(self) -> None:
         with torch.inference_mode(False), torch.enable_grad():
             losses = self._learner.learn(self.batch())
             if self._learner.settings.prioritized:  # priorities are on the host, so this waits
-                self._losses.copy_(self._draw_losses(losses.detach().cpu()))
+                self._losses.copy_(self._sample_losses(losses.detach().cpu()))
 
     def _send(self, tensor: Tensor) -> Tensor:
         """A copy, which the learner is free to change."""
         return send(tensor.clone(memory_format=torch.contiguous_format), self._learner.device)
 
     def _observations(self, features: Tensor, images: list[Tensor]) -> Inputs:
-        if self._scaling is not None:
-            features = ((features - self._scaling[0]) * self._scaling[1]).clamp(-LIMIT, LIMIT)
+        features = normalized(features, self._scaling)
         return as_inputs([self._send(features), *(send(x, self._learner.device) for x in images)])
 
     def _with_actions(self, rows: Tensor, last_rows: Tensor, **fields: Any) -> Batch:
@@ -78,15 +89,15 @@ class Batches(ABC):
 
 
 class _Transitions(Batches):
-    def __init__(self, learner: Learner, replay: AgentReplay, draw: Draw) -> None:
-        super().__init__(learner, replay, draw)
-        self._indices, self._weights = map(torch.from_numpy, (draw.indices, draw.weights))
-        self._images = [torch.from_numpy(images) for images in draw.images]
+    def __init__(self, learner: Learner, sampler: Sampler, scaling: np.ndarray | None) -> None:
+        super().__init__(learner, sampler, scaling)
+        self._indices, self._weights = map(torch.from_numpy, (sampler.indices, sampler.weights))
+        self._images = [torch.from_numpy(images) for images in sampler.images]
+        self.gathers = bool(self._images)
         self.batch_axes += [(self._indices, 0), (self._weights, 0), *((x, 1) for x in self._images)]
 
     def gather(self) -> None:
-        if self._images:
-            self._replay.draw_images(self._draw)
+        self._replay.gather_images(self._sampler.indices, self._sampler.images)
 
     def batch(self) -> Batch:
         rows, at = self._rows.index_select(0, self._indices), self._layout
@@ -116,22 +127,32 @@ class _Sequences(Batches):
     A short sequence fills its column by repeating its steps, which then share their weight.
     """
 
-    def __init__(self, learner: Learner, replay: AgentReplay, draw: Draw, fixed: bool) -> None:
-        super().__init__(learner, replay, draw)
+    def __init__(
+        self, learner: Learner, sampler: Sampler, scaling: np.ndarray | None, fixed: bool
+    ) -> None:
+        super().__init__(learner, sampler, scaling)
+        replay = sampler.replay
         assert replay.sequences is not None
         self._sequences, self._fixed = replay.sequences, fixed
         self._memory = torch.from_numpy(replay.sequences.memory)
         self._arrays: dict[str, np.ndarray] = {}
         self._inputs: dict[str, Tensor] = {}  # the same memory
-        self._columns = np.arange(len(draw.indices))
+        self._columns = np.arange(len(sampler.indices))
         self._images = range(len(learner.obs.images))
 
     def gather(self) -> None:
-        draw, replay, sequences, columns = self._draw, self._replay, self._sequences, self._columns
-        windows = sequences.windows(draw.indices, self._fixed)
-        rows, width = windows.rows, len(columns)
-        rewards, dones = (draw.rows[:, at][rows] for at in (draw.layout.reward, draw.layout.done))
-        targets = sequences.targets(windows, rewards, dones, self._learner.settings.gamma)
+        sampler, replay, sequences, columns = (
+            self._sampler,
+            self._replay,
+            self._sequences,
+            self._columns,
+        )
+        spans = sequences.spans(sampler.indices, self._fixed)
+        rows, width = spans.rows, len(columns)
+        rewards, dones = (
+            replay.rows[:, at][rows] for at in (replay.layout.reward, replay.layout.done)
+        )
+        targets = sequences.targets(spans, rewards, dones, self._learner.settings.gamma)
         counts = np.bincount(targets.column)
         length = sequences.length if self._fixed else int(counts.max())
         time, shares = (table.take(counts - 1, axis=1) for table in _repeats(length))
@@ -140,8 +161,8 @@ class _Sequences(Batches):
         next_positions = positions + targets.steps[entries] * width
         arrays = {
             "rows": rows,
-            "burn_in": windows.burn_in,
-            "burned": windows.burned[None],
+            "burn_in": spans.burn_in,
+            "burned": spans.burned[None],
             "first_rows": rows.take(positions),
             "last_rows": rows.take(next_positions - width),
             "positions": positions,
@@ -149,10 +170,10 @@ class _Sequences(Batches):
             "rewards": targets.rewards[entries],
             "discounts": targets.discounts[entries],
             "shares": shares,
-            "weights": shares * (length * draw.weights),
+            "weights": shares * (length * sampler.weights),
         }
         if self._images:
-            parts = ((rows[:1], False), (rows, True), (windows.burn_in, False))
+            parts = ((rows[:1], False), (rows, True), (spans.burn_in, False))
             each = zip(*(replay.observations(*part)[1:] for part in parts), strict=True)
             for number, (first, following, before) in enumerate(each):
                 arrays[f"image{number}"] = np.concatenate([first, following])
@@ -197,12 +218,14 @@ class _Sequences(Batches):
             ),
         )
 
-    def _draw_losses(self, losses: Tensor) -> Tensor:
+    def _sample_losses(self, losses: Tensor) -> Tensor:
         shares = self._inputs["shares"]
         return (losses.view_as(shares) * shares).sum(0)
 
 
-def batches_for(learner: Learner, replay: AgentReplay, draw: Draw, fixed_shapes: bool) -> Batches:
-    if replay.sequences is None:
-        return _Transitions(learner, replay, draw)
-    return _Sequences(learner, replay, draw, fixed_shapes)
+def batches_for(
+    learner: Learner, sampler: Sampler, scaling: np.ndarray | None, fixed_shapes: bool
+) -> Batches:
+    if sampler.replay.sequences is None:
+        return _Transitions(learner, sampler, scaling)
+    return _Sequences(learner, sampler, scaling, fixed_shapes)

@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
-from rl_training.algorithms.learner import Learner, Memory, seeded
-from rl_training.backends.batches import as_inputs, batches_for, send
-from rl_training.data.agent_replay import AgentReplay, Draw
+from rl_training.algorithms.learner import Learner, seeded
+from rl_training.backends.acting import Forward
+from rl_training.backends.batches import Batches
+
+Seeded = Callable[[int | None], Any]  # it takes a seed for torch's draws
 
 
 @contextlib.contextmanager
@@ -27,35 +28,20 @@ def torch_threads(threads: int) -> Iterator[None]:
 
 
 class TorchBackend:
+    fixed_shapes = False
+
     def __init__(self, learner: Learner, threads: int) -> None:
-        self._learner, self._threads = learner, threads
+        self._device, self._threads = learner.device, threads
 
-    def call(
-        self, function: Callable[..., Any], seed: int | None, obs: np.ndarray, *others: Memory
-    ) -> Any:
-        """A method of the learner that takes observations and gives several tensors, on arrays."""
-        learner, device = self._learner, self._learner.device
+    def seeded(self, function: Callable[[], Any]) -> Seeded:
+        def call(seed: int | None) -> Any:
+            with torch_threads(self._threads), seeded(seed, self._device):
+                return function()
 
-        def tensor(array: np.ndarray) -> torch.Tensor:
-            return send(torch.from_numpy(np.ascontiguousarray(array)), device)
+        return call
 
-        with torch_threads(self._threads), seeded(seed, device), torch.no_grad():
-            results = function(
-                as_inputs([tensor(part) for part in learner.obs.split(obs)]),
-                *(None if other is None else tensor(other) for other in others),
-            )
-        return [None if result is None else result.cpu().numpy() for result in results]
+    def outputs(self, forward: Forward) -> Seeded:
+        return self.seeded(forward.outputs)
 
-    def outputs(self, obs: np.ndarray, noise: Memory, memory: Memory, seed: int | None) -> Any:
-        return self.call(self._learner.outputs, seed, obs, noise, memory)
-
-    def update(self, replay: AgentReplay, draw: Draw) -> Callable[[int], None]:
-        """A function that learns from what `draw` holds. It takes a seed for torch's draws."""
-        batches = batches_for(self._learner, replay, draw, fixed_shapes=False)
-
-        def update(seed: int) -> None:
-            batches.gather()
-            with torch_threads(self._threads), seeded(seed, self._learner.device):
-                batches.learn()
-
-        return update
+    def update(self, batches: Batches) -> Seeded:
+        return self.seeded(batches.learn)

@@ -54,7 +54,12 @@ RunDir = Annotated[
 Seeds = Annotated[
     str | None, typer.Option(metavar="0,1,2", help="A run for each seed, side by side.")
 ]
-Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Train on this Ray cluster.")]
+Ray = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ADDRESS", help="A Ray cluster, for the runs or for a single run's environments."
+    ),
+]
 Workers = Annotated[
     int | None,
     typer.Option(metavar="N", min=1, help="Runs at a time. By default, they fill the cores."),
@@ -109,21 +114,24 @@ def train(
             studies.train_seeds(
                 out, source, seeds, run_dir, studies.Resources(imports, ray, workers)
             )
-        elif ray is not None or workers is not None:
-            raise InputError("--ray and --workers need --seeds. One seed will do: --seeds 0")
+        elif workers is not None:
+            raise InputError("--workers needs --seeds. One seed will do: --seeds 0")
         else:
-            commands.train(out, source, run_dir)
+            commands.train(out, source, run_dir, ray, imports)
 
 
 @app.command()
 def resume(
-    checkpoint: CheckpointPath, total_timesteps: Total = None, imports: Imports = None
+    checkpoint: CheckpointPath,
+    total_timesteps: Total = None,
+    ray: Ray = None,
+    imports: Imports = None,
 ) -> None:
     """Continue a run from its latest checkpoint, bit for bit."""
     with command(imports) as out:
         from rl_training.cli import commands
 
-        commands.resume(out, checkpoint, total_timesteps)
+        commands.resume(out, checkpoint, total_timesteps, ray, imports)
 
 
 @app.command("eval")

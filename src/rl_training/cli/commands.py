@@ -3,20 +3,22 @@
 import contextlib
 import json
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
+from rl_training.algorithms import registry
 from rl_training.cli.terminal import say, show_run
 from rl_training.config.fields import positive_count
 from rl_training.config.reading import ConfigSource, read_config, to_yaml
 from rl_training.config.shipped import shipped_config, shipped_configs
 from rl_training.config.train import TrainConfig
 from rl_training.envs.making import resolve_env_id, with_environment_resolved
-from rl_training.errors import InputError
-from rl_training.experiment import registry
-from rl_training.experiment.resolving import resolve
+from rl_training.errors import InputError, require_extra
+from rl_training.runtime.resolving import resolve
 
 if TYPE_CHECKING:
+    from rl_training.runtime.environments import Remote
     from rl_training.runtime.run import Run
     from rl_training.runtime.training import TrainResult
 
@@ -44,51 +46,81 @@ def config_source(
     return source
 
 
-def train(out: TextIO, source: ConfigSource, run_dir: Path | None) -> None:
-    with source.locating_errors():
-        config = TrainConfig(**source.values)
-        resolved = resolve(config)
-        train_fn = registry.get_algorithm_spec(config.algo).train_fn
-        if train_fn is not registry.train:
-            if run_dir is not None:
-                raise InputError(f"{config.algo} has its own train_fn, which takes no --run-dir.")
-            _show_result(out, train_fn(resolved), config.backend)
-            return
+@contextlib.contextmanager
+def _cluster(address: str | None, imports: list[str] | None) -> Iterator["Remote | None"]:
+    if address is None:
+        yield None
+        return
+    require_extra("--ray", "ray", "ray")
+    from rl_training.envs.actors import RayEnvs
 
-        from rl_training.experiment.opening import new_run, run_at
-        from rl_training.runtime.folder import RunFolder
-
-        run = new_run(config) if run_dir is None else run_at(RunFolder(run_dir), config)
-    _learn(out, run, config.total_timesteps)
+    with contextlib.closing(RayEnvs(address, imports or [], Path.cwd())) as cluster:
+        yield cluster
 
 
-def resume(out: TextIO, path: Path, total: str | None) -> None:
+def train(
+    out: TextIO,
+    source: ConfigSource,
+    run_dir: Path | None,
+    ray: str | None,
+    imports: list[str] | None,
+) -> None:
+    with contextlib.ExitStack() as stack:
+        with source.locating_errors():
+            config = TrainConfig(**source.values)
+            resolved = resolve(config)
+            train_fn = registry.get_algorithm_spec(config.algo).train_fn
+            if train_fn is not registry.train:
+                if run_dir is not None or ray is not None:
+                    flag = "--run-dir" if ray is None else "--ray"
+                    raise InputError(f"{config.algo} has its own train_fn, which takes no {flag}.")
+                _show_result(out, train_fn(resolved), config.backend)
+                return
+            cluster = stack.enter_context(_cluster(ray, imports))
+
+            from rl_training.runtime.folder import RunFolder
+            from rl_training.runtime.opening import run_at
+            from rl_training.runtime.run import Run
+
+            if run_dir is None:
+                run = Run.new(config, cluster=cluster)
+            else:
+                run = run_at(RunFolder(run_dir), config, cluster)
+        _learn(out, run, config.total_timesteps)
+
+
+def resume(
+    out: TextIO, path: Path, total: str | None, ray: str | None, imports: list[str] | None
+) -> None:
     steps = None if total is None else positive_count(total, "--total-timesteps")
 
-    from rl_training.experiment.model import open_run
-    from rl_training.experiment.opening import run_to_resume
     from rl_training.runtime.folder import RunFolder
+    from rl_training.runtime.opening import open_run, run_to_resume
 
-    _learn(out, run_to_resume(RunFolder(path)) if path.is_dir() else open_run(path), steps)
+    with _cluster(ray, imports) as cluster:
+        if path.is_dir():
+            _learn(out, run_to_resume(RunFolder(path), cluster), steps)
+        else:
+            _learn(out, open_run(path, cluster=cluster), steps)
 
 
-def _learn(out: TextIO, run: "Run", total: int | None) -> None:
-    from rl_training.api import ManagedAlgorithm
+def _learn(out: TextIO, opened: "Run", total: int | None) -> None:
     from rl_training.cli.progress import ProgressDisplay
+    from rl_training.runtime.callbacks import Callbacks
+    from rl_training.runtime.training import Training
 
-    with ManagedAlgorithm._around(run) as model:
+    with contextlib.closing(opened.with_replay()) as run:
+        total = total or run.config.total_timesteps
         try:
-            with contextlib.closing(
-                ProgressDisplay(total or run.config.total_timesteps)
-            ) as display:
-                result = model.learn(total, callbacks=display)
+            with contextlib.closing(ProgressDisplay(total)) as display:
+                result = Training(run, total, Callbacks(run, display))()
         except (KeyboardInterrupt, SystemExit):
-            if (origin := model._run.origin) and origin.folder.latest.exists():
-                folder, quoted = origin.folder, shlex.quote(str(origin.folder.path))
+            if run.location and (folder := run.location.folder).latest.exists():
                 print(f"run_dir={folder.path}\ncheckpoint_path={folder.latest}", file=out)
+                quoted = shlex.quote(str(folder.path))
                 say(f"Stopped. To go on: rl-training resume --checkpoint {quoted}")
             raise
-        _show_result(out, result, model.agent.backend)
+        _show_result(out, result, run.agent.backend)
 
 
 def _show_result(out: TextIO, result: "TrainResult", backend: str) -> None:
@@ -97,16 +129,15 @@ def _show_result(out: TextIO, result: "TrainResult", backend: str) -> None:
 
 
 def evaluate(out: TextIO, path: Path, num_episodes: int | None, seed: int | None) -> None:
-    from rl_training.experiment.model import best_checkpoint
-    from rl_training.experiment.opening import run_in_file, spec_of
-    from rl_training.runtime.run import Run
+    from rl_training.agents.saving import saved_spec
+    from rl_training.runtime.opening import best_checkpoint, run_in_file
     from rl_training.storage.file import read_checkpoint
 
     checkpoint = read_checkpoint(best_checkpoint(path))
     checkpoint.verify()
-    spec = spec_of(checkpoint)
+    spec = saved_spec(checkpoint)
     if spec.evaluate_fn is registry.evaluate:
-        with contextlib.closing(run_in_file(checkpoint, Run.restored)) as run:
+        with contextlib.closing(run_in_file(checkpoint)) as run:
             metrics = run.evaluate(num_episodes, seed)
     elif seed is None:
         metrics = spec.evaluate_fn(checkpoint.path, num_episodes)

@@ -65,8 +65,8 @@ def record(
 ) -> None:
     require_extra("record", "video", "imageio_ffmpeg", "PIL")
 
-    from rl_training.analysis import video
-    from rl_training.experiment.model import best_checkpoint, open_run
+    from rl_training.export import video
+    from rl_training.runtime.opening import best_checkpoint, open_run
 
     run = open_run(best_checkpoint(path), device="cpu")
     with _writing(output, *video.FORMATS):
@@ -78,14 +78,14 @@ def record(
 def export(out: TextIO, path: Path, output: Path, masked: bool) -> None:
     require_extra("export", "onnx", "onnx", "onnxscript", "onnxruntime")
 
-    from rl_training.analysis import export
     from rl_training.api import load
-    from rl_training.experiment.model import best_checkpoint
+    from rl_training.export import onnx
+    from rl_training.runtime.opening import best_checkpoint
 
     loaded = load(best_checkpoint(path), device="cpu")
     with _writing(output, ".onnx"):
-        graph, difference = export.export(getattr(loaded, "agent", loaded), output, masked)
-    say(f"It agrees with predict on {export.ROUNDS * export.ROWS:,} observations.")
+        graph, difference = onnx.export(getattr(loaded, "agent", loaded), output, masked)
+    say(f"It agrees with predict on {onnx.ROUNDS * onnx.ROWS:,} observations.")
     print(f"onnx_path={output.absolute()}", file=out)
     print(f"inputs={','.join(graph.input_names)}\noutputs={','.join(graph.output_names)}", file=out)
     print(f"largest_difference={difference:.3g}", file=out)

@@ -37,19 +37,15 @@ class ProgressDisplay(Callback):
         self._said_at = time.monotonic()
 
     def on_start(self, model: Any, metrics: Metrics) -> None:
-        self._bar.update(self._task, completed=model.total_steps)
+        self._bar.update(self._task, completed=metrics["total_steps"])
         self._bar.start()
 
-    def on_episode_end(self, model: Any, metrics: Metrics) -> None:
-        if not self._bar.disable:
-            self._bar.update(self._task, completed=model.total_steps)
-
     def on_log(self, model: Any, metrics: Metrics) -> None:
-        self._bar.update(self._task, completed=model.total_steps, description=_status(metrics))
+        self._bar.update(self._task, completed=metrics["total_steps"], description=_status(metrics))
         overdue = self._bar.disable and time.monotonic() - self._said_at > _QUIET_SECONDS
         if overdue or "eval_return_mean" in metrics:
             self._said_at = time.monotonic()
-            say(f"step {model.total_steps:>9,}  {_status(metrics)}")
+            say(f"step {metrics['total_steps']:>9,}  {_status(metrics)}")
 
     def close(self) -> None:
         if self._bar.live.is_started:

@@ -157,7 +157,7 @@ class TrainConfig(Section):
     threads: Threads = None
     """By default, chosen from the networks' size and the usable cores."""
     num_envs: Annotated[int, Field(ge=1, le=4096), IsWhole] = 1
-    """Environments that training steps in turn."""
+    """Environments that training steps side by side."""
     eval_episodes: PositiveCount = 10
     """Greedy episodes in each evaluation."""
     eval_interval: Count = 5_000
@@ -176,6 +176,8 @@ class TrainConfig(Section):
     """Replays unfinished episodes on resume. Make it false for hardware."""
     subprocess_envs: bool = False
     """Steps each training environment in its own process."""
+    vectorized: bool = False
+    """Steps the id's own vector environment, with `num_envs` copies."""
     env_kwargs: Annotated[Keywords, AfterValidator(_plain)] = Field(default_factory=dict)
     """Passed to `gymnasium.make`."""
     wrappers: Annotated[list[dict[str, Any]], BeforeValidator(_wrappers)] = Field(
@@ -191,6 +193,10 @@ class TrainConfig(Section):
         if self.stop_return is not None and not self.eval_interval:
             raise self.error(
                 "stop_return", "is compared with evaluations, so it needs an eval_interval above 0."
+            )
+        if self.vectorized and self.subprocess_envs:
+            raise self.error(
+                "subprocess_envs", "would be ignored, because a vector environment steps itself."
             )
 
     def _advice_for(self, unknown_key: str) -> str:

@@ -1,47 +1,30 @@
 """An agent's replay: the plain rows, joined by frames, priorities and sequences as needed."""
 
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from rl_training.config.discrete import DQNSettings
 from rl_training.config.settings import Settings
 from rl_training.data.frames import FrameStore
-from rl_training.data.n_step import Transition
-from rl_training.data.normalizer import Normalizer
-from rl_training.data.replay import ReplayBuffer, RowLayout
+from rl_training.data.priorities import Priorities
+from rl_training.data.replay import ReplayBuffer
 from rl_training.data.sequences import Sequences
 from rl_training.envs.layout import ObsLayout
+from rl_training.errors import warn
 from rl_training.machine import require_memory
-from rl_training.storage.tree import Tree, count, read_into
+from rl_training.storage.tree import Tree, checkpoint_errors, count, read_into
 
 # A row ends with the actions forbidden at its `next_obs`, as the bits of whole numbers.
 MASK_BITS = 24  # all that a float32 holds exactly
-_BIT_VALUES = 2.0 ** np.arange(MASK_BITS)
-
-
-class Draw(NamedTuple):
-    """All that one update reads and writes. Each array is refilled in place."""
-
-    rows: np.ndarray
-    layout: RowLayout
-    indices: np.ndarray  # (batch,)
-    weights: np.ndarray  # (batch,): importance weights
-    noise: np.ndarray  # (numbers per sample, batch), standard normal
-    layer_noise: np.ndarray  # (2, numbers): for the noisy layers of a network, and of its target
-    images: tuple[np.ndarray, ...]  # each (2, batch, *shape): filled by `draw_images`
-    losses: np.ndarray  # (batch,): written by the update
-    normalizer: Normalizer | None  # for the features, which `rows` holds raw
-
-
-def fill_layer_noise(rng: np.random.Generator, out: np.ndarray) -> np.ndarray:
-    """sign(x) * sqrt(|x|) of standard normal x, as in Fortunato et al. (2018)."""
-    rng.standard_normal(dtype=np.float32, out=out)
-    return np.copysign(np.sqrt(np.abs(out)), out, out=out)
 
 
 class AgentReplay(ReplayBuffer):
-    """It trusts what `store` is given, and learners read its rows in place."""
+    """It trusts what `put` is given, and learners read its rows in place.
+
+    It takes no memory, and reads no checkpoint, until `open`: acting alone needs neither.
+    """
 
     def __init__(
         self,
@@ -51,46 +34,77 @@ class AgentReplay(ReplayBuffer):
         memory_size: int = 0,
         seed: int | np.random.Generator | None = None,
     ) -> None:
-        capacity, self._obs_layout, self.action_size = settings.buffer_capacity, obs, action_size
+        self._settings, self.obs_layout = settings, obs
+        self.action_size, self._memory_size = action_size, memory_size
         self._mask_words = 0 if settings.continuous else -(-action_size // MASK_BITS)
+        self._features_end = 4 * obs.features if obs.images else obs.features
+        self.masked = False  # whether any row has ever had a mask
+        self._is_open = False
+        self.moves = 0  # times that its arrays have moved, after which compiled code is outdated
+        self._saved: tuple[Tree | None, Path, str] | None = None
         action_shape = (action_size,) if settings.continuous else ()
-        floats = 2 * obs.features + (action_size if settings.continuous else 1) + 3
-        floats += self._mask_words + (memory_size and memory_size + 6) + 16 * settings.prioritized
+        super().__init__(settings.buffer_capacity, obs.features, action_shape, seed=seed)
+
+    def _allocate(self) -> None:
+        """`open` does."""
+
+    def open(self) -> None:
+        if self._is_open:
+            return
+        settings, capacity, obs = self._settings, self.capacity, self.obs_layout
+        floats = self.layout.mask + self._mask_words + 16 * settings.prioritized
+        floats += self._memory_size and self._memory_size + 10
         size = 4 * floats * capacity + sum(FrameStore.bytes_for(capacity, i) for i in obs.images)
         require_memory(size, f"A replay of {capacity:,} transitions", "Lower buffer_capacity.")
-        super().__init__(capacity, obs.features, action_shape, seed=seed)
-        self._masks = self._rows[:, self._layout.mask :]
-        self._random_bits = self._rng.bit_generator.random_raw
-        self._filled = np.zeros((), np.uint64)  # NumPy takes an array sooner than a number
-        self.masked = False  # whether any row has ever had a mask
-        self._stores = [FrameStore(capacity, image) for image in obs.images]
-        self.sequences = self._priorities = None
+        super()._allocate()
+        self._stores = [
+            FrameStore(capacity, *pair) for pair in zip(obs.images, obs.starts, strict=True)
+        ]
+        self.sequences = self.priorities = None
         if isinstance(settings, DQNSettings) and settings.recurrent:
             window = (settings.sequence_length, settings.burn_in, settings.n_step)
-            self.sequences = Sequences(capacity, memory_size, *window)
+            self.sequences = Sequences(capacity, self._memory_size, *window)
         if settings.prioritized:
-            from rl_training.data.priorities import Priorities  # loads LLVM
+            self.priorities = Priorities(capacity, settings.priority_alpha)
+        if self._saved is not None:
+            self._read(*self._saved)
+        self._saved, self._is_open = None, True
 
-            self._priorities = Priorities(capacity, settings.priority_alpha)
+    def reserve(self, observations: int) -> None:
+        """Make room for the images of this many new observations."""
+        self.moves += sum(store.reserve(observations) for store in self._stores)
 
-    def store(self, transition: Transition, allowed: np.ndarray | None = None) -> int:
-        """Add a transition with the actions allowed at its `next_obs`, and return its number."""
-        number, row = self.added, self.added % self.capacity
-        if self._stores:
-            features, *images = self._obs_layout.split(transition["obs"])
-            next_features, *next_images = self._obs_layout.split(transition["next_obs"])
-            for store, image, next_image in zip(self._stores, images, next_images, strict=True):
-                store.put(row, image, next_image)
-            transition = {**transition, "obs": features, "next_obs": next_features}
-        self._store(transition)
-        if allowed is not None:
-            forbidden = np.zeros(self._mask_words * MASK_BITS)
-            forbidden[: len(allowed)] = ~allowed
-            self._masks[row], self.masked = forbidden.reshape(-1, MASK_BITS) @ _BIT_VALUES, True
-        elif self.masked:
-            self._masks[row] = 0
-        if self._priorities is not None:
-            self._priorities.add(row)
+    def put(
+        self,
+        obs: np.ndarray,
+        action: np.ndarray,
+        reward: float,
+        next_obs: np.ndarray,
+        allowed: np.ndarray,
+        terminated: bool,
+        discount: float,
+    ) -> int:
+        """Add a transition with the actions allowed at its `next_obs`, and return its number.
+
+        It is written to be compiled.
+        """
+        number, at = self._added[0], self.layout
+        index = number % self.capacity
+        row = self.rows[index]
+        row[: at.action] = obs[: self._features_end].view(np.float32)
+        row[at.action : at.next_obs] = action
+        row[at.next_obs : at.reward] = next_obs[: self._features_end].view(np.float32)
+        row[at.reward], row[at.discount], row[at.done] = reward, discount, terminated
+        row[at.mask :] = 0
+        for choice in range(len(allowed)):
+            if not allowed[choice]:
+                row[at.mask + choice // MASK_BITS] += 1 << choice % MASK_BITS
+        for store in self._stores:
+            store.put(index, 0, obs, number >= self.capacity)
+            store.put(index, 1, next_obs, number >= self.capacity)
+        if self.priorities is not None:
+            self.priorities.add(index)
+        self._added[0] += 1
         return number
 
     def add(self, *args: Any, **kwargs: Any) -> None:
@@ -101,71 +115,51 @@ class AgentReplay(ReplayBuffer):
         features = (self._next_obs if following else self._obs)[rows]
         return [features, *(store.get(rows, following) for store in self._stores)]
 
+    def gather_images(self, rows: np.ndarray, out: list[np.ndarray]) -> None:
+        for store, images in zip(self._stores, out, strict=True):
+            store.get_both(rows, images)
+
     def _transitions(self, indices: np.ndarray) -> dict[str, Any]:
+        self.open()
         batch = super()._transitions(indices)
         for name in ("obs", "next_obs") if self._stores else ():
             parts = [part for part in self.observations(indices, name == "next_obs") if part.size]
             batch[name] = parts[0] if len(parts) == 1 else tuple(parts)
         return batch
 
-    def make_draw(
-        self,
-        batch_size: int,
-        noise_size: int = 0,
-        layer_noise_size: int = 0,
-        normalizer: Normalizer | None = None,
-    ) -> Draw:
-        return Draw(
-            rows=self._rows,
-            layout=self._layout,
-            indices=np.zeros(batch_size, np.intp),
-            weights=np.ones(batch_size, np.float32),
-            noise=np.zeros((noise_size, batch_size), np.float32),
-            layer_noise=np.zeros((2, layer_noise_size), np.float32),
-            images=tuple(
-                np.zeros((2, batch_size, *i.shape), np.uint8) for i in self._obs_layout.images
-            ),
-            losses=np.zeros(batch_size, np.float32),
-            normalizer=normalizer,
-        )
-
-    def redraw(self, draw: Draw, beta: float = 1.0) -> None:
-        if self._priorities is None:
-            # Several times quicker than `Generator.integers`, with a bias below 1e-9.
-            self._filled[()] = self.added if self.added < self.capacity else self.capacity
-            bits = self._random_bits(len(draw.indices))
-            np.remainder(bits, self._filled, draw.indices.view(np.uint64))
-        else:
-            self._priorities.draw(self._rng, beta, draw.indices, draw.weights)
-        if draw.noise.size:
-            self._rng.standard_normal(dtype=np.float32, out=draw.noise)
-        if draw.layer_noise.size:
-            fill_layer_noise(self._rng, draw.layer_noise)
-
-    def draw_images(self, draw: Draw) -> None:
-        for store, images in zip(self._stores, draw.images, strict=True):
-            store.get_both(draw.indices, images)
-
-    def reprioritize(self, draw: Draw) -> None:
-        if self._priorities is not None:
-            self._priorities.update(draw.indices, draw.losses)
-
     def state(self) -> Tree:
+        self.open()
+        filled = len(self)
         return {
             "added": self.added,
             "masked": self.masked,
-            "rows": self._rows[: len(self)],
-            "images": [store.state() for store in self._stores],
-            "priorities": self._priorities and self._priorities.state(len(self)),
-            "sequences": self.sequences and self.sequences.state(len(self)),
+            "rows": self.rows[:filled],
+            "images": [store.state(filled) for store in self._stores],
+            "priorities": self.priorities and self.priorities.state(filled),
+            "sequences": self.sequences and self.sequences.state(filled),
         }
 
-    def restore(self, state: Tree) -> None:
-        self.added, self.masked = count(state["added"]), bool(state["masked"])
-        read_into(self._rows[: len(self)], state["rows"])
+    def restore_on_open(self, state: Tree | None, path: Path, changes: str) -> None:
+        """Take the counts now. `changes` says why training will not go on bit for bit."""
+        if state is not None:
+            self.added, self.masked = count(state["added"]), bool(state["masked"])
+        self._saved = state, path, changes
+
+    def _read(self, state: Tree | None, path: Path, changes: str) -> None:
+        if state is None:
+            warn(f"{path} holds no replay, so training goes on from an empty one.")
+            return
+        with checkpoint_errors(path):
+            self._restore(state)
+        if changes:
+            warn(f"Training goes on from {path} whole, but not bit for bit: {changes}.")
+
+    def _restore(self, state: Tree) -> None:
+        filled = len(self)
+        read_into(self.rows[:filled], state["rows"])
         for store, saved in zip(self._stores, state["images"], strict=True):
-            store.restore(saved, len(self))
-        if self._priorities is not None:
-            self._priorities.restore(state["priorities"], len(self))
+            store.restore(saved, filled)
+        if self.priorities is not None:
+            self.priorities.restore(state["priorities"], filled)
         if self.sequences is not None:
             self.sequences.restore(state["sequences"], self.added)

@@ -26,8 +26,6 @@ class NStepAccumulator:
     returned, with the discount `gamma ** k`.
     """
 
-    _copies = True  # environments often reuse their arrays
-
     def __init__(self, num_envs: int, n_step: int, gamma: float) -> None:
         for name, count in (("num_envs", num_envs), ("n_step", n_step)):
             if not isinstance(count, int | np.integer) or count < 1:
@@ -57,16 +55,11 @@ class NStepAccumulator:
         if not 0 <= env_index < self.num_envs:
             raise InputError(f"env_index must be from 0 to {self.num_envs - 1}, not {env_index}.")
         queue = self._queues[env_index]
-        if self._copies:
-            obs, action, next_obs = map(copy.deepcopy, (obs, action, next_obs))
+        obs, action, next_obs = map(copy.deepcopy, (obs, action, next_obs))  # they may be reused
         queue.append((obs, action, float(reward), next_obs))
         if done or truncated:
-            return self._flush(env_index, bool(done))
+            return [self._pop(queue, bool(done)) for _ in range(len(queue))]
         return [self._pop(queue, False)] if len(queue) == self.n_step else []
-
-    def _flush(self, env_index: int, done: bool) -> list[Transition]:
-        queue = self._queues[env_index]
-        return [self._pop(queue, done) for _ in range(len(queue))]
 
     def _pop(self, queue: list[tuple[Any, Any, float, Any]], done: bool) -> Transition:
         steps, next_obs = len(queue), queue[-1][3]
@@ -81,16 +74,3 @@ class NStepAccumulator:
             "dones": done,
             "discounts": self._powers[steps],
         }
-
-
-class AgentAccumulator(NStepAccumulator):
-    """For an agent, which owns the arrays that it queues, and must save them."""
-
-    _copies = False
-
-    def truncate(self, env_index: int) -> list[Transition]:
-        """End an episode at its last queued step."""
-        return self._flush(env_index, False)
-
-    def queued(self, env_index: int) -> list[tuple[Any, Any, float, Any]]:
-        return self._queues[env_index]

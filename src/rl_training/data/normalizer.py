@@ -3,57 +3,53 @@
 import numpy as np
 
 from rl_training.envs.layout import ObsLayout
+from rl_training.native.methods import compiled, counters
 from rl_training.storage.tree import Tree, count, read_into
 
 LIMIT = 10.0  # standard deviations, where a normalised feature is clipped
 SHIFT, SCALE = range(2)
+_MEAN, _SQUARES = range(2)  # the second is summed around the first
 
 _LEAST_VARIANCE = 1e-8
 
 
 class Normalizer:
-    """Replay holds raw features, and each use scales them by the figures of that moment."""
+    """Replay holds raw features, and each use scales them by the figures of that moment.
+
+    `add` and `refresh` are written to be compiled.
+    """
 
     def __init__(self, obs: ObsLayout) -> None:
-        self._obs = obs
+        self._features_end = 4 * obs.features if obs.images else obs.features
         self.scaling = np.zeros((2, obs.features), np.float32)  # kernels read it in place
-        self._moments = np.zeros((2, obs.features))  # the mean, and the summed squares around it
+        self._moments, self._count = np.zeros((2, obs.features)), counters(1)
         self.clear()
 
     def clear(self) -> None:
-        self._count = 0
-        self._moments[:] = 0
-        self._refresh()
+        self._count[0] = self._moments[:] = self.scaling[SHIFT] = 0
+        self.scaling[SCALE] = 1
 
     def add(self, obs: np.ndarray) -> None:
         """Take in one encoded observation, by Welford's method."""
-        features, (mean, squares) = self._obs.split(obs)[0], self._moments
-        self._count += 1
-        before = features - mean
-        mean += before / self._count
-        squares += before * (features - mean)
-        self._refresh()
+        features, moments = obs[: self._features_end].view(np.float32), self._moments
+        self._count[0] += 1
+        for index in range(len(features)):
+            before = features[index] - moments[_MEAN, index]
+            moments[_MEAN, index] += before / self._count[0]
+            moments[_SQUARES, index] += before * (features[index] - moments[_MEAN, index])
 
-    def _refresh(self) -> None:
-        mean, squares = self._moments
-        self.scaling[SHIFT] = mean
-        self.scaling[SCALE] = (
-            (squares / self._count + _LEAST_VARIANCE) ** -0.5 if self._count > 1 else 1
-        )
-
-    def features(self, raw: np.ndarray) -> np.ndarray:
-        scaled = (raw - self.scaling[SHIFT]) * self.scaling[SCALE]
-        return np.minimum(np.maximum(scaled, -LIMIT), LIMIT)
-
-    def __call__(self, obs: np.ndarray) -> np.ndarray:
-        """Encoded observations (N, size), with their features normalised and images as they are."""
-        features, *images = self._obs.split(obs)
-        return self._obs.join(self.features(features), images)
+    def refresh(self) -> None:
+        """Bring `scaling` up to date."""
+        for index in range(len(self._moments[_MEAN])):
+            self.scaling[SHIFT, index] = self._moments[_MEAN, index]
+            if self._count[0] > 1:
+                variance = self._moments[_SQUARES, index] / self._count[0]
+                self.scaling[SCALE, index] = 1 / (variance + _LEAST_VARIANCE) ** 0.5
 
     def state(self) -> Tree:
-        return {"count": self._count, "moments": self._moments}
+        return {"count": self._count[0], "moments": self._moments}
 
     def restore(self, state: Tree) -> None:
-        self._count = count(state["count"])
+        self._count[0] = count(state["count"])
         read_into(self._moments, state["moments"])
-        self._refresh()
+        compiled(self.refresh)()

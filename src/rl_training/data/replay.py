@@ -1,13 +1,14 @@
 """Uniform replay. A transition is one float32 row, so reading it costs few cache misses."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rl_training.errors import InputError
 from rl_training.machine import require_memory
+from rl_training.native.methods import counters
 
 __all__ = ["ReplayBuffer"]
 
@@ -48,22 +49,31 @@ class ReplayBuffer:
         obs_size = math.prod(self.obs_shape)
         next_obs = obs_size + math.prod(self.action_shape)
         reward = next_obs + obs_size
-        self._layout = RowLayout(0, obs_size, next_obs, reward, *range(reward + 1, reward + 4))
-        require_memory(
-            4 * self.capacity * (reward + 3),
-            f"A replay of {capacity:,} transitions",
-            "Lower buffer_capacity.",
-        )
-        self._rows = rows = np.zeros((self.capacity, reward + 3 + self._mask_words), np.float32)
-        self._obs = rows[:, :obs_size].reshape(capacity, *self.obs_shape)
-        self._actions = rows[:, obs_size:next_obs].reshape(capacity, *self.action_shape)
-        self._next_obs = rows[:, next_obs:reward].reshape(capacity, *self.obs_shape)
-        self._rewards, self._discounts, self._dones = rows[:, reward : reward + 3].T
-        self.added = 0  # transitions in all, counting those that have been overwritten
-        self._rng = np.random.default_rng(seed)
+        self.layout = RowLayout(0, obs_size, next_obs, reward, *range(reward + 1, reward + 4))
+        self._added, self.rng = counters(1), np.random.default_rng(seed)
+        self._allocate()
+
+    def _allocate(self) -> None:
+        capacity, at = self.capacity, self.layout
+        size = 4 * capacity * at.mask
+        require_memory(size, f"A replay of {capacity:,} transitions", "Lower buffer_capacity.")
+        self.rows = rows = np.zeros((capacity, at.mask + self._mask_words), np.float32)
+        self._obs = rows[:, : at.action].reshape(capacity, *self.obs_shape)
+        self._actions = rows[:, at.action : at.next_obs].reshape(capacity, *self.action_shape)
+        self._next_obs = rows[:, at.next_obs : at.reward].reshape(capacity, *self.obs_shape)
+        self._rewards, self._discounts, self._dones = rows[:, at.reward : at.mask].T
+
+    @property
+    def added(self) -> int:
+        """Transitions in all, counting those that have been overwritten."""
+        return self._added[0]
+
+    @added.setter
+    def added(self, count: int) -> None:
+        self._added[0] = count
 
     def __len__(self) -> int:
-        return min(self.added, self.capacity)
+        return min(self._added[0], self.capacity)
 
     def add(
         self, obs: Any, actions: Any, rewards: float, next_obs: Any, dones: bool, discounts: float
@@ -86,23 +96,20 @@ class ReplayBuffer:
             checked[name] = array
         if not self.action_shape and checked["actions"] % 1:
             raise InputError(f"actions is {actions}, but an action_shape of () holds integers.")
-        self._store(checked)
-
-    def _store(self, transition: Mapping[str, Any]) -> None:
         row = self.added % self.capacity
-        self._obs[row] = transition["obs"]
-        self._actions[row] = transition["actions"]
-        self._next_obs[row] = transition["next_obs"]
-        self._rewards[row] = transition["rewards"]
-        self._discounts[row] = transition["discounts"]
-        self._dones[row] = transition["dones"]
+        self._obs[row] = checked["obs"]
+        self._actions[row] = checked["actions"]
+        self._next_obs[row] = checked["next_obs"]
+        self._rewards[row] = checked["rewards"]
+        self._discounts[row] = checked["discounts"]
+        self._dones[row] = checked["dones"]
         self.added += 1
 
     def sample(self, batch_size: int) -> dict[str, np.ndarray]:
         """Copies of `batch_size` transitions, drawn with replacement, under `add`'s names."""
         if not self.added:
             raise InputError("The replay buffer is empty. Add transitions before sampling.")
-        return self._transitions(self._rng.integers(len(self), size=batch_size))
+        return self._transitions(self.rng.integers(len(self), size=batch_size))
 
     def _transitions(self, indices: np.ndarray) -> dict[str, Any]:
         actions = self._actions[indices]

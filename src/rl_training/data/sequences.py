@@ -14,7 +14,7 @@ NONE = -1
 _PREVIOUS, _FOLLOWING, _POSITION = range(3)
 
 
-class Windows(NamedTuple):
+class Spans(NamedTuple):
     """Rows of replay, (time, batch). Past the end of its episode, a column repeats its last row."""
 
     rows: np.ndarray  # the sequence, then the further steps that its n-step targets need
@@ -55,9 +55,10 @@ class Sequences:
         self._links = np.zeros((capacity, 3), np.int64)
         self.memory = np.zeros((capacity, memory_size), np.float32)  # before the row's `obs`
         # The links again, as rows of the ring. A row with no such neighbour points to itself.
-        self._before, self._after = np.zeros((2, capacity), np.intp)
+        self._before, self._after = np.zeros((2, capacity), np.int64)
 
     def add(self, number: int, previous: int, memory: np.ndarray) -> None:
+        """It is written to be compiled."""
         row, position = number % self._capacity, 0
         if number >= self._capacity:  # what followed the overwritten row has lost its past
             self._before[self._after[row]] = self._after[row]
@@ -67,10 +68,11 @@ class Sequences:
             self._before[row], self._after[earlier] = earlier, row
             links = self._links[earlier]
             links[_FOLLOWING], position = number, links[_POSITION] + 1
-        self._links[row] = (previous, NONE, position)
+        own = self._links[row]
+        own[_PREVIOUS], own[_FOLLOWING], own[_POSITION] = previous, NONE, position
         self.memory[row] = memory
 
-    def windows(self, drawn: np.ndarray, padded: bool = False) -> Windows:
+    def spans(self, drawn: np.ndarray, padded: bool = False) -> Spans:
         """If `padded`, they have as many rows as the longest could."""
         columns, behind = np.arange(len(drawn)), self._links[drawn, _POSITION] % self.length
         back = _follow(self._before, drawn, behind.max() + self._burn_in + 1)
@@ -83,17 +85,17 @@ class Sequences:
         ahead = _follow(self._after, start, reach.max())
         lengths = np.minimum(reach, 1 + (ahead[1:] != ahead[:-1]).sum(0))
         times = np.arange(longest if padded else lengths.max())[:, None]
-        return Windows(ahead[np.minimum(times, lengths - 1), columns], lengths, back[:-1], burned)
+        return Spans(ahead[np.minimum(times, lengths - 1), columns], lengths, back[:-1], burned)
 
     def targets(
-        self, windows: Windows, rewards: np.ndarray, dones: np.ndarray, gamma: float
+        self, spans: Spans, rewards: np.ndarray, dones: np.ndarray, gamma: float
     ) -> Targets:
-        """n-step sums over the windows' own `rewards` and `dones`, both (time, batch)."""
-        room = self.length - self._links[windows.rows[0], _POSITION] % self.length
+        """n-step sums over the spans' own `rewards` and `dones`, both (time, batch)."""
+        room = self.length - self._links[spans.rows[0], _POSITION] % self.length
         column, time = np.nonzero(
-            np.arange(len(rewards)) < np.minimum(windows.lengths, room)[:, None]
+            np.arange(len(rewards)) < np.minimum(spans.lengths, room)[:, None]
         )
-        steps = np.minimum(self._n_step, windows.lengths[column] - time)
+        steps = np.minimum(self._n_step, spans.lengths[column] - time)
         width, powers = len(room), gamma ** np.arange(self._n_step + 1)
         first = time * width + column
         sums = rewards.take(first).astype(float)

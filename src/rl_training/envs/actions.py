@@ -1,19 +1,26 @@
-"""Actions as learners see them (0 to A - 1, or [-1, 1]), to and from an environment's units."""
+"""Actions as learners see them, to and from an environment's units.
+
+A learner's action is `width` float32 numbers: one from 0 to A - 1, or several in [-1, 1].
+"""
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import DTypeLike
 
-from rl_training.envs.values import as_numbers, finite_copy, flags_of, indices_of, require_shape
+from rl_training.envs.values import (
+    as_flags,
+    as_numbers,
+    finite_copy,
+    flags_of,
+    indices_of,
+    require_shape,
+)
 from rl_training.errors import ConfigError, InputError
 from rl_training.storage.tree import Tree
-
-Mask = np.ndarray | None  # for each discrete action, whether it is allowed; None allows all
 
 MAX_COMBINATIONS = 1024  # of a MultiDiscrete space: each needs its own output
 
@@ -22,7 +29,7 @@ class DiscreteActions:
     """A Discrete space, or a MultiDiscrete one with each combination as one action."""
 
     continuous = False
-    stored_shape: tuple[int, ...] = ()
+    width = 1
 
     def __init__(self, counts: Any, starts: Any = 0) -> None:
         self._counts, self._starts = np.array(counts, np.int64), np.array(starts, np.int64)
@@ -35,46 +42,66 @@ class DiscreteActions:
             )
         self._start = None if self._counts.ndim else int(self._starts)
 
-    def decode(self, action: Any) -> Any:
-        return self.decode_batch([action])[0] if self._start is None else action + self._start
+    def decode(self, action: np.ndarray) -> Any:
+        if self._start is None:
+            return self.decode_batch(action)[0]
+        return int(action.item()) + self._start
 
-    def decode_batch(self, actions: Any) -> np.ndarray:
+    def decode_batch(self, actions: np.ndarray) -> np.ndarray:
+        numbers = actions.astype(np.int64).ravel()
         if self._start is not None:
-            return np.array(actions, np.int64) + self._start
-        digits = np.stack(np.unravel_index(actions, self._sides), axis=-1)
-        return digits.reshape(len(actions), *self._counts.shape) + self._starts
+            return numbers + self._start if self._start else numbers
+        digits = np.stack(np.unravel_index(numbers, self._sides), axis=-1)
+        return digits.reshape(len(numbers), *self._counts.shape) + self._starts
 
-    def encode_batch(self, actions: Any, rows: int, what: str) -> list[int]:
+    def encode_batch(self, actions: Any, rows: int, what: str) -> np.ndarray:
         array = require_shape(as_numbers(actions, what), (rows, *self._counts.shape), what)
         digits = indices_of(array, self._starts, self._counts, what).reshape(rows, -1)
-        return np.ravel_multi_index(tuple(digits.T), self._sides).tolist()
+        return np.ravel_multi_index(tuple(digits.T), self._sides).astype(np.float32)[:, None]
 
-    def rows_of(self, masks: Any) -> Sequence[Any]:
-        """A batch of masks, one at a time."""
-        if self._start is None and isinstance(masks, tuple):
-            return list(zip(*(as_numbers(part, "action_mask") for part in masks), strict=False))
-        return (
-            masks
-            if isinstance(masks, list)
-            else list(np.atleast_1d(as_numbers(masks, "action_mask")))
-        )
+    def _is_in_parts(self, mask: Any) -> bool:
+        return self._start is None and isinstance(mask, tuple) and len(mask) == len(self._sides)
 
-    def allowed(self, mask: Any, ended: bool) -> Mask:
+    def _flags(self, mask: Any) -> np.ndarray:
+        if not self._is_in_parts(mask):
+            return flags_of(mask, self.size, "action_mask")
+        pairs = zip(mask, self._sides, strict=True)
+        parts = [flags_of(part, side, "action_mask") for part, side in pairs]
+        return functools.reduce(np.logical_and.outer, parts).ravel()
+
+    def allowed(self, mask: Any, ended: bool) -> np.ndarray:
         """A checked mask. For MultiDiscrete actions it may be a tuple, with one for each entry."""
-        if self._start is None and isinstance(mask, tuple) and len(mask) == len(self._sides):
-            pairs = zip(mask, self._sides, strict=True)
-            parts = [np.array(flags_of(part, side, "action_mask")) for part, side in pairs]
-            allowed = functools.reduce(np.logical_and.outer, parts).ravel()
-        else:
-            allowed = np.array(flags_of(mask, self.size, "action_mask"))
-        if allowed.any():
-            return allowed
-        if ended:
-            return None
-        raise InputError("action_mask allows no action, but the episode has not ended.")
+        flags = self._flags(mask)
+        if np.count_nonzero(flags):
+            return flags
+        return self.allowed_batch(flags[None], np.array([ended]))[0]
 
-    def from_stored(self, actions: np.ndarray) -> list[int]:
-        return indices_of(actions, 0, self.size, "A stored action").tolist()
+    def allowed_batch(self, masks: Any, ended: np.ndarray) -> np.ndarray:
+        """(N, size). An ended episode may allow nothing, which then counts as everything."""
+        rows = len(ended)
+
+        def checked(mask: Any, size: int) -> np.ndarray:
+            array = np.atleast_1d(as_numbers(mask, "action_mask"))
+            if len(array) != rows:
+                raise InputError(f"action_mask has {len(array)} rows, but N is {rows}.")
+            return as_flags(require_shape(array, (rows, size), "action_mask"), "action_mask")
+
+        if self._is_in_parts(masks):
+            allowed = functools.reduce(
+                lambda a, b: (a[:, :, None] & b[:, None]).reshape(rows, -1),
+                map(checked, masks, self._sides),
+            )
+        elif isinstance(masks, list) or getattr(masks, "dtype", None) == np.dtype(object):
+            allowed = checked(list(map(self._flags, masks)), self.size)
+        else:
+            allowed = checked(masks, self.size)
+        nothing = np.count_nonzero(allowed, axis=1, keepdims=True) == 0
+        if (nothing[:, 0] & ~ended).any():
+            raise InputError("action_mask allows no action, but the episode has not ended.")
+        return allowed | nothing
+
+    def require_valid(self, actions: np.ndarray) -> None:
+        indices_of(actions, 0, self.size, "A stored action")
 
     def describe(self) -> Tree:
         return {"type": "Discrete", "n": self._counts.tolist(), "start": self._starts.tolist()}
@@ -96,7 +123,7 @@ class BoxActions:
                 f"Each action's low bound must be below its high bound: got {bounds}."
             )
         self._dtype, self._shape = np.dtype(dtype), low.shape
-        self.size, self.stored_shape = low.size, (low.size,)
+        self.size = self.width = low.size
         self.low, self.high = low.astype(dtype), high.astype(dtype)
         self._whole = self._dtype.kind != "f"
         exact = float if self._whole else dtype
@@ -120,7 +147,7 @@ class BoxActions:
     def decode_batch(self, actions: Any) -> np.ndarray:
         return self._scale(np.reshape(actions, (len(actions), *self._shape)))
 
-    def encode_batch(self, actions: Any, rows: int, what: str) -> list[np.ndarray]:
+    def encode_batch(self, actions: Any, rows: int, what: str) -> np.ndarray:
         array = as_numbers(actions, what)
         if self.size == 1 and array.shape == (rows,):
             array = array.reshape(rows, *self._shape)
@@ -132,16 +159,15 @@ class BoxActions:
                 f"{self.low.tolist()} to {self.high.tolist()}. Give actions as they were "
                 "applied, in the environment's units."
             )
-        return list(unit.clip(-1, 1).astype(np.float32).reshape(rows, self.size))
+        return unit.clip(-1, 1).astype(np.float32).reshape(rows, self.size)
 
-    def rows_of(self, masks: Any) -> Sequence[Any]:
-        return [self.allowed(masks, False)]
-
-    def allowed(self, mask: Any, ended: bool) -> Mask:
+    def allowed(self, mask: Any, ended: Any) -> np.ndarray:
         raise InputError("action_mask needs discrete actions, and these are continuous.")
 
-    def from_stored(self, actions: np.ndarray) -> list[np.ndarray]:
-        return list(actions)
+    allowed_batch = allowed
+
+    def require_valid(self, actions: np.ndarray) -> None:
+        finite_copy(actions, "A stored action")
 
     def describe(self) -> Tree:
         low, high = self.low.tolist(), self.high.tolist()

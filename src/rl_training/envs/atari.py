@@ -24,8 +24,9 @@ class AtariGame(gymnasium.Wrapper):
         env.reset(seed=0)
         self._settings, self._ale = settings, game.ale
         self._power_on = game.ale.cloneState(include_rng=True)
-        self._buttons = list(game._action_set)
         meanings = game.get_action_meanings()
+        legal = {button.name: button for button in game.ale.getLegalActionSet()}
+        self._buttons = [legal[meaning] for meaning in meanings]
         self._fire = (
             meanings.index("FIRE") if settings.fire_on_reset and "FIRE" in meanings else None
         )

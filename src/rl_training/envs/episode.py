@@ -4,107 +4,119 @@ Environments cannot be saved, but they can be replayed: each episode begins with
 so the seed and the actions since then lead to the same state again.
 """
 
-import contextlib
-import struct
 from typing import Any
 
-import gymnasium
 import numpy as np
 
-from rl_training.envs.actions import Actions, Mask
-from rl_training.envs.observations import MASK_KEY, Observations
-from rl_training.envs.values import FLOAT32_MAX, one_flag, one_reward
+from rl_training.config.train import AtariSettings
+from rl_training.envs.actions import Actions
+from rl_training.envs.observations import MASK_KEY
+from rl_training.envs.steps import Steps
 from rl_training.errors import InputError, TrainingError, describe
-from rl_training.storage.tree import Tree, count, read
 
 # Past this, an episode is not recorded, so that memory stays flat when episodes never end.
 MAX_RECORDED_STEPS = 200_000
 
 LIFE_LOST = "life_lost"  # a key of `info` in Atari games
 
-_SEQUENCES = (tuple, list)
-_pack = struct.Struct("f").pack
+RESULTS = {
+    "reset": "(observation, info)",
+    "step": "(observation, reward, terminated, truncated, info)",
+}
+_OBSERVATION = "The observation"
 
 
 class EnvironmentFault(TrainingError):
     """The environment raised an exception or returned something unusable."""
 
 
-class Episode:
-    """The current episode of `env`. `ended` is true before the first `reset`."""
+class EnvironmentLost(EnvironmentFault):
+    """The machine that it was on has gone, and another can take its place."""
 
-    def __init__(self, observations: Observations, actions: Actions, *, record: bool) -> None:
-        self.env: gymnasium.Env | None = None
-        self._observations, self._actions, self._record = observations, actions, record
-        self._seed = 0
-        self._log: bytearray | None = bytearray()  # the learner's actions, as float32
-        self.obs: np.ndarray = np.zeros(observations.layout.size, observations.layout.dtype)
-        self.allowed: Mask = None
-        self.info: Any = None
-        self.steps = 0
-        self.total_reward = 0.0
-        self.ended = True
+
+def fault_in(method: str, error: Exception) -> EnvironmentFault:
+    if isinstance(error, EnvironmentLost):
+        return error
+    return EnvironmentFault(f"the environment's {method} raised {describe(error)}")
+
+
+def bad_data(method: str, error: InputError | None = None) -> EnvironmentFault:
+    problem = f"gave bad data. {error}" if error else f"must return {RESULTS[method]}."
+    return EnvironmentFault(f"the environment's {method} {problem}")
+
+
+class Episode:
+    """The current episode of `env`, which writes to one row of `steps`.
+
+    `ended` is true before the first `reset`. With `atari`, the agent is told of lost lives and of
+    clipped rewards, and `total_reward` stays raw.
+    """
+
+    def __init__(
+        self,
+        steps: Steps,
+        actions: Actions,
+        row: int = 0,
+        *,
+        record: bool = False,
+        atari: AtariSettings | None = None,
+    ) -> None:
+        self.env: Any = None
+        self._steps, self._actions, self._row = steps, actions, row
+        self._record, self._atari = record, atari
+        self.obs, self.allowed = steps.obs[row], steps.allowed[row]
+        self.seed = 0
+        self.log: bytearray | None = bytearray()  # the learner's actions, as float32
+        self.length, self.total_reward, self.ended = 0, 0.0, True
+
+    def _mask_in(self, info: Any) -> Any:
+        has_masks = isinstance(info, dict) and not self._actions.continuous
+        return info.get(MASK_KEY) if has_masks else None
 
     def reset(self, seed: int) -> None:
-        assert self.env is not None
         try:
             result = self.env.reset(seed=seed)
         except Exception as error:
-            raise EnvironmentFault(f"the environment's reset raised {describe(error)}") from error
+            raise fault_in("reset", error) from error
         if not isinstance(result, tuple) or len(result) != 2:
-            raise EnvironmentFault("the environment's reset must return (observation, info).")
+            raise bad_data("reset")
         try:
-            self.obs, self.allowed = self._see(*result, ended=False)
+            self._steps.put_obs(self._row, result[0], self._mask_in(result[1]), False, _OBSERVATION)
         except InputError as error:
-            raise EnvironmentFault(f"the environment's reset gave bad data. {error}") from None
-        self._seed, self._log = seed, bytearray() if self._record else None
-        self.steps, self.total_reward, self.ended = 0, 0.0, False
+            raise bad_data("reset", error) from None
+        self.seed, self.log = seed, bytearray() if self._record else None
+        self.length, self.total_reward, self.ended = 0, 0.0, False
 
-    def step(self, action: Any) -> tuple[float, bool, bool]:
-        """The reward, terminated and truncated. After a fault, the record is as it was."""
+    def step(self, action: np.ndarray) -> bool:
+        """Whether the episode has ended. After a fault, the record is as it was."""
         try:
-            result = self.env.step(self._actions.decode(action))  # type: ignore[union-attr]
+            result = self.env.step(self._actions.decode(action))
         except Exception as error:
-            raise EnvironmentFault(f"the environment's step raised {describe(error)}") from error
-        if not isinstance(result, _SEQUENCES) or len(result) != 5:
-            raise EnvironmentFault(
-                "the environment's step must return "
-                "(observation, reward, terminated, truncated, info)."
-            )
+            raise fault_in("step", error) from error
         try:
-            raw, reward, terminated, truncated, info = result
-            if type(reward) is not float or not -FLOAT32_MAX < reward < FLOAT32_MAX:
-                reward = one_reward(reward)
-            if type(terminated) is not bool or type(truncated) is not bool:
-                terminated = one_flag(terminated, "terminated")
-                truncated = one_flag(truncated, "truncated")
-            if info or self._observations.has_mask:
-                self.obs, self.allowed = self._see(raw, info, terminated or truncated)
-            else:
-                self.obs, self.allowed = self._observations.encode(raw), None
+            obs, reward, terminated, truncated, info = result
+        except (TypeError, ValueError):
+            raise bad_data("step") from None
+        try:
+            mask = self._mask_in(info) if info else None
+            reward = self._steps.put(
+                self._row, obs, mask, reward, terminated, truncated, _OBSERVATION
+            )
         except InputError as error:
-            raise EnvironmentFault(f"the environment's step gave bad data. {error}") from None
-        self.info, self.ended = info, terminated or truncated
-        self.steps += 1
+            raise bad_data("step", error) from None
+        self.length += 1
         self.total_reward += reward
-        if self.steps > MAX_RECORDED_STEPS:
-            self._log = None
-        elif self._log is not None:
-            self._log += _pack(action) if type(action) is int else action.tobytes()
-        return reward, terminated, truncated
-
-    def _see(self, raw: Any, info: Any, ended: bool) -> tuple[np.ndarray, Mask]:
-        obs = self._observations.encode(raw)
-        if self._actions.continuous:
-            return obs, None
-        mask = self._observations.mask_in(
-            raw, info.get(MASK_KEY) if isinstance(info, dict) else None
-        )
-        return obs, None if mask is None else self._actions.allowed(mask, ended)
-
-    def begin_step(self, action: Any) -> None:
-        """Let an environment in another process start on the action that `step` will get."""
-        self.env.begin_step(self._actions.decode(action))  # type: ignore[union-attr]
+        if self.length > MAX_RECORDED_STEPS:
+            self.log = None
+        elif self.log is not None:
+            self.log += action.tobytes()
+        if self._atari is not None:
+            if self._atari.clip_rewards:
+                self._steps.rewards[self._row] = (reward > 0) - (reward < 0)
+            if self._atari.terminal_on_life_loss and info.get(LIFE_LOST):
+                self._steps.terminated[self._row] = True
+        self.ended = ended = bool(terminated or truncated)
+        return ended
 
     def replay(self) -> bool:
         """Bring a new `env` to the recorded point, and say whether it arrived there.
@@ -112,44 +124,28 @@ class Episode:
         An episode that has ended is replayed too: that shows whether the environment keeps
         anything between episodes, such as running statistics.
         """
-        if self.ended and not self.steps:
+        if self.ended and not self.length:
             return True
-        if self._log is None:
+        if self.log is None:
             return False
-        twin = Episode(self._observations, self._actions, record=False)
-        twin.env = self.env
-        with contextlib.suppress(EnvironmentFault):
-            twin.reset(self._seed)
-            for action in self._actions.from_stored(self._logged()):
-                if twin.ended:
+        twin = Episode(self._steps, self._actions, self._row, atari=self._atari)
+        twin.env, recorded = self.env, self.obs.copy()
+        try:
+            twin.reset(self.seed)
+            for action in np.frombuffer(bytes(self.log), np.float32).reshape(
+                -1, self._actions.width
+            ):
+                if twin.step(action):
                     break
-                twin.step(action)
-        outcome = (twin.steps, twin.total_reward, twin.ended, twin.obs.tobytes())
-        return outcome == (self.steps, self.total_reward, self.ended, self.obs.tobytes())
+            arrived = self.obs.tobytes() == recorded.tobytes()
+        except EnvironmentLost:
+            raise
+        except EnvironmentFault:
+            return False
+        finally:
+            self.obs[:] = recorded
+        outcome = (twin.length, twin.total_reward, twin.ended)
+        return arrived and outcome == (self.length, self.total_reward, self.ended)
 
     def abandon(self) -> None:
-        self.steps, self.total_reward, self.ended, self._log = 0, 0.0, True, bytearray()
-
-    def _logged(self) -> np.ndarray:
-        log = np.frombuffer(bytes(self._log or b""), np.float32)
-        return log.reshape(-1, *self._actions.stored_shape)
-
-    def state(self) -> Tree:
-        return {
-            "seed": self._seed,
-            "actions": None if self._log is None else self._logged(),
-            "obs": self.obs,
-            "steps": self.steps,
-            "total_reward": self.total_reward,
-            "ended": self.ended,
-        }
-
-    def restore(self, state: Tree) -> None:
-        self._seed, self.steps = count(state["seed"]), count(state["steps"])
-        self.total_reward, self.ended = float(state["total_reward"]), bool(state["ended"])
-        self.obs = read(state["obs"], self.obs.shape, self.obs.dtype)
-        self._log = None
-        if state["actions"] is not None:
-            actions = read(state["actions"], (self.steps, *self._actions.stored_shape))
-            self._actions.from_stored(actions)
-            self._log = bytearray(actions.tobytes())
+        self.length, self.total_reward, self.ended, self.log = 0, 0.0, True, bytearray()

@@ -1,5 +1,6 @@
 """The form of an encoded observation: one flat array, whatever the space."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,6 +30,17 @@ class ObsLayout:
         pixels = sum(math.prod(image.shape) for image in self.images)
         return 4 * self.features + pixels if self.images else self.features
 
+    @cached_property
+    def starts(self) -> list[int]:
+        """The first byte of each image."""
+        sizes = [4 * self.features, *(math.prod(image.shape) for image in self.images)]
+        return list(itertools.accumulate(sizes))[:-1]
+
+    def zeros(self, rows: int) -> np.ndarray:
+        """(rows, size), with rows that begin where a float32 can, so `split` copies nothing."""
+        padding = -self.size % 4 if self.images and self.features else 0
+        return np.zeros((rows, self.size + padding), self.dtype)[:, : self.size]
+
     def join(self, features: np.ndarray, images: list[np.ndarray]) -> np.ndarray:
         """(N, features) and each image's (N, channels, height, width) to (N, size)."""
         if not images:
@@ -40,10 +52,10 @@ class ObsLayout:
         """The features and each image, with the leading dimensions of `obs`."""
         if not self.images:
             return [obs]
-        start = 4 * self.features
-        parts = [obs[..., :start].copy().view(np.float32)]
-        for image in self.images:
-            end = start + math.prod(image.shape)
-            parts.append(obs[..., start:end].reshape(*obs.shape[:-1], *image.shape))
-            start = end
+        rows = obs.shape[:-1]
+        features = obs[..., : self.starts[0]].view(np.float32)
+        parts = [features if self.features else np.zeros((*rows, 0), np.float32)]
+        for image, start in zip(self.images, self.starts, strict=True):
+            pixels = obs[..., start : start + math.prod(image.shape)]
+            parts.append(pixels.reshape(*rows, *image.shape))
         return parts

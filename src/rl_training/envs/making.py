@@ -9,14 +9,15 @@ from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
 
 from rl_training.config.train import AtariSettings, TrainConfig
-from rl_training.envs.remote import RemoteEnv
 from rl_training.envs.suites import FreshMinAtar, is_atari, register_suite_of
 from rl_training.envs.wrappers import Wrapper, look_up, wrap
 from rl_training.errors import ConfigError, InputError, describe, missing_extra, suggest
 
-EnvFactory = Callable[[], gymnasium.Env]
+AnyEnv = gymnasium.Env | VectorEnv
+EnvFactory = Callable[[], AnyEnv]
 
 _ENV_ID = ("env_id",)
 # A word in the complaint of a missing package, and the extra that has it.
@@ -74,8 +75,8 @@ class EnvMaker:
                 f"{type(self.factory).__name__}. Write env=MyEnv or env=lambda: make(...)."
             )
 
-    def __call__(self, remote: bool = False) -> gymnasium.Env:
-        """With `remote`, the environment lives in a new process."""
+    def function(self, vector: bool = False) -> Callable[[], Any]:
+        """One that another process can call too. Without `vector`, an id gives a single copy."""
         factory, config = self.factory, self.config
         if factory is None:  # names are looked up here, where they have been registered
             if config.env_id is None:
@@ -84,28 +85,50 @@ class EnvMaker:
                     "rl_training.load(path, env=make_env)."
                 )
             spec = spec_of(config.env_id)
-            factory = functools.partial(_registered, spec, config.env_kwargs, config.atari)
-        make = functools.partial(_wrapped, factory, look_up(config.wrappers))
-        return RemoteEnv(make) if remote else make()
+            vector = config.vectorized and (vector or spec.entry_point is None)
+            copies = config.num_envs if vector else None
+            factory = functools.partial(_registered, spec, config.env_kwargs, config.atari, copies)
+        return functools.partial(_wrapped, factory, look_up(config.wrappers))
+
+    def __call__(self) -> Any:
+        return self.function()()
 
 
-def _wrapped(factory: EnvFactory, wrappers: list[Wrapper]) -> gymnasium.Env:
+def spaces_of(env: AnyEnv) -> tuple[gymnasium.Space, gymnasium.Space]:
+    """Of one copy's observations and actions."""
+    prefix = "single_" if isinstance(env, VectorEnv) else ""
+    spaces = []
+    for name in (f"{prefix}observation_space", f"{prefix}action_space"):
+        if not isinstance(space := getattr(env, name, None), gymnasium.Space):
+            raise InputError(f"The environment must set {name} to a Gymnasium space.")
+        spaces.append(space)
+    return spaces[0], spaces[1]
+
+
+def require_single(env: AnyEnv) -> gymnasium.Env:
+    if isinstance(env, VectorEnv):
+        raise InputError("This needs a single environment, and there is only a vector environment.")
+    return env
+
+
+def _wrapped(factory: EnvFactory, wrappers: list[Wrapper]) -> AnyEnv:
     env = factory()
-    if not isinstance(env, gymnasium.Env):
+    if not isinstance(env, gymnasium.Env | VectorEnv):
         raise InputError(
-            f"The env function must return one gymnasium.Env, not a {type(env).__name__}."
+            "The env function must return a gymnasium.Env or a gymnasium.vector.VectorEnv, "
+            f"not a {type(env).__name__}."
         )
-    for space in ("observation_space", "action_space"):
-        if not isinstance(getattr(env, space, None), gymnasium.Space):
-            raise InputError(f"The environment must set {space} to a Gymnasium space.")
+    spaces_of(env)
     return wrap(env, wrappers)
 
 
 def _registered(
-    spec: EnvSpec, kwargs: dict[str, Any], atari: AtariSettings | None
-) -> gymnasium.Env:
+    spec: EnvSpec, kwargs: dict[str, Any], atari: AtariSettings | None, copies: int | None
+) -> AnyEnv:
     unchecked = {"disable_env_checker": True, **kwargs}  # the run checks every step itself
     try:
+        if copies is not None:
+            return gymnasium.make_vec(spec, copies, "vector_entry_point", **kwargs)
         if atari is not None:
             from rl_training.envs.atari import AtariGame
 
@@ -140,6 +163,15 @@ def with_environment_resolved(config: TrainConfig, *, may_import: bool) -> Train
         raise config.error("env_id", "is required, such as `env_id: CartPole-v1`.")
     env_id = resolve_env_id(config.env_id, may_import=may_import)
     spec, atari = spec_of(env_id), config.atari
+    if config.vectorized and (spec.vector_entry_point is None or is_atari(spec, config.env_kwargs)):
+        cause = "has its own preprocessing" if spec.vector_entry_point else "is not registered"
+        raise config.error(
+            "vectorized",
+            f"cannot be used: a vector environment for {env_id} {cause}. Remove it, and num_envs "
+            "copies are stepped in turn, or side by side with subprocess_envs.",
+        )
+    if not config.vectorized and spec.entry_point is None:
+        raise config.error("env_id", "is a vector environment alone. Set vectorized: true.")
     if is_atari(spec, config.env_kwargs):
         for theirs, ours in (
             ("frameskip", "frame_skip"),
@@ -155,12 +187,14 @@ def with_environment_resolved(config: TrainConfig, *, may_import: bool) -> Train
     return config.replace(env_id=env_id, atari=atari)
 
 
-def time_limit(env: gymnasium.Env) -> int | None:
+def time_limit(env: AnyEnv) -> int | None:
     """The most steps that an episode can have, if the environment declares it."""
+    if isinstance(env, VectorEnv):
+        spec = env.unwrapped.spec
+        owners = (env.unwrapped, spec, getattr(spec, "config", None))  # the last is EnvPool's
+        return next(filter(None, (getattr(x, "max_episode_steps", None) for x in owners)), None)
     while isinstance(env, gymnasium.Wrapper):
-        if isinstance(env, gymnasium.wrappers.TimeLimit):
-            return env._max_episode_steps
-        if limit := vars(env).get("max_episode_steps"):
-            return limit
+        if limit := vars(env).get("max_episode_steps") or vars(env).get("_max_episode_steps"):
+            return limit  # the second is TimeLimit's, which an environment without a spec hides
         env = env.env
     return None

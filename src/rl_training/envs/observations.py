@@ -22,7 +22,7 @@ _FLOAT32 = np.dtype(np.float32)
 
 
 class Observations:
-    """Every encoded observation is checked, and shares no memory with the input."""
+    """Every encoded observation is checked. It may share memory with the input."""
 
     def __init__(self, leaves: dict[Place, Leaf]) -> None:
         self.leaves = leaves
@@ -47,6 +47,9 @@ class Observations:
             yield leaf, as_numbers(part, name), name
 
     def _joined(self, parts: list[tuple[Leaf, np.ndarray, str]]) -> np.ndarray:
+        if len(parts) == 1:
+            leaf, values, name = parts[0]
+            return leaf.encode(values, name).reshape(len(values), -1)
         features = [np.empty((len(parts[0][1]), 0), np.float32)]
         images: list[np.ndarray] = []
         for leaf, values, name in parts:
@@ -56,8 +59,9 @@ class Observations:
     def encode(self, obs: Any, what: str = "The observation") -> np.ndarray:
         if type(obs) is np.ndarray and obs.shape == self._short_vector:
             # On every step's path, where a few Python floats are quicker than NumPy's reductions.
-            with_floats = obs.dtype.kind == "f"
-            if with_floats and math.hypot(*obs.tolist()) < FLOAT32_MAX:
+            if obs.dtype is _FLOAT32 and math.hypot(*obs.tolist()) < math.inf:
+                return obs
+            if obs.dtype.kind == "f" and math.hypot(*obs.tolist()) < FLOAT32_MAX:
                 return obs.astype(_FLOAT32)
         parts = []
         for leaf, values, name in self._parts(obs, what):
@@ -85,10 +89,6 @@ class Observations:
         if values.ndim > len(leaf.shape):
             return self.encode_batch(obs, "The batch of observations"), True
         return self.encode(obs)[None], False
-
-    def mask_in(self, obs: Any, given: Any) -> Any:
-        """The action mask that was given, or else the one inside a Dict observation, or None."""
-        return obs[MASK_KEY] if given is None and self.has_mask else given
 
     def describe(self) -> list[Tree]:
         return [{"at": list(place), **leaf.describe()} for place, leaf in self.leaves.items()]

@@ -1,5 +1,6 @@
 """Checked copies of the numbers that callers and environments hand over."""
 
+import contextlib
 import reprlib
 from typing import Any
 
@@ -13,6 +14,8 @@ _PLAIN_NUMBERS = {float, int, np.float64, np.float32}
 
 def as_numbers(value: Any, what: str) -> np.ndarray:
     """A list, tuple, array, tensor or scalar as an array, which may share its memory."""
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        return value
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = value.double() if value.is_floating_point() else value
@@ -30,9 +33,9 @@ def as_numbers(value: Any, what: str) -> np.ndarray:
 def finite_copy(value: Any, what: str) -> np.ndarray:
     """A contiguous float32 copy without NaN or infinity."""
     array = as_numbers(value, what)
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore") if array.itemsize > 4 else contextlib.nullcontext():
         copy = array.astype(np.float32, order="C")
-    if not np.isfinite(copy).all():
+    if np.count_nonzero(np.isfinite(copy)) < copy.size:  # several times quicker than `all`
         bad = array[~np.isfinite(copy)].flat[0]
         kind = "NaN" if np.isnan(bad) else "infinite" if np.isinf(bad) else f"too large ({bad:g})"
         raise InputError(f"{what} must be finite, but a value is {kind}.")
@@ -48,24 +51,27 @@ def require_shape(array: np.ndarray, shape: tuple[int, ...], what: str) -> np.nd
 def one_reward(value: Any) -> float:
     if type(value) in _PLAIN_NUMBERS and -FLOAT32_MAX < value < FLOAT32_MAX:
         return float(value)
-    return rewards_of(value, 1, "The reward")[0]
+    return float(rewards_of(value, 1, "The reward")[0])
 
 
-def rewards_of(values: Any, rows: int, what: str = "rewards") -> list[float]:
+def rewards_of(values: Any, rows: int, what: str = "rewards") -> np.ndarray:
     array = _column(values, rows, what)
     finite_copy(array, what)
-    return array.astype(float).tolist()
+    return array
 
 
 def one_flag(value: Any, what: str) -> bool:
-    return bool(value) if type(value) in (bool, np.bool_) else flags_of(value, 1, what)[0]
+    return bool(value if type(value) in (bool, np.bool_) else flags_of(value, 1, what)[0])
 
 
-def flags_of(values: Any, rows: int, what: str) -> list[bool]:
-    array = _column(values, rows, what)
+def flags_of(values: Any, rows: int, what: str) -> np.ndarray:
+    return as_flags(_column(values, rows, what), what)
+
+
+def as_flags(array: np.ndarray, what: str) -> np.ndarray:
     if array.dtype != bool and not ((array == 0) | (array == 1)).all():
         raise InputError(f"{what} must be true or false, not {reprlib.repr(array.tolist())}.")
-    return array.astype(bool).tolist()
+    return array.astype(bool, copy=False)
 
 
 def _column(values: Any, rows: int, what: str) -> np.ndarray:

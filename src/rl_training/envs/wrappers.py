@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium
+from gymnasium.vector import VectorEnv
 
 from rl_training.errors import ConfigError, InputError, describe, suggest
 
@@ -54,11 +55,23 @@ def look_up(wrappers: list[dict[str, Any]]) -> list[Wrapper]:
     return [(each["name"], by_case[each["name"].lower()], each["kwargs"]) for each in wrappers]
 
 
-def wrap(env: gymnasium.Env, wrappers: list[Wrapper]) -> gymnasium.Env:
+def wrap(env: Any, wrappers: list[Wrapper]) -> Any:
+    """A vector environment gets the vector form of Gymnasium's wrappers."""
+    vector = isinstance(env, VectorEnv)
     for name, factory, kwargs in wrappers:
         try:
+            if vector and factory is getattr(
+                gymnasium.wrappers, getattr(factory, "__name__", ""), None
+            ):
+                factory = getattr(gymnasium.wrappers.vector, factory.__name__, _no_vector_form)
             env = factory(env, **kwargs)
+            if vector and not isinstance(env, VectorEnv):
+                _no_vector_form()
         except Exception as error:
             problem = f"wrappers: {name} cannot be applied. {describe(error)}"
             raise ConfigError(problem, ("wrappers",)) from error
     return env
+
+
+def _no_vector_form(*args: Any, **kwargs: Any) -> Any:
+    raise TypeError("it wraps a single environment, and this is a vector environment")

@@ -1,1 +1,1 @@
-"""The algorithms that are registered, and runs of them by name."""
+"""Where the registry was first released. It lives in `rl_training.algorithms.registry`."""

@@ -41,7 +41,7 @@ def cache_folder() -> Path:
     return Path(os.path.expanduser(root), "rl-training", "kernels")
 
 
-def _object_code(source: str, key: str) -> bytes:
+def _object_code(source: str, key: str, optimise: bool) -> bytes:
     """A cached file begins with its own digest, so a damaged one is compiled again."""
     path = cache_folder() / key
     with contextlib.suppress(OSError):
@@ -51,6 +51,9 @@ def _object_code(source: str, key: str) -> bytes:
     module = binding.parse_assembly(source)
     module.triple, module.data_layout = target().triple, str(_machine().target_data)
     module.verify()
+    if optimise:
+        passes = binding.create_pass_builder(_machine(), binding.PipelineTuningOptions(1))
+        passes.getModulePassManager().run(module, passes)
     code: bytes = _machine().emit_object(module)
     with contextlib.suppress(OSError):  # the cache only saves time
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -61,13 +64,13 @@ def _object_code(source: str, key: str) -> bytes:
 _loaded: set[str] = set()
 
 
-def address(source: str, name: str) -> int:
+def address(source: str, name: str, optimise: bool = False) -> int:
     """Where the function `PREFIX + name` of a module begins. It stays loaded."""
     identity = f"{target()}{binding.llvm_version_info}{source}"
     key = hashlib.sha256(identity.encode()).hexdigest()[:32]
     with _LOCK:
         if key not in _loaded:
-            code = _object_code(source.replace(PREFIX, f"@k{key}."), key)
+            code = _object_code(source.replace(PREFIX, f"@k{key}."), key, optimise)
             _engine().add_object_file(binding.ObjectFileRef.from_data(code))
             _engine().finalize_object()
             _loaded.add(key)

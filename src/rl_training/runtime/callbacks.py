@@ -43,6 +43,11 @@ class Callbacks:
             if isinstance(callback, type) or not any(hasattr(callback, name) for name in _EVENTS):
                 raise InputError(f"callbacks takes instances of Callback, not {callback!r}.")
 
+    def listen_to(self, event: str) -> bool:
+        """Whether any callback does something at this event."""
+        hooks = [getattr(callback, event, None) for callback in self._callbacks]
+        return any(getattr(x, "__func__", x) not in (None, getattr(Callback, event)) for x in hooks)
+
     def __call__(self, event: str, metrics: Metrics) -> None:
         for callback in self._callbacks:
             try:

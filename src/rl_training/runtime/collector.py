@@ -1,58 +1,62 @@
-"""Stepping the training environments, one after another, and telling the agent."""
+"""The inner loop of a managed run: the agent acts, the environments step, and the agent stores."""
 
+import bisect
+import time
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 
-from rl_training.agents.core import Core
+from rl_training.agents.agent import Agent
 from rl_training.config.train import TrainConfig
-from rl_training.envs.episode import LIFE_LOST, MAX_RECORDED_STEPS, Episode
+from rl_training.envs.batch import EnvBatch, Seeds
+from rl_training.envs.episode import MAX_RECORDED_STEPS
+from rl_training.envs.separate import SeparateEnvs
+from rl_training.envs.steps import Steps
+from rl_training.envs.vector import VectorEnvs
 from rl_training.errors import warn
 from rl_training.runtime.callbacks import Metrics
 from rl_training.runtime.environments import Environments
+from rl_training.runtime.signals import StopRequest
 from rl_training.storage.tree import Tree, count
 
-# Evaluation draws its seeds from below this range. All of them fit in a signed 32-bit integer.
-TRAINING_SEEDS = (2**30, 2**31)
 _RECENT_EPISODES = 20
+
+Listener = Callable[[Metrics], None] | None  # for the end of each episode
 
 
 class Collector:
-    """Actions are chosen for all environments at once, but a run can pause after any one step."""
+    """A round has a step of every environment, but a run can pause after any one row of it."""
 
-    def __init__(self, config: TrainConfig, environments: Environments) -> None:
-        self._environments, self._restore_env = environments, config.restore_env
-        self._atari, self._remote = config.atari, config.subprocess_envs
-        self._episodes = [
-            Episode(*environments.spaces, record=config.restore_env) for _ in range(config.num_envs)
-        ]
-        self._rng = np.random.default_rng([config.seed, 1])
-        self._next_seed = self._draw_seed()
-        self._turn = 0  # the environment that steps next
+    def __init__(self, config: TrainConfig, environments: Environments, agent: Agent) -> None:
+        self._environments, self._agent, self._restore_env = environments, agent, config.restore_env
+        self._steps = steps = Steps(*environments.spaces, config.num_envs)
+        self._envs: EnvBatch
+        if config.vectorized:
+            self._envs = VectorEnvs(steps, agent.actions, record=config.restore_env)
+        else:
+            self._envs = SeparateEnvs(steps, agent.actions, config)
+        self._seeds = Seeds(config.seed)
         self._chosen = False  # whether this round's actions have been chosen
-        self._begun = False  # and sent to the environments, if those are in other processes
         self._finished = 0
         self._recent: deque[tuple[float, int]] = deque(maxlen=_RECENT_EPISODES)
-        self._core: Core
-
-    def _draw_seed(self) -> int:
-        return int(self._rng.integers(*TRAINING_SEEDS))
 
     def open(self) -> None:
         """Make the environments that are missing, and bring each back to where it was."""
-        lost = False
-        for episode in self._episodes:
-            if episode.env is None:
-                episode.env = self._environments.make("training")
-                try:
-                    arrived = episode.replay()
-                except BaseException:
-                    self.close()
-                    raise
-                if not arrived:
-                    episode.abandon()
-                    lost = True
-        if lost and self._restore_env:
+        envs, steps, environments = self._envs, self._steps, self._environments
+        try:
+            arrived = envs.open(environments.for_training, environments.close)
+            pending = range(steps.stored, envs.stepped if self._chosen else 0)
+            envs.finished[:] = [episode for episode in envs.finished if episode[0] in pending]
+            if not arrived or not self._agent_is_in_step(pending):
+                self._agent.set_rows(steps.rows)
+                envs.abandon()
+                envs.open(environments.for_training, environments.close)
+                envs.finished[:], self._chosen = [], False
+        except BaseException:
+            self.close()
+            raise
+        if not arrived and self._restore_env:
             warn(
                 "The environment could not be replayed to where it was, so unfinished episodes "
                 "count as truncated and the run goes on whole, but not bit for bit. Exact resume "
@@ -60,74 +64,72 @@ class Collector:
                 f"at most {MAX_RECORDED_STEPS:,} steps. `rl-training doctor` can say more."
             )
 
-    def attach(self, core: Core) -> None:
-        """End any episode that the agent and its environment are not both in."""
-        self._core = core
-        if len(core.experience.rows) != len(self._episodes):
-            core.set_rows(len(self._episodes))
-        for row, episode in zip(core.experience.rows, self._episodes, strict=True):
-            obs = row.obs
-            if (obs is None) != episode.ended or not (obs is None or (obs == episode.obs).all()):
-                episode.abandon()
-                core.cut(row)
-                self._turn, self._chosen = 0, False
-        if self._remote and not self._chosen and self._begun:  # they have stepped ahead of us
-            self.close()
-            self.open()
+    def _agent_is_in_step(self, pending: range) -> bool:
+        """It is not if its step-wise methods have been called since the run last trained."""
+        running, agent = self._envs.running(), self._agent
+        if agent.episodes.rows != self._steps.rows:
+            agent.set_rows(self._steps.rows)
+        alike = (agent.episodes.obs == self._steps.obs).all(axis=1)
+        agree = (agent.episodes.running == running) & (alike | ~running)
+        agree[pending.start : pending.stop] = True
+        return bool(agree.all())
 
     def close(self) -> None:
         """Let the environments go. `open` replays their episodes in new ones."""
-        for episode in self._episodes:
-            self._environments.close(episode.env)
-            episode.env = None
-        self._begun = False
+        self._envs.close()
 
-    def _choose(self) -> None:
-        core, episodes, rows = self._core, self._episodes, self._core.experience.rows
-        for index, episode in enumerate(episodes):
-            if episode.ended:
-                episode.reset(self._next_seed)
-                self._next_seed = self._draw_seed()
-                core.begin(rows[index], episode.obs, episode.allowed)
-        obs = episodes[0].obs[None] if len(rows) == 1 else np.array([e.obs for e in episodes])
-        if core.total_steps < core.learning_starts:
-            core.choose_uniformly(rows, obs)
-        else:
-            core.choose(rows, obs, deterministic=False)
-        self._chosen = True
+    def collect(self, until: int, deadline: float, stop: StopRequest, listener: Listener) -> None:
+        """Take at least one row, and go on to step `until`, the deadline or a request to stop."""
+        agent, envs, steps, now = self._agent, self._envs, self._steps, time.monotonic
+        rows, finished, total = steps.rows, envs.finished, agent.total_steps
+        learning_starts = agent.settings.learning_starts
+        while True:
+            if not self._chosen:
+                if envs.reset_due:
+                    try:
+                        envs.reset(self._seeds)
+                    finally:
+                        agent.begin(steps)
+                agent.act(False, total < learning_starts)
+                self._chosen, steps.stored, envs.stepped = True, 0, 0
+            start = steps.stored
+            end = rows if until - total >= rows else min(rows, start + until - total)
+            try:
+                if envs.stepped < end:
+                    envs.step(agent.episodes.actions, end)
+            except BaseException:  # the rows before the one that failed are not lost
+                self._store(envs.stepped, None)
+                raise
+            if finished:
+                self._store(end if listener is None else min(end, finished[0][0] + 1), listener)
+            else:
+                agent.store(steps, start, end)
+                self._chosen = end < rows
+            total = agent.total_steps
+            if total >= until or stop.requested or now() >= deadline:
+                return
 
-    def step(self) -> Metrics | None:
-        """Take one step. If it ends an episode, return that episode's figures."""
-        if not self._chosen:
-            self._choose()
-        core, index = self._core, self._turn
-        rows, episode = core.experience.rows, self._episodes[index]
-        if self._remote and not self._begun:
-            for later in range(index, len(rows)):
-                self._episodes[later].begin_step(rows[later].action)
-        row = rows[index]
-        reward, terminated, truncated = episode.step(row.action)
-        self._turn = (index + 1) % len(rows)
-        self._chosen = self._begun = self._turn != 0
-        life_lost = False
-        if (atari := self._atari) is not None:
-            reward = float((reward > 0) - (reward < 0)) if atari.clip_rewards else reward
-            life_lost = atari.terminal_on_life_loss and episode.info.get(LIFE_LOST, False)
-        core.observe(row, reward, episode.obs, episode.allowed, terminated or life_lost, truncated)
-        if life_lost and not episode.ended:  # the game goes on, and so does a recurrent memory
-            memory = row.memory
-            core.begin(row, episode.obs, episode.allowed)
-            row.memory = memory
-        if not episode.ended:
-            return None
-        self._finished += 1
-        self._recent.append((episode.total_reward, episode.steps))
-        return {
-            "episode_return": episode.total_reward,
-            "episode_length": episode.steps,
-            "env_index": index,
-            "total_steps": core.total_steps,
-        }
+    def _store(self, end: int, listener: Listener) -> None:
+        """Store rows up to `end`, and count the episodes that ended in them."""
+        steps, finished = self._steps, self._envs.finished
+        try:
+            self._agent.store(steps, steps.stored, end)
+        finally:
+            self._chosen = steps.stored < steps.rows
+            ended = finished[: bisect.bisect_left(finished, (steps.stored,))]
+            del finished[: len(ended)]
+            self._finished += len(ended)
+            self._recent.extend(episode[1:] for episode in ended[-_RECENT_EPISODES:])
+        for row, total_reward, length in ended if listener else ():
+            assert listener is not None
+            listener(
+                {
+                    "episode_return": total_reward,
+                    "episode_length": length,
+                    "env_index": row,
+                    "total_steps": self._agent.total_steps,
+                }
+            )
 
     def metrics(self) -> Metrics:
         metrics: Metrics = {"episodes": self._finished}
@@ -137,24 +139,23 @@ class Collector:
         return metrics
 
     def state(self, with_episodes: bool) -> Tree:
+        in_round = self._chosen and with_episodes
         return {
-            "rng": self._rng.bit_generator.state,
-            "next_seed": self._next_seed,
-            "turn": self._turn if with_episodes else 0,
-            "chosen": self._chosen and with_episodes,
+            "rng": self._seeds.rng.bit_generator.state,
+            "next_seed": self._seeds.next,
+            "chosen": in_round,
+            "turn": self._steps.stored if in_round else 0,
+            "stepped": self._envs.stepped if in_round else 0,
             "finished": self._finished,
             "recent": list(self._recent),
-            "episodes": [episode.state() for episode in self._episodes] if with_episodes else None,
+            "episodes": self._envs.state() if with_episodes else None,
         }
 
     def restore(self, state: Tree) -> None:
-        self._rng.bit_generator.state = state["rng"]
-        self._next_seed, self._finished = count(state["next_seed"]), count(state["finished"])
-        self._turn, self._chosen = (
-            count(state["turn"], len(self._episodes) - 1),
-            bool(state["chosen"]),
-        )
+        self._seeds.rng.bit_generator.state = state["rng"]
+        self._seeds.next, self._finished = count(state["next_seed"]), count(state["finished"])
+        self._envs.stepped = stepped = count(state["stepped"], self._steps.rows)
+        self._steps.stored, self._chosen = count(state["turn"], stepped), bool(state["chosen"])
         self._recent.extend((float(total), count(steps)) for total, steps in state["recent"])
         if state["episodes"] is not None:
-            for episode, saved in zip(self._episodes, state["episodes"], strict=True):
-                episode.restore(saved)
+            self._envs.restore(state["episodes"])

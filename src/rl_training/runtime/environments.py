@@ -2,67 +2,122 @@
 
 import contextlib
 import weakref
+from collections.abc import Callable
+from typing import Any
 
-import gymnasium
+from gymnasium.vector import VectorEnv
 
+from rl_training.config.train import TrainConfig
 from rl_training.envs.actions import Actions, actions_for
-from rl_training.envs.making import EnvMaker
+from rl_training.envs.making import AnyEnv, EnvFactory, EnvMaker, spaces_of
 from rl_training.envs.observations import Observations, observations_for
+from rl_training.envs.remote import RemoteEnv, SubprocessEnv
 from rl_training.errors import InputError
 
+Remote = Callable[[Callable[[], Any]], RemoteEnv]  # starts an environment in another process
 
-def _close_all(envs: list[gymnasium.Env]) -> None:
+
+def _close_all(envs: list[AnyEnv]) -> None:
     while envs:
         with contextlib.suppress(Exception):  # it may be the broken one that stopped the run
             envs.pop().close()
 
 
+def _spaces(env: AnyEnv) -> tuple[Observations, Actions]:
+    if isinstance(env, RemoteEnv):
+        env.wait_until_made()
+    observations, actions = spaces_of(env)
+    return observations_for(observations), actions_for(actions)
+
+
 class Environments:
     """Makes environments that are distinct and have the agent's spaces, and closes them."""
 
-    def __init__(self, training: EnvMaker, evaluation: EnvMaker) -> None:
-        self._makers = {"training": training, "evaluation": evaluation}
-        self._open: list[gymnasium.Env] = []
-        self._spare: gymnasium.Env | None = None
+    def __init__(
+        self,
+        config: TrainConfig,
+        env: EnvFactory | None,
+        eval_env: EnvFactory | None,
+        cluster: Remote | None,
+    ) -> None:
+        if cluster is not None and config.vectorized:
+            raise config.error(
+                "vectorized", "cannot be used with --ray, which steps each copy apart."
+            )
+        self._training = EnvMaker(config, env)
+        self._evaluation = EnvMaker(config, env if eval_env is None else eval_env)
+        self._remote = cluster or (SubprocessEnv if config.subprocess_envs else None)
+        self._open: list[AnyEnv] = []
+        self._spares: list[AnyEnv] = []
+        self.config = config
         self.spaces: tuple[Observations, Actions]
         weakref.finalize(self, _close_all, self._open)
 
-    def _new(self, role: str) -> gymnasium.Env:
-        maker = self._makers[role]
-        return maker(remote=role == "training" and maker.config.subprocess_envs)
-
-    def discover_spaces(self) -> None:
-        """Take the spaces from the first training environment."""
-        self._spare = env = self._new("training")
-        self._open.append(env)
-        self.spaces = observations_for(env.observation_space), actions_for(env.action_space)
-
-    def make(self, role: str) -> gymnasium.Env:
-        if role == "training" and self._spare is not None:
-            env, self._spare = self._spare, None
-            return env
-        env = self._new(role)
+    def _keep(self, env: AnyEnv) -> AnyEnv:
         if any(env.unwrapped is other.unwrapped for other in self._open):
             raise InputError(
                 "The env function returned the same environment twice, so episodes would disturb "
                 "each other. Make a new one on each call, or use num_envs=1 and eval_interval=0."
             )
         self._open.append(env)
-        found = observations_for(env.observation_space), actions_for(env.action_space)
-        for what, ours, theirs in zip(("observations", "actions"), self.spaces, found, strict=True):
+        return env
+
+    def _new_for_training(self) -> AnyEnv:
+        make = self._training.function(vector=True)
+        return self._keep(make() if self._remote is None else self._remote(make))
+
+    def discover(self) -> None:
+        """Take the spaces from the first training environment, and a vector one's size."""
+        self._spares = [env := self._new_for_training()]
+        self.spaces, config = _spaces(env), self.config
+        if isinstance(env, VectorEnv) and config.num_envs in (1, env.num_envs):
+            self.config = config.replace(vectorized=True, num_envs=int(env.num_envs))
+        self._require_fit(env, "training")
+
+    def _require_fit(self, env: AnyEnv, role: str) -> None:
+        for what, ours, theirs in zip(
+            ("observations", "actions"), self.spaces, _spaces(env), strict=True
+        ):
             if ours.describe() != theirs.describe():
-                self.close(env)
                 raise InputError(
                     f"The {role} environment has {what} {theirs.describe()}, "
                     f"but the model has {ours.describe()}."
                 )
-        return env
+        config, copies = self.config, env.num_envs if isinstance(env, VectorEnv) else None
+        if role == "training" and copies != (config.num_envs if config.vectorized else None):
+            given = f"a vector environment of {copies}" if copies else "a single environment"
+            raise InputError(
+                f"env= gives {given}, but the run has vectorized: {str(config.vectorized).lower()} "
+                f"and num_envs: {config.num_envs}."
+            )
 
-    def close(self, env: gymnasium.Env | None) -> None:
+    def _checked(self, make: Callable[[], AnyEnv], count: int, role: str) -> list[AnyEnv]:
+        """All are started before any is waited for."""
+        envs: list[AnyEnv] = []
+        try:
+            envs.extend(make() for _ in range(count))
+            for env in envs:
+                self._require_fit(env, role)
+        except BaseException:
+            for env in envs:
+                self.close(env)
+            raise
+        return envs
+
+    def for_training(self, count: int) -> list[AnyEnv]:
+        def make() -> AnyEnv:
+            return self._spares.pop() if self._spares else self._new_for_training()
+
+        return self._checked(make, count, "training")
+
+    def for_evaluation(self) -> AnyEnv:
+        return self._checked(lambda: self._keep(self._evaluation()), 1, "evaluation")[0]
+
+    def close(self, env: AnyEnv | None) -> None:
         if env is not None:
             self._open[:] = [other for other in self._open if other is not env]
             _close_all([env])
 
     def close_all(self) -> None:
-        self._spare = None
+        self._spares = []
         _close_all(self._open)

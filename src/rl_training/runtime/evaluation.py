@@ -1,68 +1,110 @@
 """Greedy episodes in an environment, and with seeds, that training never sees."""
 
-import gymnasium
-import numpy as np
+from typing import Any
 
-from rl_training.agents.core import Core
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from rl_training.agents.agent import Agent
 from rl_training.config.train import TrainConfig
+from rl_training.envs.batch import TRAINING_SEEDS
 from rl_training.envs.episode import EnvironmentFault, Episode
-from rl_training.envs.making import time_limit
-from rl_training.errors import TrainingError, warn
+from rl_training.envs.making import AnyEnv, time_limit
+from rl_training.envs.steps import Steps
+from rl_training.envs.vector import VectorEnvs, takes_seeds
+from rl_training.errors import InputError, TrainingError, warn
 from rl_training.runtime.callbacks import Metrics
-from rl_training.runtime.collector import TRAINING_SEEDS
 from rl_training.runtime.environments import Environments
-from rl_training.runtime.signals import Halt
+from rl_training.runtime.signals import StopRequest
 
 DEFAULT_MAX_STEPS = 10_000  # for an environment that declares no time limit
 
+Played = list[tuple[float, bool]]  # each episode's return, and whether it ended
 
-def step_cap(config: TrainConfig, env: gymnasium.Env) -> int:
+
+def step_cap(config: TrainConfig, env: AnyEnv) -> int:
     """Where a greedy episode is cut if it has not ended."""
     return config.eval_max_steps or time_limit(env) or DEFAULT_MAX_STEPS
 
 
 class Evaluator:
-    def __init__(self, config: TrainConfig, environments: Environments) -> None:
-        self._environments, self._config = environments, config
-        self._episode = Episode(*environments.spaces, record=False)
+    def __init__(self, config: TrainConfig, environments: Environments, agent: Agent) -> None:
+        self._environments, self._config, self._agent = environments, config, agent
         rng = np.random.default_rng([config.seed, 2])
         self._first_seed = int(rng.integers(TRAINING_SEEDS[0] // 4, TRAINING_SEEDS[0] // 2))
+        self._env: Any = None
         self._warned = False
 
     def open(self) -> None:
-        if self._episode.env is None:
-            self._episode.env = self._environments.make("evaluation")
+        if self._env is None:
+            self._env = self._environments.for_evaluation()
 
     def close(self) -> None:
-        self._environments.close(self._episode.env)
-        self._episode.env = None
+        self._environments.close(self._env)
+        self._env = None
 
-    def __call__(self, core: Core, episodes: int, seed: int | None, halt: Halt) -> Metrics | None:
+    def _play_one(self, seed: int, cap: int, stop: StopRequest) -> Played:
+        steps, memory = Steps(*self._environments.spaces, 1), None
+        episode, choose = Episode(steps, self._agent.actions), self._agent.predictor.choose
+        episode.env = self._env
+        episode.reset(seed)
+        while not episode.ended and episode.length < cap and stop.signal is None:
+            actions, memory = choose(steps.obs, steps.allowed, memory)
+            episode.step(actions[0])
+        return [(episode.total_reward, episode.ended)]
+
+    def _play_side_by_side(self, seed: int, count: int, cap: int, stop: StopRequest) -> Played:
+        """The first episode of each of the first `count` copies, so short ones are not favoured."""
+        steps, memory = Steps(*self._environments.spaces, self._env.num_envs), None
+        envs = VectorEnvs(steps, self._agent.actions, record=False)
+        returns: dict[int, float] = {}
+        envs.open(lambda _: [self._env], self._environments.close)
+        envs.restart(seed)
+        actions = np.zeros((steps.rows, self._agent.actions.width), np.float32)
+        for _ in range(cap):
+            if steps.masked:  # the other copies must be given something that is allowed
+                actions[:, 0] = steps.allowed.argmax(1)
+            actions[:count], memory = self._agent.predictor.choose(
+                steps.obs[:count], steps.allowed[:count], memory
+            )
+            envs.step(actions, steps.rows)
+            returns = {row: total for row, total, _ in envs.finished if row < count} | returns
+            if len(returns) == count or stop.signal is not None:
+                break
+            envs.reset_ended()
+        return [(returns.get(row, envs.returns[row]), row in returns) for row in range(count)]
+
+    def __call__(self, episodes: int, seed: int | None, stop: StopRequest) -> Metrics | None:
         """Episode k is reset with `seed + k`. None means that a signal cut the work short."""
         self.open()
-        episode, returns = self._episode, []
-        assert episode.env is not None
-        cap = step_cap(self._config, episode.env)
-        first_seed = self._first_seed if seed is None else seed
-        for number in range(episodes):
-            try:
-                episode.reset(first_seed + number)
-                memory = None
-                while not episode.ended and episode.steps < cap:
-                    if halt.signal is not None:
-                        return None
-                    actions, memory = core.act(episode.obs[None], [episode.allowed], memory, None)
-                    episode.step(actions[0])
-            except EnvironmentFault as fault:
-                self.close()
-                raise TrainingError(f"in evaluation, {fault}") from fault.__cause__
-            returns.append(episode.total_reward)
-            if not episode.ended and not self._warned:
-                self._warned = True
-                warn(
-                    f"An evaluation episode had not ended after {cap:,} steps, so it was capped "
-                    "there. Give the environment a time limit, or set eval_max_steps."
-                )
+        cap, vector = step_cap(self._config, self._env), isinstance(self._env, VectorEnv)
+        unseeded = vector and not takes_seeds(self._env)
+        if unseeded and seed is not None:
+            raise InputError("EnvPool takes its seed when it is made. Pass it to envpool.make.")
+        played: Played = []
+        try:
+            while (left := episodes - len(played)) and stop.signal is None:
+                first = (self._first_seed if seed is None else seed) + len(played)
+                if vector:
+                    played += self._play_side_by_side(
+                        first, min(left, self._env.num_envs), cap, stop
+                    )
+                else:
+                    played += self._play_one(first, cap, stop)
+        except EnvironmentFault as fault:
+            self.close()
+            raise TrainingError(f"in evaluation, {fault}") from fault.__cause__
+        if unseeded:  # only a new one plays the same episodes again
+            self.close()
+        if stop.signal is not None:
+            return None
+        returns, ended = zip(*played, strict=True)
+        if not all(ended) and not self._warned:
+            self._warned = True
+            warn(
+                f"An evaluation episode had not ended after {cap:,} steps, so it was capped "
+                "there. Give the environment a time limit, or set eval_max_steps."
+            )
         return {
             "eval_return_mean": float(np.mean(returns)),
             "eval_return_std": float(np.std(returns)),

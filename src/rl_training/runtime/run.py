@@ -7,20 +7,21 @@ from pathlib import Path
 
 from rl_training.agents.agent import Agent
 from rl_training.agents.builtin import agent_class_for
-from rl_training.agents.recipe import Recipe
-from rl_training.agents.saving import saved_options
+from rl_training.agents.saving import saved_options, saved_spec
+from rl_training.algorithms.registry import get_algorithm_spec
 from rl_training.config.fields import positive_count, whole_number
 from rl_training.config.train import AgentOptions, TrainConfig
-from rl_training.envs.making import EnvFactory, EnvMaker
-from rl_training.errors import CheckpointError
+from rl_training.envs.making import EnvFactory
+from rl_training.errors import CheckpointError, DamagedCheckpointError
 from rl_training.runtime.callbacks import Metrics
 from rl_training.runtime.collector import Collector
-from rl_training.runtime.environments import Environments
+from rl_training.runtime.environments import Environments, Remote
 from rl_training.runtime.evaluation import Evaluator
 from rl_training.runtime.folder import RunFolder
-from rl_training.runtime.signals import Halt
+from rl_training.runtime.resolving import require_fit, resolve
+from rl_training.runtime.signals import StopRequest
 from rl_training.storage.file import Checkpoint, write_checkpoint
-from rl_training.storage.tree import count, understanding
+from rl_training.storage.tree import checkpoint_errors, count
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Progress:
 
 
 @dataclass
-class Origin:
+class Location:
     """The checkpoint that a run was loaded from or last wrote, and the folder that it is in."""
 
     folder: RunFolder
@@ -56,45 +57,67 @@ class Run:
     ) -> None:
         self.config, self.agent, self.progress = config, agent, progress
         self.environments = environments
-        self.collector = Collector(config, environments)
-        self.evaluator = Evaluator(config, environments)
-        self.origin: Origin | None = None
-        self.halt: Halt | None = None  # set while the run is training
+        self.collector = Collector(config, environments, agent)
+        self.evaluator = Evaluator(config, environments, agent)
+        self.location: Location | None = None
+        self.stop_request: StopRequest | None = None  # set while the run is training
 
     @classmethod
-    def new(cls, recipe: Recipe, config: TrainConfig, environments: Environments) -> "Run":
-        """`config` is resolved, and `environments` knows its spaces."""
+    def new(
+        cls,
+        config: TrainConfig,
+        env: EnvFactory | None = None,
+        eval_env: EnvFactory | None = None,
+        *,
+        may_import: bool = True,
+        cluster: Remote | None = None,
+    ) -> "Run":
+        config = resolve(config, own_env=env is not None, may_import=may_import)
+        environments = Environments(config, env, eval_env, cluster)
+        environments.discover()
+        config, spec = environments.config, get_algorithm_spec(config.algo)
+        require_fit(config, environments.spaces[1])
         options = AgentOptions(
             seed=config.seed, device=config.device, backend=config.backend, threads=config.threads
         )
-        settings = recipe.settings(**config.algo_kwargs)
-        parts = (recipe, settings, options, *environments.spaces)
-        agent = agent_class_for(recipe.settings)._assemble(*parts)
-        _ = agent.replay  # one that cannot fit in memory is refused now
+        parts = (spec, spec.settings(**config.algo_kwargs), options, *environments.spaces)
+        agent = agent_class_for(spec.settings).of(*parts)
+        agent.replay.open()  # one that cannot fit in memory is refused now
         return cls(config, agent, environments, Progress(config.total_timesteps))
 
     @classmethod
     def restored(
         cls,
-        recipe: Recipe,
         checkpoint: Checkpoint,
         env: EnvFactory | None = None,
         eval_env: EnvFactory | None = None,
+        *,
         device: str | None = None,
         backend: str | None = None,
+        cluster: Remote | None = None,
     ) -> "Run":
         """No environment is made and no replay is read until training or evaluation needs it."""
-        options = saved_options(checkpoint, device, backend)
-        agent = agent_class_for(recipe.settings)._restored(checkpoint, recipe, options)
-        with understanding(checkpoint.path):
+        spec, options = saved_spec(checkpoint), saved_options(checkpoint, device, backend)
+        agent = agent_class_for(spec.settings).restored(checkpoint, spec, options)
+        with checkpoint_errors(checkpoint.path):
             saved = checkpoint.tree["run"]
             config = TrainConfig(**saved["config"])
-        environments = environments_for(config, env, eval_env)
-        environments.spaces = agent._observations, agent._actions
-        with understanding(checkpoint.path):
+        environments = Environments(config, env, eval_env, cluster)
+        environments.spaces = agent.observations, agent.actions
+        with checkpoint_errors(checkpoint.path):
             run = cls(config, agent, environments, Progress(**saved["progress"]))
             run.collector.restore(saved["collector"])
         return run
+
+    def with_replay(self) -> "Run":
+        """This run with its replay read, or its folder's previous one if that proves damaged."""
+        try:
+            self.agent.replay.open()
+        except DamagedCheckpointError as damage:
+            if self.location is None or self.location.fall_back is None:
+                raise
+            return self.location.fall_back(damage).with_replay()
+        return self
 
     def save(self, path: Path, with_experience: bool = True, keep_as: Path | None = None) -> str:
         run = {
@@ -102,26 +125,22 @@ class Run:
             "progress": dataclasses.asdict(self.progress),
             "collector": self.collector.state(with_experience),
         }
-        tree = {"agent": self.agent._state(with_experience), "run": run}
+        tree = {"agent": self.agent.state(with_experience), "run": run}
         return write_checkpoint(path, tree, keep_as)
 
     def evaluate(self, num_episodes: int | None = None, seed: int | None = None) -> Metrics:
         episodes = self.config.eval_episodes if num_episodes is None else num_episodes
         episodes = positive_count(episodes, "num_episodes")
         seed = None if seed is None else whole_number(seed, "seed", 0)
-        metrics = self.evaluator(self.agent._core, episodes, seed, Halt())
+        metrics = self.evaluator(episodes, seed, StopRequest())
         assert metrics is not None
         return metrics
+
+    def stop(self) -> None:
+        if self.stop_request is not None:
+            self.stop_request.requested = True
 
     def close(self) -> None:
         self.collector.close()
         self.evaluator.close()
         self.environments.close_all()
-
-
-def environments_for(
-    config: TrainConfig, env: EnvFactory | None, eval_env: EnvFactory | None
-) -> Environments:
-    return Environments(
-        EnvMaker(config, env), EnvMaker(config, env if eval_env is None else eval_env)
-    )

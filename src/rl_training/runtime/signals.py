@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 
-class Halt:
+class StopRequest:
     """Why the loop should end early. It reads `requested` between steps."""
 
     def __init__(self) -> None:

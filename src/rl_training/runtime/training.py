@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import os
@@ -23,8 +24,8 @@ from rl_training.errors import (
 from rl_training.machine import cpu_name, usable_cores, versions
 from rl_training.runtime.callbacks import Callbacks, Metrics
 from rl_training.runtime.folder import RunFolder
-from rl_training.runtime.run import Origin, Run
-from rl_training.runtime.signals import Halt
+from rl_training.runtime.run import Location, Run
+from rl_training.runtime.signals import StopRequest
 from rl_training.runtime.tensorboard import TensorBoardLog
 
 CHECKPOINT_SECONDS = 300.0  # unless `checkpoint_interval` is set
@@ -47,17 +48,17 @@ def _next_multiple(step: int, interval: int | None) -> float:
 class Training:
     def __init__(self, run: Run, total: int, callbacks: Callbacks) -> None:
         self._run, self._total, self._notify = run, total, callbacks
-        self._core, self._halt = run.agent._core, Halt()
+        self._agent, self._stop = run.agent, StopRequest()
         self._folder: RunFolder
         self._tensorboard: TensorBoardLog | None = None
         self._best_in_folder: float | None = None
         self._clock = self._saved_at = time.monotonic()
-        self._clock_step = self._core.total_steps
+        self._clock_step = self._agent.total_steps
         self._saved: tuple[int, int] | None = None  # the step and the last line, when last saved
 
     def __call__(self) -> TrainResult:
         run = self._run
-        if run.halt is not None:
+        if run.stop_request is not None:
             raise InputError("learn was called while this model is learning already.")
         with contextlib.ExitStack() as stack:
             self._claim_own_folder(stack)
@@ -66,41 +67,40 @@ class Training:
                 run.collector.open()
                 if run.config.eval_interval:
                     run.evaluator.open()
-                run.collector.attach(self._core)
-            if run.origin is None:
-                run.origin = Origin(RunFolder.create_under(run.config), None)
-                stack.enter_context(run.origin.folder.writing())
-            self._folder = run.origin.folder
-            stack.enter_context(self._halt.on_signals())
-            stack.callback(setattr, run, "halt", None)
-            run.halt = self._halt
+            if run.location is None:
+                run.location = Location(RunFolder.create_under(run.config), None)
+                stack.enter_context(run.location.folder.writing())
+            self._folder = run.location.folder
+            stack.enter_context(self._stop.on_signals())
+            stack.callback(setattr, run, "stop_request", None)
+            run.stop_request = self._stop
             self._guarded(finished)
-        self._halt.raise_if_signalled()
+        self._stop.raise_if_signalled()
         folder = self._folder
         best = folder.best if folder.best.exists() else None
         return TrainResult(folder.path, folder.latest, best, self._summary())
 
     def _claim_own_folder(self, stack: contextlib.ExitStack) -> None:
         """Lock the run's folder, or give it up if its history has moved on without this run."""
-        origin = self._run.origin
-        if origin is None:
+        location = self._run.location
+        if location is None:
             return
-        folder = origin.folder
+        folder = location.folder
         with contextlib.ExitStack() as attempt:
             attempt.enter_context(folder.writing())
-            own = folder.previous if origin.fell_back else folder.latest
-            if folder.digest_of(own) == origin.digest:
+            own = folder.previous if location.fell_back else folder.latest
+            if folder.digest_of(own) == location.digest:
                 stack.enter_context(attempt.pop_all())
                 return
-        if origin.pinned:
+        if location.pinned:
             raise InputError(f"Another process has just changed {folder.path}. Try again.")
         warn(
             f"{folder.path} has moved on from this checkpoint, so training goes on in a new folder."
         )
-        self._run.origin = None
+        self._run.location = None
 
     def _finished(self) -> bool:
-        run, step = self._run, self._core.total_steps
+        run, step = self._run, self._agent.total_steps
         if run.progress.reached_goal and self._total <= run.config.total_timesteps:
             warn(f"Nothing to do: the run reached its stop_return at step {step:,}.")
         elif step > self._total or step == self._total == run.progress.reported_step:
@@ -122,13 +122,13 @@ class Training:
             except KeyboardInterrupt:
                 # Not from our handler, so it was raised in the user's code, between two steps.
                 self._run.collector.close()
-                if not self._halt.forced:
+                if not self._stop.forced:
                     self._checkpoint()
                 raise
         except (CheckpointError, NotCompiledError, Warning):
             raise
         except Exception as error:
-            step, ours = self._core.total_steps, isinstance(error, TrainingError)
+            step, ours = self._agent.total_steps, isinstance(error, TrainingError)
             if isinstance(error, EnvironmentFault):
                 self._run.collector.close()
                 step += 1
@@ -144,13 +144,13 @@ class Training:
 
     def _prepare_folder(self, finished: bool) -> None:
         run, folder = self._run, self._folder
-        origin = run.origin
-        assert origin is not None
-        if origin.fell_back:
+        location = run.location
+        assert location is not None
+        if location.fell_back:
             if folder.latest.exists():
                 os.replace(folder.latest, folder.damaged)
-            origin.fell_back, origin.digest = False, None
-        changed = origin.digest is None
+            location.fell_back, location.digest = False, None
+        changed = location.digest is None
         if not finished:
             planned = "total_timesteps" in run.config.model_fields_set
             if self._total > run.config.total_timesteps or not planned:
@@ -168,7 +168,7 @@ class Training:
             self._checkpoint()
 
     def _describe(self) -> None:
-        self._placement = placement = self._core.brain.placement
+        self._placement = placement = self._agent.executor.placement
         hardware = {"cpu": cpu_name(), "cores": usable_cores(), "platform": platform.platform()}
         where = {**dataclasses.asdict(placement), "versions": versions(), "hardware": hardware}
         self._folder.describe(self._run.config, where)
@@ -178,36 +178,34 @@ class Training:
         )
 
     def _train(self) -> None:
-        run, core, halt, now = self._run, self._core, self._halt, time.monotonic
-        config, step = run.config, run.collector.step
+        run, agent, stop, config = self._run, self._agent, self._stop, self._run.config
         intervals = (config.log_interval, config.eval_interval, config.checkpoint_interval)
         patience = CHECKPOINT_SECONDS if config.checkpoint_interval is None else math.inf
-        self._clock = now()
+        listener = None
+        if self._notify.listen_to("on_episode_end"):
+            listener = functools.partial(self._notify, "on_episode_end")
+        self._clock = time.monotonic()
         self._notify("on_start", self._summary())
         self._report_if_due()  # a run that was stopped just before a report still owes it
-        while core.total_steps < self._total and not (halt.requested or run.progress.reached_goal):
-            pause = min(self._total, *(_next_multiple(core.total_steps, n) for n in intervals))
+        while agent.total_steps < self._total and not (stop.requested or run.progress.reached_goal):
+            pause = min(self._total, *(_next_multiple(agent.total_steps, n) for n in intervals))
             deadline = self._saved_at + patience
-            while True:
-                if (episode := step()) is not None:
-                    self._notify("on_episode_end", episode)
-                if core.total_steps >= pause or halt.requested or now() >= deadline:
-                    break
-            if core.brain.placement != self._placement:  # the update could not be compiled
+            run.collector.collect(int(pause), deadline, stop, listener)
+            if agent.executor.placement != self._placement:  # the update could not be compiled
                 self._describe()
             self._report_if_due()
-            if self._on_multiple(config.checkpoint_interval) or now() >= deadline:
+            if self._on_multiple(config.checkpoint_interval) or time.monotonic() >= deadline:
                 self._checkpoint()
         self._checkpoint()
-        if halt.signal is None:
+        if stop.signal is None:
             self._notify("on_end", self._summary())
 
     def _on_multiple(self, interval: int | None) -> bool:
-        return interval is not None and interval > 0 and self._core.total_steps % interval == 0
+        return interval is not None and interval > 0 and self._agent.total_steps % interval == 0
 
     def _report_if_due(self) -> None:
         run, config, progress = self._run, self._run.config, self._run.progress
-        step = self._core.total_steps
+        step = self._agent.total_steps
         last = step == self._total
         evaluating = config.eval_interval and (last or self._on_multiple(config.eval_interval))
         due = last or evaluating or self._on_multiple(config.log_interval)
@@ -217,7 +215,7 @@ class Training:
         speed = speed or progress.metrics.get("steps_per_second", 0.0)  # a report that was owed
         metrics = self._counters() | {"steps_per_second": round(speed, 1)}
         if evaluating:
-            scores = run.evaluator(self._core, config.eval_episodes, None, self._halt)
+            scores = run.evaluator(config.eval_episodes, None, self._stop)
             if scores is None:
                 return
             metrics |= scores
@@ -244,27 +242,26 @@ class Training:
     def _count_time(self) -> None:
         now = time.monotonic()
         self._run.progress.seconds += now - self._clock
-        self._clock, self._clock_step = now, self._core.total_steps
+        self._clock, self._clock_step = now, self._agent.total_steps
 
     def _checkpoint(self) -> None:
         run, folder = self._run, self._folder
-        position = (self._core.total_steps, run.progress.reported_step)
+        position = (self._agent.total_steps, run.progress.reported_step)
         if position != self._saved:  # or the previous checkpoint would be a copy of the latest
-            assert run.origin is not None
+            assert run.location is not None
             self._count_time()
             folder.sync_metrics()
-            run.origin.digest = run.save(folder.latest, keep_as=folder.previous)
+            run.location.digest = run.save(folder.latest, keep_as=folder.previous)
         self._saved, self._saved_at = position, time.monotonic()
 
     def _counters(self) -> Metrics:
-        core = self._core
-        updates = core.brain.learner.updates
+        agent = self._agent
         return {
-            "total_steps": core.total_steps,
-            "updates": updates,
+            "total_steps": agent.total_steps,
+            "updates": agent.updates,
             **self._run.collector.metrics(),
-            **core.explorer.metrics(core.total_steps),
-            **(core.brain.losses() if updates else {}),
+            **agent.episodes.explorer.metrics(agent.total_steps),
+            **(agent.executor.losses() if agent.updates else {}),
         }
 
     def _summary(self) -> Metrics:

@@ -19,10 +19,11 @@ import safetensors.numpy
 
 from rl_training.errors import CheckpointError, DamagedCheckpointError, MissingCheckpointError
 from rl_training.storage.atomic import replacing
-from rl_training.storage.tree import OpenFile, StoredArray, Tree, bytes_of, understanding
+from rl_training.storage.migrations import migrate
+from rl_training.storage.tree import OpenFile, StoredArray, Tree, bytes_of, checkpoint_errors
 
 FORMAT = "rl-training"
-VERSION = 1
+VERSION = 2
 
 _MAX_HEADER = 100_000_000  # safetensors' own limit
 _ZIP = b"PK"
@@ -40,7 +41,7 @@ class Checkpoint:
     path: Path
     digest: str  # names this exact content
     tree: Tree
-    arrays: list[StoredArray]
+    arrays: list[StoredArray]  # as the file has them. `tree` is in the present format
 
     def verify(self) -> None:
         """Check every array, including those that nobody has asked for."""
@@ -134,7 +135,8 @@ def _checked_metadata(path: Path, header: dict[str, Any]) -> dict[str, str]:
         )
     state, index = metadata.get("state"), metadata.get("arrays")
     texts = isinstance(state, str) and isinstance(index, str)
-    if version != str(VERSION) or not texts or metadata.get("sha256") != _digest(state, index):  # type: ignore[arg-type]
+    known = version in map(str, range(1, VERSION + 1))
+    if not known or not texts or metadata.get("sha256") != _digest(state, index):  # type: ignore[arg-type]
         raise DamagedCheckpointError(f"{path} is corrupt: its header's checksum does not match.")
     return metadata
 
@@ -167,7 +169,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     header, start = _read_header(source, size)
     metadata = _checked_metadata(path, header)
     arrays = []
-    with understanding(path):
+    with checkpoint_errors(path):
         try:
             tree, index = json.loads(metadata["state"]), json.loads(metadata["arrays"])
         except RecursionError:
@@ -189,4 +191,6 @@ def read_checkpoint(path: Path) -> Checkpoint:
         )
     if size > expected or any(a.offset + n > size for a, n in zip(arrays, sizes, strict=True)):
         raise DamagedCheckpointError(f"{path} is corrupt: its length does not match its header.")
+    with checkpoint_errors(path):
+        migrate(tree, int(metadata["format_version"]))
     return Checkpoint(path, metadata["sha256"], tree, arrays)

@@ -77,12 +77,14 @@ def read(
 
 
 def read_into(out: np.ndarray, array: StoredArray | np.ndarray) -> None:
-    """Fill the contiguous `out`, with no second copy in memory."""
+    """Fill `out`, with no second copy in memory if it is contiguous."""
     _require(array, out.shape, out.dtype)
-    if isinstance(array, StoredArray):
+    if not isinstance(array, StoredArray):
+        out[...] = array
+    elif out.flags.c_contiguous:
         array.stream(bytes_of(out))
     else:
-        out[...] = array
+        out[...] = read(array, out.shape, out.dtype)
 
 
 def count(value: Any, limit: float = math.inf) -> int:
@@ -93,8 +95,8 @@ def count(value: Any, limit: float = math.inf) -> int:
 
 
 @contextlib.contextmanager
-def understanding(path: Path) -> Iterator[None]:
-    """Turn any stumble over a tree's contents into one error that names the file."""
+def checkpoint_errors(path: Path) -> Iterator[None]:
+    """Turn any error in reading a tree's contents into one error that names the file."""
     try:
         yield
     except CheckpointError:

@@ -6,11 +6,11 @@ from typing import Any
 
 from rl_training.config.train import TrainConfig
 from rl_training.errors import CheckpointError
-from rl_training.experiment.resolving import require_same_run
 from rl_training.runtime.callbacks import Metrics
 from rl_training.runtime.folder import RunFolder
+from rl_training.runtime.resolving import require_same_run
 from rl_training.storage.file import read_checkpoint
-from rl_training.storage.tree import understanding
+from rl_training.storage.tree import checkpoint_errors
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +30,7 @@ class Job:
     def finished(self) -> Metrics | None:
         """The last metrics if the run is complete. A folder with another run is refused."""
         saved: Any = None
-        with contextlib.suppress(CheckpointError), understanding(self.folder.latest):
+        with contextlib.suppress(CheckpointError), checkpoint_errors(self.folder.latest):
             run = read_checkpoint(self.folder.latest).tree["run"]
             saved, progress = TrainConfig(**run["config"]), run["progress"]
         if saved is None:  # the run itself falls back to its previous checkpoint, or says why not

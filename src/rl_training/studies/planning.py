@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rl_training.algorithms import registry
 from rl_training.config.fields import by_name
 from rl_training.config.reading import ConfigSource, merged, read_config
 from rl_training.config.shipped import shipped_config
 from rl_training.config.study import StudyConfig
 from rl_training.config.train import TrainConfig
 from rl_training.envs.actions import Actions, actions_for
-from rl_training.envs.making import EnvMaker, resolve_env_id
+from rl_training.envs.making import EnvMaker, resolve_env_id, spaces_of
 from rl_training.errors import ConfigError
-from rl_training.experiment import registry
-from rl_training.experiment.resolving import require_fit, resolve
 from rl_training.runtime.folder import RunFolder, folder_name, task_name
+from rl_training.runtime.resolving import require_fit, resolve
 from rl_training.studies.jobs import Job
 
 Layers = dict[tuple[str, ...], Mapping[str, Any]]  # by their place in the file, the lowest first
@@ -65,8 +65,8 @@ class Planner:
             raise ConfigError(f"algo: {config.algo} has its own train_fn, which cannot resume.")
         task = resolved.model_dump_json(include={"env_id", "env_kwargs", "wrappers", "atari"})
         if task not in self._actions:
-            with EnvMaker(resolved)() as env:
-                self._actions[task] = actions_for(env.action_space)
+            with contextlib.closing(EnvMaker(resolved)()) as env:
+                self._actions[task] = actions_for(spaces_of(env)[1])
         require_fit(resolved, self._actions[task])
         return config.replace(env_id=resolved.env_id, threads=config.threads or 1)
 

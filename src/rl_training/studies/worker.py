@@ -4,6 +4,7 @@ It reads its order as a line of JSON, and answers with one. It saves a checkpoin
 more input comes, which means stop, or when its input closes, which means that the driver has died.
 """
 
+import contextlib
 import json
 import logging
 import os
@@ -20,24 +21,25 @@ from rl_training.config.train import TrainConfig
 from rl_training.envs.making import import_module
 from rl_training.errors import InputError, TrainingError, TrainingWarning, describe
 from rl_training.machine import collect_garbage_less
+from rl_training.runtime.callbacks import Callbacks
 from rl_training.runtime.folder import RunFolder
 
 _SECONDS_TO_SAVE = 120  # after that, a run that was told to stop is taken to hang
 
 
-def _stop_on_input(models: list[Any]) -> None:
+def _stop_on_input(runs: list[Any]) -> None:
     os.read(0, 1)
     deadline = time.monotonic() + _SECONDS_TO_SAVE
     while time.monotonic() < deadline:
-        for model in models:
-            model.stop()
+        for run in runs:
+            run.stop()
         time.sleep(0.02)
     os._exit(1)
 
 
-def _train(order: dict[str, Any], models: list[Any]) -> None:
-    from rl_training.experiment.model import Model
-    from rl_training.experiment.opening import run_at
+def _train(order: dict[str, Any], runs: list[Any]) -> None:
+    from rl_training.runtime.opening import run_at
+    from rl_training.runtime.training import Training
 
     sys.path += [path for path in order["path"] if path not in sys.path]
     for module in order["imports"]:
@@ -45,10 +47,10 @@ def _train(order: dict[str, Any], models: list[Any]) -> None:
     config, folder = TrainConfig(**order["config"]), RunFolder(Path(order["folder"]))
     with folder.writing(patience=_SECONDS_TO_SAVE):
         pass  # a killed driver's worker may still be saving
-    with Model._around(run_at(folder, config)) as model:
-        print(f"From step {model.total_steps:,}, on {platform.node()}.", file=sys.stderr)
-        models.append(model)
-        model.learn(config.total_timesteps)
+    with contextlib.closing(run_at(folder, config).with_replay()) as run:
+        print(f"From step {run.agent.total_steps:,}, on {platform.node()}.", file=sys.stderr)
+        runs.append(run)
+        Training(run, config.total_timesteps, Callbacks(run, None))()
 
 
 def main() -> None:
@@ -58,13 +60,13 @@ def main() -> None:
     os.dup2(2, 1)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("rl_training").setLevel(logging.INFO)
-    models: list[Any] = []
+    runs: list[Any] = []
     error = None
-    threading.Thread(target=_stop_on_input, args=(models,), daemon=True).start()
+    threading.Thread(target=_stop_on_input, args=(runs,), daemon=True).start()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", TrainingWarning)
         try:
-            _train(order, models)
+            _train(order, runs)
         except Exception as fault:
             traceback.print_exc()
             error = str(fault) if isinstance(fault, InputError | TrainingError) else describe(fault)

@@ -2,7 +2,6 @@
 
 import collections
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -27,7 +26,6 @@ class RefusedError(Exception):
     def __init__(self, cause: UnsupportedError, undo: Callable[[], None]) -> None:
         super().__init__(str(cause))
         self.undo = undo
-        self.result: Any = None  # of the call, for the caller to fill in
 
 
 _Trace = list[tuple[str, str | None]]  # each operation and its line: the same for one variant

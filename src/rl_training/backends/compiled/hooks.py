@@ -77,3 +77,8 @@ def arguments(
 
 def storage_key(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def require(condition: torch.Tensor) -> None:
+    """An assertion that is recorded, and so checked in every update."""
+    torch._assert_async(condition)

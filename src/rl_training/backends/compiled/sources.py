@@ -1,6 +1,7 @@
 """Whose code is running, and where."""
 
 import functools
+import inspect
 import sys
 import traceback
 from types import FrameType
@@ -37,7 +38,7 @@ def raising_line(error: BaseException) -> str | None:
 
 def current_line() -> str | None:
     """The innermost line of the user's within a recording, or else of this package's learners."""
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = inspect.currentframe()
     ours = None
     while frame is not None and frame.f_code.co_name != "run_recorded":
         module = module_of(frame)

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rl_training.backends.compiled import hooks
+
 Cell = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
 
 
@@ -108,7 +110,7 @@ def _bernoulli(x: Tensor, p: Any = None, *, generator: Any = None) -> Tensor:
 
 def _multinomial(p: Tensor, count: int, replacement: bool = False, generator: Any = None) -> Tensor:
     """The categories whose exponential clocks, running at their probabilities, ring first."""
-    torch._assert_async(((p >= 0) & (p < torch.inf)).all() & (p.sum(-1) > 0).all())
+    hooks.require(((p >= 0) & (p < torch.inf)).all() & (p.sum(-1) > 0).all())
     if replacement and count > 1:
         p = p.unsqueeze(-2).expand(*p.shape[:-1], count, -1).contiguous()
     rates = p / torch.empty_like(p).exponential_(generator=generator)

@@ -1,21 +1,23 @@
 """A learner joined to its backend: the part of an agent that `reset_nets_and_opts` replaces."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
-from rl_training.agents.recipe import Recipe
-from rl_training.algorithms.learner import Learner, Memory
+from rl_training.algorithms.learner import Learner
+from rl_training.algorithms.registry import AlgorithmSpec
+from rl_training.backends.acting import ActingArrays, Forward
+from rl_training.backends.batches import batches_for
 from rl_training.backends.choice import choose_device, place, steps_per_sample
 from rl_training.backends.compiled.backend import FusedBackend
 from rl_training.backends.compiled.function import RefusedError
 from rl_training.backends.compiled.sources import is_users
-from rl_training.backends.eager import TorchBackend, torch_threads
+from rl_training.backends.eager import Seeded, TorchBackend, torch_threads
 from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
-from rl_training.data.agent_replay import AgentReplay, Draw
+from rl_training.data.agent_replay import AgentReplay
 from rl_training.data.normalizer import Normalizer
+from rl_training.data.sampler import Sampler
 from rl_training.envs.layout import ObsLayout
 from rl_training.errors import NotCompiledError, TrainingError, warn
 from rl_training.machine import require_memory
@@ -25,6 +27,7 @@ from rl_training.storage.tree import Tree, count
 # Reading the loss from a GPU waits for it. A NaN stays in the parameters, so it is still found.
 _DEVICE_CHECK_INTERVAL = 100
 _BYTES_PER_FEATURE = 12  # a value, its gradient and a copy, in float32
+_MOST_FORWARDS = 8  # kept, each for one set of arrays
 _ADVICE = "Try a lower learning_rate, or scale the rewards and observations down."
 
 
@@ -35,10 +38,12 @@ def _acts_with_users_code(learner: Learner) -> bool:
     return is_users(type(learner).__module__) or not all(one.built_in for one in encoders)
 
 
-class Brain:
+class Executor:
+    """Runs a learner's acting and updates, and moves them to torch if they cannot be compiled."""
+
     def __init__(
         self,
-        recipe: Recipe,
+        spec: AlgorithmSpec,
         settings: Settings,
         options: AgentOptions,
         obs: ObsLayout,
@@ -46,15 +51,16 @@ class Brain:
         seed: int,
         normalizer: Normalizer | None,
     ) -> None:
-        self._normalizer, self._options = normalizer, options
+        self._scaling = None if normalizer is None else normalizer.scaling
+        self._options, self._action_size = options, action_size
         self._seed = seed % 2**32  # of torch's draws. Each update adds its number
         device = choose_device(options)
         with torch_threads(1):
-            self.learner = recipe.learner_class()(
-                settings, obs, action_size, device=device, seed=seed, loss_fn=recipe.loss_fn
+            self.learner = spec.learner_class()(
+                settings, obs, action_size, device=device, seed=seed, loss_fn=spec.loss_fn
             )
         self._users_acting = self._watched = _acts_with_users_code(self.learner)
-        self._settle(None)
+        self._choose_backend(None)
         parameters = [
             p for part in self.learner.trainables.values() for p in part.online.parameters()
         ]
@@ -67,24 +73,25 @@ class Brain:
         self._host_stats = self.learner.stats.numpy() if device.type == "cpu" else None
         self._beta_at = settings.beta_at if settings.prioritized else None
         self._rate_at = settings.lr_fraction_at if settings.lr_schedule == "linear" else None
-        self._draw: Draw
-        self._update: Callable[[int], None]
+        self._one_row = self.arrays_for(1)
 
-    def _settle(self, refusal: str | None) -> None:
-        """Choose the backend. `refusal` says why the update cannot be compiled."""
+    def _choose_backend(self, refusal: str | None) -> None:
+        """`refusal` says why the update cannot be compiled."""
         self.placement, self._refusal = place(self._options, self.learner, refusal), refusal
         self._backend: TorchBackend | FusedBackend
         self._backend = self._torch = TorchBackend(self.learner, self.placement.threads)
         if self.placement.backend == "fused":
             self._backend = FusedBackend(self.learner, self.placement.threads, self._watched)
         self._acting = self._backend
+        self._forwards: dict[tuple[ActingArrays, bool], tuple[Forward, Seeded]] = {}
         self._replay: AgentReplay | None = None
+        self._masked = False
 
     def expect_changes(self) -> None:
         """The user has the modules, so compiled code must look out for hooks and other changes."""
         if not self._watched:
             self._watched = True
-            self._settle(self._refusal)
+            self._choose_backend(self._refusal)
 
     def _fall_back(self, refused: RefusedError, what: str) -> None:
         if self._options.backend == "fused":
@@ -92,51 +99,116 @@ class Brain:
             raise NotCompiledError(str(refused)) from None
         warn(f"{what} on the torch backend, which is slower: {refused}.")
 
-    def outputs(
-        self, obs: np.ndarray, noise: Memory, memory: Memory, rng: np.random.Generator | None = None
-    ) -> tuple[np.ndarray, Memory]:
-        """The learner's, on arrays. `rng` seeds torch's draws, which otherwise never vary."""
-        obs, acting, seed = self._normalizer(obs) if self._normalizer else obs, self._acting, None
+    # Acting
+
+    def arrays_for(self, rows: int) -> ActingArrays:
+        return ActingArrays(self.learner, self._action_size, rows)
+
+    def act(
+        self, arrays: ActingArrays, rng: np.random.Generator | None, once: bool = False
+    ) -> None:
+        """Fill in the outputs and the next memory, greedily if there is no `rng`.
+
+        Nothing is compiled for arrays that are used only `once`.
+        """
+        noise = None if rng is None else self.learner.acting_noise(rng, arrays.rows)
+        if (found := self._forwards.get((arrays, noise is None))) is None:
+            found = self._forward_for(arrays, noise, once)
+        forward, call = found
+        seed = None
+        if noise is not None:
+            forward.noise[...] = noise  # type: ignore[index]
         if self._users_acting:
             seed = self._seed if rng is None else int(rng.bit_generator.random_raw())
-            acting = acting if len(obs) == 1 else self._torch
         try:
-            return acting.outputs(obs, noise, memory, seed)
-        except RefusedError as refused:
+            call(seed)
+        except RefusedError as refused:  # this call has run on torch
             self._fall_back(refused, "Actions are chosen")
-            self._acting = self._torch
-            if len(obs) == 1:
-                return refused.result
-            return self._torch.outputs(obs, noise, memory, seed)
+            self._acting, self._forwards = self._torch, {}
+        if not math.isfinite(arrays.outputs.item(0)):
+            self.require_finite()
+            raise TrainingError("the network's output is not finite. Scale the observations down.")
+
+    def _forward_for(
+        self, arrays: ActingArrays, noise: np.ndarray | None, once: bool
+    ) -> tuple[Forward, Seeded]:
+        forward = Forward(self.learner, arrays, self._scaling, noise)
+        if once:
+            return forward, self._torch.outputs(forward)
+        if len(self._forwards) == _MOST_FORWARDS:
+            del self._forwards[next(iter(self._forwards))]
+        self._forwards[arrays, noise is None] = found = forward, self._acting.outputs(forward)
+        return found
+
+    def _holding(self, obs: np.ndarray, memory: np.ndarray | None) -> ActingArrays:
+        arrays = self.arrays_for(len(obs))
+        arrays.obs[:], arrays.memory[:] = obs, 0 if memory is None else memory
+        return arrays
+
+    def outputs(
+        self, obs: np.ndarray, memory: np.ndarray | None, rng: np.random.Generator | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`act` for any number of rows, as new arrays.
+
+        Compiled code takes them one at a time, so each gets the same numbers in any batch.
+        """
+        if len(obs) > 1 and (self._users_acting or self._acting is self._torch):
+            self.act(arrays := self._holding(obs, memory), rng, once=True)
+            return arrays.outputs, arrays.next_memory
+        one, results = self._one_row, []
+        for row in range(len(obs)):
+            one.obs[0], one.memory[0] = obs[row], 0 if memory is None else memory[row]
+            self.act(one, rng)
+            results.append((one.outputs.copy(), one.next_memory.copy()))
+        if len(results) == 1:
+            return results[0]
+        outputs, memories = zip(*results, strict=True)
+        return np.concatenate(outputs), np.concatenate(memories)
+
+    def distribution(self, obs: np.ndarray, memory: np.ndarray | None) -> list[np.ndarray]:
+        """The learner's `distribution`, on arrays."""
+        forward = Forward(self.learner, self._holding(obs, memory), self._scaling, None)
+        return self._torch.seeded(forward.distribution)(self._seed)
+
+    # Learning
+
+    def _learn_from(self, replay: AgentReplay) -> None:
+        learner = self.learner
+        sizes = (learner.settings.batch_size, learner.noise_size, learner.layer_noise_size)
+        self._sampler = Sampler(replay, *sizes)
+        batches = batches_for(learner, self._sampler, self._scaling, self._backend.fixed_shapes)
+        self._gather = batches.gather if batches.gathers else None
+        self._update = self._backend.update(batches)
+        self._replay, self._masked = replay, replay.masked
 
     def update(self, replay: AgentReplay, step: int) -> None:
         learner, beta_at = self.learner, self._beta_at
-        if replay is not self._replay:
-            noise_sizes = (learner.noise_size, learner.layer_noise_size)
-            self._draw = replay.make_draw(
-                learner.settings.batch_size, *noise_sizes, self._normalizer
-            )
-            self._update = self._backend.update(replay, self._draw)
-            self._replay = replay
-        replay.redraw(self._draw, beta_at(step) if beta_at else 1.0)
+        if replay is not self._replay or replay.masked != self._masked:
+            self._learn_from(replay)
+        self._sampler.sample(beta_at(step) if beta_at else 1.0)
+        if self._gather:
+            self._gather()
         if self._rate_at:
             for part in learner.trainables.values():
                 part.scale_rate(self._rate_at(step))
         learner.updates += 1
-        draw = self._draw
         try:
             self._update(self._seed + learner.updates)
         except RefusedError as refused:
             learner.updates -= self._options.backend == "fused"
             self._fall_back(refused, "Updates run")
-            self._settle(str(refused))
+            self._choose_backend(str(refused))
         if self._host_stats is not None:
             if not math.isfinite(sum(self._host_stats.tolist())):
                 self.losses()
         elif learner.updates % _DEVICE_CHECK_INTERVAL == 0:
             self.losses()
         if beta_at:
-            replay.reprioritize(draw)
+            self._sampler.reprioritize()
+
+    def sync_targets(self) -> None:
+        with torch_threads(1):
+            self.learner.sync_targets()
 
     def losses(self) -> dict[str, float]:
         """The last update's figures."""
@@ -160,15 +232,8 @@ class Brain:
                     f"training diverged: the {name} network has NaN or infinite values. {_ADVICE}"
                 )
 
-    def distribution(self, obs: np.ndarray, memory: Memory) -> tuple[np.ndarray, np.ndarray]:
-        """The learner's `distribution`, on arrays."""
-        obs = obs if self._normalizer is None else self._normalizer(obs)
-        support, probabilities = self._torch.call(
-            self.learner.distribution, self._seed, obs, memory
-        )
-        return support.copy(), probabilities
-
     def state(self) -> Tree:
+        self.require_finite()
         return self.learner.state() | {"torch_seed": self._seed, "not_compiled": self._refusal}
 
     def restore(self, state: Tree) -> None:
@@ -176,4 +241,4 @@ class Brain:
         self.learner.restore(state)
         self._seed = count(state.get("torch_seed", self._seed))
         if state.get("not_compiled") and self._options.backend == "auto":
-            self._settle(str(state["not_compiled"]))
+            self._choose_backend(str(state["not_compiled"]))

@@ -4,8 +4,8 @@ import pytest
 
 import rl_training
 from rl_training import TrainConfig
+from rl_training.algorithms import registry
 from rl_training.errors import CheckpointError, InputError
-from rl_training.experiment import registry
 from rl_training.experiment.registry import get_algorithm_spec, list_algorithms, register_algorithm
 from tests.helpers import parameters
 

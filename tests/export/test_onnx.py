@@ -7,7 +7,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
 from rl_training import SACAgent
-from rl_training.analysis import graph
+from rl_training.export import graph
 from tests.helpers import ROOT, is_continuous, python
 from tests.tasks import Sampler
 

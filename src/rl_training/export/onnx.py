@@ -12,11 +12,11 @@ import numpy as np
 import onnxruntime
 import torch
 
-from rl_training.agents.policy import Policy
-from rl_training.analysis.graph import MEMORY, PolicyGraph, input_dtype, input_name
+from rl_training.agents.agent import Agent
 from rl_training.envs.leaves import Categories, Leaf, Pixels
 from rl_training.envs.observations import MASK_KEY
 from rl_training.errors import InputError, TrainingError, describe
+from rl_training.export.graph import MEMORY, PolicyGraph, input_dtype, input_name
 from rl_training.storage.atomic import replacing
 
 ROUNDS, ROWS = 10, 100  # a recurrent policy carries its memory from round to round
@@ -36,11 +36,11 @@ def _made_up(leaf: Leaf, rng: np.random.Generator) -> np.ndarray:
     )
 
 
-def _feed(agent: Policy, graph: PolicyGraph, rng: np.random.Generator) -> Feed:
+def _feed(agent: Agent, graph: PolicyGraph, rng: np.random.Generator) -> Feed:
     """Random inputs. Numbers are spread like those of training, where that is known."""
     feed: Feed = {}
-    start, normalizer = 0, agent._core.normalizer
-    for place, leaf in agent._observations.leaves.items():
+    start, normalizer = 0, agent.normalizer
+    for place, leaf in agent.observations.leaves.items():
         values = _made_up(leaf, rng)
         if not isinstance(leaf, Pixels):
             if normalizer is not None and not isinstance(leaf, Categories):
@@ -50,19 +50,19 @@ def _feed(agent: Policy, graph: PolicyGraph, rng: np.random.Generator) -> Feed:
                 values = values / scale + shift
             start += leaf.size
         feed[input_name(place)] = values.astype(input_dtype(leaf))
-    if graph.mask_name is not None and not agent._actions.continuous:
-        allowed = rng.random((ROWS, agent._actions.size)) < 0.6
-        allowed[np.arange(ROWS), rng.integers(agent._actions.size, size=ROWS)] = True
+    if graph.mask_name is not None and not agent.actions.continuous:
+        allowed = rng.random((ROWS, agent.actions.size)) < 0.6
+        allowed[np.arange(ROWS), rng.integers(agent.actions.size, size=ROWS)] = True
         feed[graph.mask_name] = allowed.astype(feed.get(graph.mask_name, allowed).dtype)
     if MEMORY in graph.input_names:
-        feed[MEMORY] = np.zeros((ROWS, agent._core.brain.learner.memory_size), np.float32)
+        feed[MEMORY] = np.zeros((ROWS, agent.executor.learner.memory_size), np.float32)
     return feed
 
 
-def _observation(agent: Policy, feed: Feed) -> Any:
+def _observation(agent: Agent, feed: Feed) -> Any:
     """The feed's batch as `predict` takes it. Mappings do for tuples too."""
     root: dict[Any, Any] = {}
-    for place in agent._observations.leaves:
+    for place in agent.observations.leaves:
         node, (*parents, last) = root, ("obs", *place)
         for key in parents:
             node = node.setdefault(key, {})
@@ -74,7 +74,7 @@ def _relative(found: np.ndarray, expected: np.ndarray) -> float:
     return float(np.abs(found - expected).max() / max(1.0, np.abs(expected).max()))
 
 
-def _largest_difference(agent: Policy, graph: PolicyGraph, path: Path) -> float:
+def _largest_difference(agent: Agent, graph: PolicyGraph, path: Path) -> float:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
@@ -91,9 +91,10 @@ def _largest_difference(agent: Policy, graph: PolicyGraph, path: Path) -> float:
         action = agent.predict(obs, action_mask=feed.get(MASK_KEY))
         if "q_values" in found:  # rounding may break a near tie the other way
             both = [
-                agent._actions.encode_batch(a, ROWS, "action") for a in (found["action"], action)
+                agent.actions.encode_batch(a, ROWS, "action")[:, 0]
+                for a in (found["action"], action)
             ]
-            found["action"], action = expected["q_values"][np.arange(ROWS), np.array(both)]
+            found["action"], action = expected["q_values"][np.arange(ROWS), np.array(both, int)]
         elif action.dtype.kind != "f":  # or may put a half on its other side
             action = np.where(np.mean(found["action"] != action) <= 0.01, found["action"], action)
         expected["action"] = action
@@ -116,11 +117,11 @@ def _quietly() -> Iterator[None]:
         logging.disable(found)
 
 
-def export(agent: Policy, output: Path, masked: bool) -> tuple[PolicyGraph, float]:
+def export(agent: Agent, output: Path, masked: bool) -> tuple[PolicyGraph, float]:
     """Write the policy, and return its graph and its largest difference from the agent."""
-    if masked and agent._actions.continuous:
+    if masked and agent.actions.continuous:
         raise InputError("--action-mask needs discrete actions, and these are continuous.")
-    graph = PolicyGraph(agent, masked or agent._core.masked).eval()
+    graph = PolicyGraph(agent, masked or agent.masked).eval()
     feed = _feed(agent, graph, np.random.default_rng(0))
     example = tuple(torch.from_numpy(feed[name]) for name in graph.input_names)
     batch = torch.export.Dim("batch")

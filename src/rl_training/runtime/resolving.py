@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from rl_training.algorithms.registry import get_algorithm_spec, list_algorithms
 from rl_training.config.train import TrainConfig
 from rl_training.envs.actions import Actions
 from rl_training.envs.making import with_environment_resolved
 from rl_training.errors import ConfigError, InputError, require_extra, suggest
-from rl_training.experiment.registry import get_algorithm_spec, list_algorithms
 
 
 def resolve(config: TrainConfig, *, own_env: bool = False, may_import: bool = True) -> TrainConfig:

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_training.agents.policy import Policy
-from rl_training.data.normalizer import LIMIT
+from rl_training.agents.agent import Agent
+from rl_training.backends.batches import normalized
 from rl_training.envs.actions import BoxActions, DiscreteActions
 from rl_training.envs.leaves import Categories, Leaf, Pixels
 from rl_training.envs.observations import MASK_KEY, Place
@@ -55,14 +55,14 @@ def _decoded(actions: BoxActions | DiscreteActions, outputs: Tensor) -> Tensor:
 class PolicyGraph(nn.Module):
     """It takes the tensors of `input_names` and gives those of `output_names`, all as batches."""
 
-    def __init__(self, agent: Policy, masked: bool) -> None:
+    def __init__(self, agent: Agent, masked: bool) -> None:
         super().__init__()
-        core, self._actions = agent._core, agent._actions
-        self._leaves, self._normalizer = agent._observations.leaves, core.normalizer
-        self._learner: Any = core.brain.learner
+        self._actions = agent.actions
+        self._leaves, self._normalizer = agent.observations.leaves, agent.normalizer
+        self._learner: Any = agent.executor.learner
         self.networks = nn.ModuleList(part.online for part in self._learner.trainables.values())
         discrete, recurrent = not self._actions.continuous, bool(self._learner.memory_size)
-        in_obs = agent._observations.has_mask
+        in_obs = agent.observations.has_mask
         self.mask_name = input_name((MASK_KEY,)) if in_obs else MASK_KEY if masked else None
         self.input_names = list(map(input_name, self._leaves))
         self.input_names += [MASK_KEY] * (masked and not in_obs) + [MEMORY] * recurrent
@@ -79,8 +79,7 @@ class PolicyGraph(nn.Module):
             (images if isinstance(leaf, Pixels) else features).append(encoded)
         flat = torch.cat(features, dim=1) if features else torch.zeros(images[0].shape[0], 0)
         if self._normalizer is not None:
-            shift, scale = torch.from_numpy(self._normalizer.scaling)
-            flat = ((flat - shift) * scale).clamp(-LIMIT, LIMIT)
+            flat = normalized(flat, torch.from_numpy(self._normalizer.scaling))
         obs, memory = [flat, *images] if images else flat, inputs.get(MEMORY)
 
         outputs, next_memory = self._learner.outputs(obs, None, memory)

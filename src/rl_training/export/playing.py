@@ -7,6 +7,8 @@ import gymnasium
 import numpy as np
 
 from rl_training.envs.episode import Episode
+from rl_training.envs.making import require_single
+from rl_training.envs.steps import Steps
 from rl_training.runtime.evaluation import step_cap
 from rl_training.runtime.run import Run
 
@@ -21,22 +23,23 @@ class Moment(NamedTuple):
 
 def play(run: Run, env: gymnasium.Env, seed: int, max_steps: int | None = None) -> Iterator[Moment]:
     """One greedy episode. `env` is at each moment while that is being looked at."""
-    core, memory = run.agent._core, None
-    episode = Episode(*run.environments.spaces, record=False)
-    episode.env = env
+    agent, steps, memory = run.agent, Steps(*run.environments.spaces, 1), None
+    episode = Episode(steps, agent.actions)
+    episode.env = require_single(env)
     episode.reset(seed)
     cap = max_steps or step_cap(run.config, env)
     while True:
         support = probabilities = None
-        if core.brain.learner.distributional:
-            support, probabilities = core.brain.distribution(episode.obs[None], memory)
+        if agent.executor.learner.distributional:
+            support, probabilities = agent.executor.distribution(steps.obs, memory)
             probabilities = probabilities.reshape(-1, probabilities.shape[-1])
             support = np.broadcast_to(support.reshape(-1, support.shape[-1]), probabilities.shape)
-        if episode.ended or episode.steps >= cap:
-            yield Moment(episode.steps, episode.total_reward, None, support, probabilities)
+        if episode.ended or episode.length >= cap:
+            yield Moment(episode.length, episode.total_reward, None, support, probabilities)
             return
-        actions, memory = core.act(episode.obs[None], [episode.allowed], memory, None)
-        yield Moment(episode.steps, episode.total_reward, actions[0], support, probabilities)
+        actions, memory = agent.predictor.choose(steps.obs, steps.allowed, memory)
+        action = actions[0] if agent.actions.continuous else int(actions[0, 0])
+        yield Moment(episode.length, episode.total_reward, action, support, probabilities)
         episode.step(actions[0])
 
 
@@ -49,7 +52,7 @@ def action_names(run: Run, env: gymnasium.Env) -> list[str]:
         names = [str(name).lower() for name in meanings()]
         if len(names) == actions.size:
             return names
-    return [f"action {np.asarray(actions.decode(index)).tolist()}" for index in range(actions.size)]
+    return [f"action {one}" for one in actions.decode_batch(np.arange(actions.size)).tolist()]
 
 
 def bin_centres(moments: list[Moment], most: int = 60) -> np.ndarray:

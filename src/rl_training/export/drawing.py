@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from rl_training.analysis.playing import Moment, histograms
+from rl_training.export.playing import Moment, histograms
 
 _HEIGHT, _WIDEST, _HEADER, _PANEL, _MARGIN = 384, 640, 32, 336, 14
 _INK, _FAINT, _CHOSEN, _OTHER = "#1f2328", "#d8dee4", "#0072b2", "#a8b0ba"

@@ -13,10 +13,10 @@ import imageio_ffmpeg
 import numpy as np
 from PIL import Image
 
-from rl_training.analysis.drawing import Painter, game_picture
-from rl_training.analysis.playing import Moment, action_names, bin_centres, play
-from rl_training.envs.making import EnvMaker, spec_of
+from rl_training.envs.making import EnvMaker, require_single, spec_of
 from rl_training.errors import InputError, TrainingError, describe
+from rl_training.export.drawing import Painter, game_picture
+from rl_training.export.playing import Moment, action_names, bin_centres, play
 from rl_training.runtime.run import Run
 from rl_training.storage.atomic import replacing
 
@@ -77,9 +77,10 @@ def record(run: Run, output: Path, seed: int, max_steps: int | None, fps: float 
         )
     _without_a_display(config.env_id)
     drawn = config.replace(env_kwargs=config.env_kwargs | {"render_mode": "rgb_array"})
-    with EnvMaker(drawn)() as env:
+    with contextlib.closing(EnvMaker(drawn)()) as env:
+        require_single(env)
         _follow_the_robot(env)
-        centres, learner = None, run.agent._core.brain.learner
+        centres, learner = None, run.agent.executor.learner
         if learner.distributional:  # quantiles move, so a first pass finds their range
             centres = bin_centres(
                 list(play(run, env, seed, max_steps if learner.support is None else 1))

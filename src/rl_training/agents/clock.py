@@ -1,0 +1,37 @@
+"""Counting steps, and noticing the ones at which an update or a target copy is due."""
+
+from rl_training.config.settings import Settings
+from rl_training.data.agent_replay import AgentReplay
+from rl_training.native.methods import counters
+
+# Environment steps, those and the logged ones, steps since the targets were copied, and flags.
+STEPS, EXPERIENCE, SINCE_COPY, DUE = range(4)
+UPDATE, TARGET_COPY = 1, 2
+
+
+class Clock:
+    """It ticks once for each row, so nothing depends on the number of environments."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.counts = counters(4)
+        self._frequency, self._learning_starts = (
+            settings.train_frequency or 0,
+            settings.learning_starts,
+        )
+        self._target_interval = getattr(settings, "target_update_interval", 0)
+
+    def tick(self, replay: AgentReplay) -> None:
+        """It is written to be compiled."""
+        counts = self.counts
+        counts[STEPS] += 1
+        if self._frequency:
+            ready = counts[EXPERIENCE] >= self._learning_starts and len(replay) > 0
+            if ready and counts[STEPS] % self._frequency == 0:
+                counts[DUE] |= UPDATE
+            self.tick_target()
+
+    def tick_target(self) -> None:
+        self.counts[SINCE_COPY] += 1
+        if self.counts[SINCE_COPY] == self._target_interval:
+            self.counts[SINCE_COPY] = 0
+            self.counts[DUE] |= TARGET_COPY

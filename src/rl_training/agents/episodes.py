@@ -1,0 +1,170 @@
+"""The episodes that are running, and the way from their steps into replay."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from rl_training.agents.clock import DUE, EXPERIENCE, Clock
+from rl_training.agents.exploration import explorer_for
+from rl_training.agents.support import SupportWatch
+from rl_training.backends.executor import Executor
+from rl_training.data.agent_replay import AgentReplay
+from rl_training.data.normalizer import Normalizer
+from rl_training.data.sequences import NONE
+from rl_training.data.windows import Windows
+from rl_training.envs.actions import Actions
+from rl_training.envs.steps import Steps
+from rl_training.native.methods import compiled
+from rl_training.storage.tree import Tree, read_into
+
+
+class Experience(NamedTuple):
+    """Where steps go, whichever episode they are from."""
+
+    replay: AgentReplay
+    normalizer: Normalizer | None
+    clock: Clock
+
+
+class Episodes:
+    """A row for each environment. The methods that take a row are written to be compiled."""
+
+    def __init__(
+        self, rows: int, experience: Experience, executor: Executor, rng: np.random.Generator
+    ) -> None:
+        self._replay, self._normalizer, self._clock = experience
+        learner, settings = executor.learner, executor.learner.settings
+        self.rows, self.arrays = rows, executor.arrays_for(rows)
+        self.explorer = explorer_for(settings, self.arrays.outputs, rng)
+        self.obs, self.allowed = self.arrays.obs, self.explorer.allowed
+        self.actions = self.explorer.actions  # those last chosen
+        self.running, self._cutting = np.zeros(rows, bool), np.zeros(rows, bool)
+        self._last_stored = np.full(rows, NONE, np.int64)  # replay's number for the step to `obs`
+        # Sequence replay keeps single steps, and forms n-step targets when it is sampled.
+        n_step = 1 if learner.memory_size else settings.n_step
+        self._windows = Windows(rows, n_step, settings.gamma, learner.obs, self.actions.shape[1])
+        self.support = None
+        if learner.support is not None:
+            self.support = SupportWatch(learner.support.tolist(), settings.gamma, rows)
+        self._has_images = bool(learner.obs.images)
+        self._steps: Steps | None = None  # that the code was compiled for
+        self._moves = 0
+
+    def begin_row(self, row: int, obs: np.ndarray) -> None:
+        self.obs[row], self.allowed[row], self.arrays.memory[row] = obs, True, 0
+        self.running[row], self._last_stored[row] = True, NONE
+        if self.support is not None:
+            self.support.forget(row)
+
+    def store_row(self, row: int, steps: Steps, at: int) -> None:
+        """Take in what the row's action led to, which is in row `at` of `steps`."""
+        if self._normalizer is not None:
+            self._normalizer.add(self.obs[row])
+        self._windows.push(row, self.obs[row], self.actions[row], steps.rewards[at])
+        self.obs[row], self.allowed[row] = steps.obs[at], steps.allowed[at]
+        terminated, ended = steps.terminated[at], steps.ended[at]
+        self._finish_windows(row, terminated, terminated or ended)
+        self.arrays.memory[row] = self.arrays.next_memory[row]
+        if ended:
+            self.running[row], self.allowed[row] = False, True
+        if self.support is not None:
+            self.support.add(row, steps.rewards[at], terminated, ended)
+        self._clock.counts[EXPERIENCE] += 1
+
+    def _finish_windows(self, row: int, terminated: bool, all_of_them: bool) -> None:
+        windows, replay = self._windows, self._replay
+        while windows.lengths[row] >= (1 if all_of_them else windows.n_step):
+            number = windows.pop(row, replay, self.obs[row], self.allowed[row], terminated)
+            if replay.sequences is not None:
+                replay.sequences.add(number, self._last_stored[row], self.arrays.memory[row])
+                self._last_stored[row] = number
+        if all_of_them:
+            self._last_stored[row] = NONE
+
+    def _cut(self, rows: np.ndarray) -> None:
+        for row in range(self.rows):
+            if rows[row]:
+                self._finish_windows(row, False, True)
+
+    def _begin(self, steps: Steps) -> bool:
+        """It does nothing, and says so, if steps of an unfinished episode are in the way."""
+        for row in range(self.rows):
+            if steps.first[row] and self._windows.lengths[row]:
+                return False
+        for row in range(self.rows):
+            if steps.first[row]:
+                self.begin_row(row, steps.obs[row])
+                self.allowed[row], steps.first[row] = steps.allowed[row], False
+        return True
+
+    def _store(self, steps: Steps, row: int, stop: int) -> int:
+        clock = self._clock
+        while row < stop and not clock.counts[DUE]:
+            if steps.taken[row] and self.running[row]:
+                self.store_row(row, steps, row)
+                clock.tick(self._replay)
+            row += 1
+        if self._normalizer is not None:
+            self._normalizer.refresh()
+        return row
+
+    def reserve(self, steps: int) -> None:
+        """Make sure that replay can take this many more steps, and all that wait."""
+        self._replay.open()
+        self._replay.reserve(2 * steps + int(self._windows.lengths.sum()))
+
+    def _prepare(self, steps: Steps) -> None:
+        assert steps.rows == self.rows
+        self.reserve(self.rows)
+        if steps is not self._steps or self._moves != self._replay.moves:
+            self._begin_rows: Callable[[], int] = compiled(self._begin, steps)
+            self._store_rows: Callable[[int, int], int] = compiled(self._store, steps)
+            self._cut_rows: Callable[[], int] | None = None  # few loops need it
+            self._steps, self._moves = steps, self._replay.moves
+
+    def cut(self, steps: Steps, rows: np.ndarray | bool = True) -> None:
+        """End episodes as truncated at their last stored steps."""
+        self._cutting[:] = rows
+        if self._windows.lengths[self._cutting].any():
+            self._prepare(steps)
+            self._cut_rows = self._cut_rows or compiled(self._cut, self._cutting)
+            self._cut_rows()
+        self.running[self._cutting] = False
+
+    def begin(self, steps: Steps) -> None:
+        """Begin an episode in each row of `steps.first`. An unfinished one counts as truncated."""
+        if steps is not self._steps:
+            self._prepare(steps)
+        while not self._begin_rows():
+            self.cut(steps, steps.first)
+
+    def store(self, steps: Steps, start: int, stop: int) -> int:
+        """Take in rows until the clock has something due, and return the next row."""
+        if steps is not self._steps or self._has_images:
+            self._prepare(steps)
+        return self._store_rows(start, stop)
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {
+            "running": self.running,
+            "obs": self.obs,
+            "allowed": self.allowed,
+            "actions": self.actions,
+            "memory": self.arrays.memory,
+            "next_memory": self.arrays.next_memory,
+            "last_stored": self._last_stored,
+        }
+
+    def state(self) -> Tree:
+        return self._arrays() | {"windows": self._windows.state()}
+
+    def restore(self, state: Tree, actions: Actions) -> None:
+        """An array that is left out was never used."""
+        for name, array in self._arrays().items():
+            if state[name] is not None:
+                read_into(array, state[name])
+        self._windows.restore(state["windows"])
+        actions.require_valid(self.actions)
+        if self._last_stored.min() < NONE or (self.allowed.size and not self.allowed.any(1).all()):
+            raise ValueError("a running episode is not valid")

@@ -1,0 +1,82 @@
+"""Logged steps on their way into replay, apart from every running episode."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rl_training.agents.episodes import Episodes, Experience
+from rl_training.backends.executor import Executor
+from rl_training.envs.actions import Actions
+from rl_training.envs.observations import Observations
+from rl_training.envs.steps import Steps
+from rl_training.envs.values import flags_of, rewards_of
+from rl_training.native.methods import compiled
+
+_CHUNK = 256  # steps
+
+
+class LoggedSteps:
+    """They go through an episode of their own, so they become what live steps would."""
+
+    def __init__(
+        self, episode: Episodes, experience: Experience, spaces: tuple[Observations, Actions]
+    ) -> None:
+        self.episode, (self._replay, self._normalizer, _) = episode, experience
+        self._observations, self._actions = spaces
+        self._steps = Steps(*spaces, _CHUNK)
+        self._before = self._observations.layout.zeros(_CHUNK)
+        self._taken = np.zeros((_CHUNK, self._actions.width), np.float32)
+        self._compiled: tuple[int, Callable[[int, int], int]] | None = None
+
+    def _store(self, start: int, stop: int) -> None:
+        episode = self.episode
+        for at in range(start, stop):
+            if not episode.running[0]:
+                episode.begin_row(0, self._before[at])
+            episode.actions[0] = self._taken[at]
+            episode.store_row(0, self._steps, at)
+        if self._normalizer is not None:
+            self._normalizer.refresh()
+
+    def add(self, executor: Executor, columns: tuple[Any, ...], action_mask: Any) -> None:
+        """`columns` are the arguments of `add_transitions`."""
+        obs, actions, rewards, next_obs, terminated, truncated = columns
+        steps, before = self._steps, self._observations.encode_batch(obs, "obs")
+        rows = len(before)
+        after = self._observations.encode_batch(next_obs, "next_obs", rows)
+        gaps = np.append((after[:-1] != before[1:]).any(axis=1), True)
+        terminated = flags_of(terminated, rows, "terminated")
+        ended = terminated | gaps | flags_of(truncated, rows, "truncated")
+        allowed = steps.allowed_in(next_obs, action_mask, ended)
+        pairs = [
+            (self._before, before),
+            (self._taken, self._actions.encode_batch(actions, rows, "actions")),
+            (steps.rewards, rewards_of(rewards, rows)),
+            (steps.obs, after),
+            (steps.terminated, terminated),
+            (steps.ended, ended),
+            (steps.allowed, np.broadcast_to(True, (rows, 1)) if allowed is None else allowed),
+        ]
+        self.episode.reserve(0)
+        self._replay.masked |= allowed is not None
+        for start in range(0, rows, _CHUNK):
+            count = min(_CHUNK, rows - start)
+            for chunk, column in pairs:
+                chunk[:count] = column[start : start + count]
+            self._add_chunk(executor, count)
+
+    def _add_chunk(self, executor: Executor, count: int) -> None:
+        episode = self.episode
+        episode.reserve(count)
+        if self._compiled is None or self._compiled[0] != self._replay.moves:
+            self._compiled = self._replay.moves, compiled(self._store)
+        store = self._compiled[1]
+        if not executor.learner.memory_size:
+            store(0, count)
+            return
+        for at in range(count):  # each step's memory comes from the one before
+            if not episode.running[0]:
+                episode.begin_row(0, self._before[at])
+            executor.act(episode.arrays, None)
+            store(at, at + 1)

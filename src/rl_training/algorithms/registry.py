@@ -1,0 +1,109 @@
+"""Algorithms by name. Importing this file does not import torch."""
+
+import dataclasses
+import os
+import pkgutil
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from rl_training.config.continuous import DDPGSettings, SACSettings, TD3Settings
+from rl_training.config.discrete import (
+    C51Settings,
+    DQNSettings,
+    NStepDQNSettings,
+    QRDQNSettings,
+    RainbowSettings,
+)
+from rl_training.config.settings import Settings
+from rl_training.config.train import TrainConfig
+from rl_training.errors import ConfigError, InputError, suggest
+
+if TYPE_CHECKING:
+    from rl_training.algorithms.learner import Learner
+
+# A spec's own functions are entry points of the managed classes, found by name as learners are.
+_ENTRY_POINTS = "rl_training.api.entry_points"
+
+
+def train(config: TrainConfig) -> Any:
+    return pkgutil.resolve_name(f"{_ENTRY_POINTS}:train")(config)
+
+
+def evaluate(
+    checkpoint: str | os.PathLike[str], num_episodes: int | None = None
+) -> dict[str, float]:
+    return pkgutil.resolve_name(f"{_ENTRY_POINTS}:evaluate")(checkpoint, num_episodes)
+
+
+def predict(checkpoint: str | os.PathLike[str], obs: Any) -> Any:
+    return pkgutil.resolve_name(f"{_ENTRY_POINTS}:predict")(checkpoint, obs)
+
+
+@dataclass(frozen=True)
+class AlgorithmSpec:
+    """An algorithm: its name, settings class and learner, and the functions that run it."""
+
+    name: str
+    settings: type[Settings]
+    learner: "type[Learner] | str"  # the class, or its `module:Name` for importing it late
+    description: str = ""
+    loss_fn: Callable[..., Any] | None = None  # in place of the learner's per-sample loss
+    train_fn: Callable[[TrainConfig], Any] = train  # it returns a `TrainResult`
+    evaluate_fn: Callable[..., dict[str, float]] = evaluate
+    predict_fn: Callable[..., Any] = predict
+
+    def learner_class(self) -> "type[Learner]":
+        return pkgutil.resolve_name(self.learner) if isinstance(self.learner, str) else self.learner
+
+    def derive(self, name: str, *, loss_fn: Callable[..., Any] | None = None) -> "AlgorithmSpec":
+        """The same algorithm under a new name, for `register_algorithm`.
+
+        `loss_fn` has the signature of the algorithm's own loss in `rl_training.algorithms`, and
+        returns one loss per sample. It is compiled with the rest of the update.
+        """
+        return dataclasses.replace(self, name=name, loss_fn=loss_fn or self.loss_fn)
+
+
+BUILT_IN = {
+    name: AlgorithmSpec(name, settings, f"rl_training.algorithms:{learner}", description)
+    for name, settings, learner, description in (
+        ("dqn", DQNSettings, "DQNLearner", "Deep Q-learning"),
+        ("n_step_dqn", NStepDQNSettings, "DQNLearner", "DQN with multi-step returns"),
+        ("c51", C51Settings, "C51Learner", "Categorical (distributional) DQN"),
+        ("rainbow", RainbowSettings, "C51Learner", "C51 with all its extensions on"),
+        ("qr_dqn", QRDQNSettings, "QRDQNLearner", "Quantile regression DQN"),
+        ("td3", TD3Settings, "TD3Learner", "Twin delayed deterministic policy gradient"),
+        ("ddpg", DDPGSettings, "DDPGLearner", "Deep deterministic policy gradient"),
+        ("sac", SACSettings, "SACLearner", "Soft actor-critic"),
+    )
+}
+_SPECS = dict(BUILT_IN)
+
+
+def register_algorithm(spec: AlgorithmSpec) -> None:
+    """Make `spec.name` work in configs, checkpoints and on the command line."""
+    if not isinstance(spec, AlgorithmSpec):
+        raise InputError(f"register_algorithm takes an AlgorithmSpec, not {spec!r}.")
+    if not re.fullmatch(r"[a-z][a-z0-9_]*", spec.name):
+        raise InputError(
+            f"An algorithm's name has lower-case letters, digits and _, not {spec.name!r}."
+        )
+    if _SPECS.setdefault(spec.name, spec) != spec:
+        raise InputError(f"An algorithm named {spec.name!r} is registered already.")
+
+
+def get_algorithm_spec(name: str) -> AlgorithmSpec:
+    spec = _SPECS.get(str(name).strip().lower().replace("-", "_"))
+    if spec is None:
+        raise ConfigError(
+            f"algo: there is no algorithm {name!r}. {suggest(str(name), _SPECS)} "
+            "If a module of yours registers it, add --import MODULE.",
+            ("algo",),
+        )
+    return spec
+
+
+def list_algorithms() -> list[str]:
+    return sorted(_SPECS)

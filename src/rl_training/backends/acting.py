@@ -1,0 +1,70 @@
+"""A learner's `outputs` on arrays that stay in place, for both backends."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_training.algorithms.learner import Learner
+from rl_training.backends.batches import as_inputs, normalized, send
+from rl_training.errors import TrainingError
+from rl_training.networks.encoders import Inputs
+
+
+class ActingArrays:
+    """What the network reads and writes for N rows. Without a memory, that has no columns."""
+
+    def __init__(self, learner: Learner, action_size: int, rows: int) -> None:
+        self.rows, self.obs = rows, learner.obs.zeros(rows)
+        self.memory, self.next_memory = (
+            np.zeros((rows, learner.memory_size), np.float32) for _ in range(2)
+        )
+        self.outputs = np.zeros((rows, action_size), np.float32)
+
+
+class Forward:
+    """`scaling` is a normalizer's, and `noise` shows the shape of the learner's acting noise."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        arrays: ActingArrays,
+        scaling: np.ndarray | None,
+        noise: np.ndarray | None,
+    ) -> None:
+        self._learner, self.noise = learner, None if noise is None else noise.copy()
+        self._obs = [torch.from_numpy(part) for part in learner.obs.split(arrays.obs)]
+        self._scaling = None if scaling is None else torch.from_numpy(scaling)
+        self._noise = None if self.noise is None else torch.from_numpy(self.noise)
+        self._memory = torch.from_numpy(arrays.memory) if learner.memory_size else None
+        self._outputs, self._next_memory = map(
+            torch.from_numpy, (arrays.outputs, arrays.next_memory)
+        )
+        inputs = (*self._obs, self._noise, self._memory)
+        self.batch_axes = [(x, 0) for x in inputs if x is not None and x.numel()]
+
+    def _send(self, tensor: Tensor) -> Tensor:
+        """A copy, which the learner is free to change."""
+        return send(tensor.clone(memory_format=torch.contiguous_format), self._learner.device)
+
+    def _inputs(self) -> tuple[Inputs, Tensor | None]:
+        features, *images = self._obs
+        obs = as_inputs([self._send(x) for x in (normalized(features, self._scaling), *images)])
+        return obs, None if self._memory is None else self._send(self._memory)
+
+    def outputs(self) -> None:
+        obs, memory = self._inputs()
+        with torch.no_grad():
+            noise = None if self._noise is None else self._send(self._noise)
+            outputs, memory = self._learner.outputs(obs, noise, memory)
+            if outputs.shape != self._outputs.shape:
+                raise TrainingError(
+                    f"the learner's outputs have shape {tuple(outputs.shape)}, "
+                    f"but must have shape {tuple(self._outputs.shape)}."
+                )
+            self._outputs.copy_(outputs)
+            if memory is not None and self._memory is not None:
+                self._next_memory.copy_(memory)
+
+    def distribution(self) -> list[np.ndarray]:
+        with torch.no_grad():
+            return [x.cpu().numpy().copy() for x in self._learner.distribution(*self._inputs())]

@@ -1,0 +1,69 @@
+"""What a managed run needs of its N training environments, however they are stepped."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rl_training.envs.steps import Steps
+from rl_training.storage.tree import Tree
+
+# Evaluation draws its seeds from below this range. All of them fit in a signed 32-bit integer.
+TRAINING_SEEDS = (2**30, 2**31)
+
+
+class Seeds:
+    """The seeds of a run's resets. One is used up only once its reset has succeeded."""
+
+    def __init__(self, run_seed: int) -> None:
+        self.rng = np.random.default_rng([run_seed, 1])
+        self.advance()
+
+    def advance(self) -> None:
+        self.next = int(self.rng.integers(*TRAINING_SEEDS))
+
+    def upcoming(self, count: int) -> list[int]:
+        ahead = copy.deepcopy(self.rng)
+        return [self.next, *(int(ahead.integers(*TRAINING_SEEDS)) for _ in range(count - 1))]
+
+
+class EnvBatch(ABC):
+    """A round is a `reset` if one is due, and then a step of every row."""
+
+    def __init__(self, steps: Steps) -> None:
+        self.steps = steps
+        self.stepped = 0  # rows of this round whose results are in `steps`
+        self.reset_due = True
+        self.finished: list[tuple[int, float, int]] = []  # this round's rows, returns and lengths
+
+    @abstractmethod
+    def open(self, make: Callable[[int], list[Any]], discard: Callable[[Any], None]) -> bool:
+        """Make what is missing, replay it, and say whether all came back to where it was."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let the environments go, and keep their record."""
+
+    @abstractmethod
+    def reset(self, seeds: Seeds) -> None:
+        """Begin the episodes that are due, and mark them in `steps.first`."""
+
+    @abstractmethod
+    def step(self, actions: np.ndarray, stop: int) -> None:
+        """Go on with this round until `stepped` is at least `stop`."""
+
+    @abstractmethod
+    def running(self) -> np.ndarray:
+        """The rows that have an episode for the agent to act in."""
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """Give up every episode, so that the next round begins new ones."""
+
+    @abstractmethod
+    def state(self) -> Tree: ...
+
+    @abstractmethod
+    def restore(self, state: Tree) -> None: ...

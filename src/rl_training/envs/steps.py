@@ -1,0 +1,163 @@
+"""What N environments have just returned, checked, as arrays of N rows.
+
+The step-wise methods and the managed loop both write here, and the agent reads from here. Each
+method checks all that it is given before it writes any of it.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from rl_training.envs.actions import Actions
+from rl_training.envs.observations import MASK_KEY, Observations
+from rl_training.envs.values import FLOAT32_MAX, flags_of, one_flag, one_reward, rewards_of
+from rl_training.errors import InputError
+
+
+class Steps:
+    """A row is `terminated` but not `ended` when a life is lost and the game goes on."""
+
+    def __init__(self, observations: Observations, actions: Actions, rows: int) -> None:
+        self._observations, self._actions, self.rows = observations, actions, rows
+        self._mask_in_obs = observations.has_mask and not actions.continuous
+        self.obs = observations.layout.zeros(rows)
+        self.allowed = np.ones((rows, 0 if actions.continuous else actions.size), bool)
+        self.rewards = np.zeros(rows)
+        self.terminated, self.ended = np.zeros(rows, bool), np.zeros(rows, bool)
+        self.taken = np.ones(rows, bool)  # false where there was no step, as in a reset
+        self.first = np.zeros(rows, bool)  # where `obs` begins an episode. The agent clears it
+        self.masked = False  # whether there has ever been an action mask
+        self.stored = 0  # rows that the agent has taken in
+        # Python writes one element of these in half the time.
+        self._row_views = [x.data for x in (self.rewards, self.terminated, self.ended, self.taken)]
+        self._resets: tuple[np.ndarray, np.ndarray, np.ndarray | None] | None = None
+
+    def _mask(self, obs: Any, given: Any) -> Any:
+        """The action mask that was given, or else the one inside a Dict observation, or None."""
+        return obs[MASK_KEY] if given is None and self._mask_in_obs else given
+
+    def put_obs(self, row: int, obs: Any, mask: Any, ended: bool, what: str) -> None:
+        encoded = self._observations.encode(obs, what)
+        if mask is not None or self._mask_in_obs:
+            self.allowed[row] = self.allowed_by(obs, mask, ended)
+            self.masked = True
+        elif self.masked:
+            self.allowed[row] = True
+        self.obs[row] = encoded
+
+    def put(
+        self, row: int, obs: Any, mask: Any, reward: Any, terminated: Any, truncated: Any, what: str
+    ) -> float:
+        """One environment's step. It returns the reward as a float."""
+        if type(reward) is not float or not -FLOAT32_MAX < reward < FLOAT32_MAX:
+            reward = one_reward(reward)
+        if type(terminated) is not bool or type(truncated) is not bool:
+            terminated = one_flag(terminated, "terminated")
+            truncated = one_flag(truncated, "truncated")
+        self.put_obs(row, obs, mask, terminated or truncated, what)
+        rewards, terminations, endings, taken = self._row_views
+        rewards[row], terminations[row], taken[row] = reward, terminated, True
+        endings[row] = terminated or truncated
+        return reward
+
+    def checked(
+        self, obs: Any, masks: Any, ended: np.ndarray | bool, what: str
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """A batch of observations, encoded, and the actions that each allows, if that is said."""
+        encoded = self._observations.encode_batch(obs, what, self.rows)
+        return encoded, self.allowed_in(obs, masks, np.broadcast_to(ended, self.rows))
+
+    def allowed_in(self, obs: Any, masks: Any, ended: np.ndarray) -> np.ndarray | None:
+        masks = self._mask(obs, masks)
+        return None if masks is None else self._actions.allowed_batch(masks, ended)
+
+    def allowed_by(self, obs: Any, mask: Any, ended: bool) -> np.ndarray | None:
+        """The same for one observation."""
+        mask = self._mask(obs, mask)
+        return None if mask is None else self._actions.allowed(mask, ended)
+
+    def _write(self, obs: np.ndarray, allowed: np.ndarray | None, where: Any = True) -> None:
+        np.copyto(self.obs, obs, where=where)
+        if allowed is not None or self.masked:
+            np.copyto(self.allowed, True if allowed is None else allowed, where=where)
+            self.masked = True
+
+    def put_resets(self, obs: Any, masks: Any, chosen: np.ndarray, what: str) -> None:
+        """The first observations of the `chosen` rows."""
+        self._resets = (chosen, *self.checked(obs, masks, ~chosen, what))
+        self.take_resets()
+
+    def take_resets(self) -> bool:
+        """Bring the resets that came with the last batch into `obs`, once its steps are stored."""
+        resets, self._resets = self._resets, None
+        if resets is not None:
+            self.first[:] = resets[0]
+            self._write(*resets[1:], where=self.first[:, None])
+        return resets is not None
+
+    def put_endings(
+        self, rewards: Any, obs: np.ndarray, allowed: np.ndarray | None, terminated: bool
+    ) -> None:
+        """The last step of every episode, with observations that have been checked."""
+        self.rewards[:] = rewards_of(rewards, self.rows)
+        self.terminated[:], self.ended[:], self.taken[:] = terminated, True, True
+        self._write(obs, allowed)
+
+    def put_batch(
+        self,
+        step: tuple[Any, Any, Any, Any],
+        masks: Any,
+        waiting: np.ndarray,
+        finals: tuple[Any, Any] | None,
+        names: tuple[str, str, str],
+    ) -> None:
+        """A vector environment's observations, rewards, terminated and truncated.
+
+        Rows that were `waiting` hold a reset. With `finals`, so do the rows that end, and their
+        last observations and masks are in there. `names` are for the first three.
+        """
+        obs, rewards, terminated, truncated = step
+        obs_name, terminated_name, finals_name = names
+        encoded = self._observations.encode_batch(obs, obs_name, self.rows)
+        taken = ~waiting
+        terminated = flags_of(terminated, self.rows, terminated_name) & taken
+        ended = terminated | flags_of(truncated, self.rows, "truncated") & taken
+        allowed = self.allowed_in(obs, masks, ended if finals is None else np.zeros_like(ended))
+        last = (encoded, allowed)
+        if finals is not None:
+            last = self._with_finals(encoded, allowed, *finals, terminated, ended, finals_name)
+        self.rewards[:] = rewards_of(rewards, self.rows)
+        self.terminated[:], self.ended[:], self.taken[:] = terminated, ended, taken
+        self._write(*last)
+        resets = waiting if finals is None else ended
+        self._resets = (resets.copy(), encoded, allowed) if np.count_nonzero(resets) else None
+
+    def _with_finals(
+        self,
+        obs: np.ndarray,
+        allowed: np.ndarray | None,
+        finals: Any,
+        masks: Any,
+        terminated: np.ndarray,
+        ended: np.ndarray,
+        what: str,
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Gymnasium hands over final observations one by one, so only those rows are visited."""
+        for name, values in ((what, finals), ("final_action_mask", masks)):
+            if values is not None and len(values) != self.rows:
+                raise InputError(f"{name} has {len(values)} rows, but N is {self.rows}.")
+        obs, allowed = obs.copy(), None if allowed is None else allowed.copy()
+        for row in np.flatnonzero(ended).tolist():
+            if (final := None if finals is None else finals[row]) is not None:
+                obs[row] = self._observations.encode(final, f"{what}[{row}]")
+                mask = self.allowed_by(final, None if masks is None else masks[row], True)
+                if mask is not None and allowed is None:
+                    allowed = np.ones_like(self.allowed)
+                if allowed is not None:
+                    allowed[row] = True if mask is None else mask
+            elif not terminated[row]:
+                raise InputError(
+                    f"Row {row} was truncated, so its value needs its true last state. "
+                    f"{what} must hold it, as info['final_obs'] does."
+                )
+        return obs, allowed

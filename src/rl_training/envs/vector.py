@@ -1,0 +1,220 @@
+"""A Gymnasium vector environment, and the record that can bring it back.
+
+Its copies may share one generator and reset themselves, so only the whole can be replayed: from a
+seeded reset, with every action since. To keep that record short, it is reset with a new seed now
+and then, and the episodes that were running count as truncated.
+"""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from rl_training.envs.actions import Actions
+from rl_training.envs.batch import EnvBatch, Seeds
+from rl_training.envs.episode import EnvironmentFault, bad_data, fault_in
+from rl_training.envs.observations import MASK_KEY
+from rl_training.envs.steps import Steps
+from rl_training.errors import InputError
+from rl_training.storage.tree import Tree, count, read
+
+# A new seed is due after this many steps, and this many times the longest episode so far.
+FEWEST_STEPS, FEWEST_EPISODES = 100_000, 10
+MAX_RECORDED_BYTES = 2**27
+_NAMES = ("The observations", "terminated", "info['final_obs']")
+
+
+def takes_seeds(env: VectorEnv) -> bool:
+    """EnvPool is seeded when it is made, and never again."""
+    return not any(kind.__module__.startswith("envpool.") for kind in type(env.unwrapped).__mro__)
+
+
+def autoreset_mode(env: VectorEnv) -> AutoresetMode:
+    """Gymnasium's own classes share `metadata` among instances, so their attribute comes first."""
+    declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    mode = getattr(env.unwrapped, "autoreset_mode", declared)
+    try:
+        return AutoresetMode(mode)
+    except ValueError:
+        raise InputError(f"{mode!r} is not an AutoresetMode of Gymnasium's.") from None
+
+
+class VectorEnvs(EnvBatch):
+    def __init__(self, steps: Steps, actions: Actions, *, record: bool) -> None:
+        super().__init__(steps)
+        self._actions, self._record = actions, record
+        self._dtype = np.float32 if actions.continuous else np.min_scalar_type(actions.size - 1)
+        self._env: Any = None
+        self._discard: Callable[[Any], None] = lambda env: None
+        self._seed: int | None = None  # of the last reset of all rows; None if one is due
+        self._log: bytearray | None = None
+        self._rounds = self._longest = 0  # since that reset, and of any episode before it
+        self._reset_done = False  # for the round that comes next
+        self._checksum = 0  # of where it was when it was closed
+        self._arrived = False  # whether it is open, and there
+        self.returns, self.lengths = np.zeros(steps.rows), np.zeros(steps.rows, np.int64)
+        self._waiting = np.zeros(steps.rows, bool)  # rows whose episodes have ended
+
+    def open(self, make: Callable[[int], list[Any]], discard: Callable[[Any], None]) -> bool:
+        if self._env is not None:
+            return True
+        self._discard, self._env = discard, make(1)[0]
+        self._mode, self._takes_seeds = autoreset_mode(self._env), takes_seeds(self._env)
+        self._arrived = self._seed is None
+        if self._seed is None:
+            return True
+        record = (self._seed, self._log, self._rounds, self._reset_done, self.stepped)
+        try:
+            self._arrived = self._log is not None and self._replay(self._seed, bytes(self._log))
+            return self._arrived
+        except EnvironmentFault:
+            return False
+        finally:
+            self._seed, self._log, self._rounds, self._reset_done, self.stepped = record
+            self.steps.first[:] = False
+
+    def _replay(self, seed: int, log: bytes) -> bool:
+        reset_done = self._reset_done
+        self.restart(seed)
+        shape = (-1, self.steps.rows, self._actions.width)
+        for actions in np.frombuffer(log, self._dtype).reshape(shape):
+            self.reset_ended()
+            self.step(actions.astype(np.float32), 0)
+        if reset_done:
+            self.reset_ended()
+        return self._position() == self._checksum
+
+    def _position(self) -> int:
+        arrays = (self.steps.obs, self.returns, self.lengths, self._waiting)
+        return zlib.crc32(b"".join(array.tobytes() for array in arrays))
+
+    def close(self) -> None:
+        self._checksum = self._position() if self._arrived else self._checksum
+        self._discard(self._env)
+        self._env, self._arrived = None, False
+
+    def _masks_in(self, info: Any) -> Any:
+        if self._actions.continuous or not isinstance(info, dict) or MASK_KEY not in info:
+            return None
+        masks, given = info[MASK_KEY], info.get(f"_{MASK_KEY}", True)
+        if np.all(given):
+            return masks
+        everything = np.ones(self._actions.size, bool)
+        return [mask if has else everything for mask, has in zip(masks, given, strict=True)]
+
+    def _reset(self, rows: np.ndarray, **arguments: Any) -> None:
+        try:
+            result = self._env.reset(**arguments)
+        except Exception as error:
+            raise fault_in("reset", error) from error
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise bad_data("reset")
+        try:
+            self.steps.put_resets(result[0], self._masks_in(result[1]), rows, _NAMES[0])
+        except InputError as error:
+            raise bad_data("reset", error) from None
+        self._waiting[:] = False
+
+    def restart(self, seed: int) -> None:
+        """Reset every row."""
+        self._reset(np.ones(self.steps.rows, bool), seed=seed if self._takes_seeds else None)
+        self._seed, self._log, self._rounds = seed, bytearray() if self._record else None, 0
+        self.returns[:] = self.lengths[:] = 0
+        self._reset_done = True
+
+    def reset_ended(self) -> None:
+        if self._mode is AutoresetMode.DISABLED and self._waiting.any():
+            self._reset(self._waiting.copy(), options={"reset_mask": self._waiting.copy()})
+        self.steps.take_resets()
+        self._reset_done = True
+
+    def _record_is_long(self) -> bool:
+        if (
+            not self._record
+            or not self._takes_seeds
+            or self._rounds < FEWEST_EPISODES * self._longest
+        ):
+            return False
+        long_enough = self._rounds >= FEWEST_EPISODES * self.lengths.max()
+        return bool(long_enough) and self._rounds * self.steps.rows >= FEWEST_STEPS
+
+    def reset(self, seeds: Seeds) -> None:
+        if self._seed is None or self._record_is_long():
+            self.restart(seeds.next)
+            seeds.advance()
+        else:
+            self.reset_ended()
+
+    def step(self, actions: np.ndarray, stop: int) -> None:
+        """All rows step at once."""
+        steps = self.steps
+        try:
+            result = self._env.step(self._actions.decode_batch(actions))
+        except Exception as error:
+            raise fault_in("step", error) from error
+        if not isinstance(result, tuple | list) or len(result) != 5:
+            raise bad_data("step")
+        info, finals = result[4], None
+        if self._mode is AutoresetMode.SAME_STEP:
+            finals = self._finals_in(info)
+        try:
+            steps.put_batch(tuple(result[:4]), self._masks_in(info), self._waiting, finals, _NAMES)
+        except InputError as error:
+            raise bad_data("step", error) from None
+        if finals is None:
+            self._waiting[:] = steps.ended
+        self._count(steps)
+        if self._log is not None:
+            self._log += actions.astype(self._dtype).tobytes()
+            self._log = self._log if len(self._log) <= MAX_RECORDED_BYTES else None
+        self._rounds += 1
+        self.stepped, self._reset_done = steps.rows, False
+
+    def _finals_in(self, info: Any) -> tuple[Any, Any]:
+        if isinstance(info, list):  # as `DictInfoToList` leaves it
+            return [one.get("final_obs") for one in info], None
+        return info.get("final_obs"), self._masks_in(info.get("final_info"))
+
+    def _count(self, steps: Steps) -> None:
+        np.add(self.returns, steps.rewards, out=self.returns, where=steps.taken)
+        self.lengths += steps.taken
+        (rows,) = steps.ended.nonzero()
+        returns, lengths = self.returns[rows].tolist(), self.lengths[rows].tolist()
+        self.finished[:] = zip(rows.tolist(), returns, lengths, strict=True)
+        if lengths:
+            self._longest = max(self._longest, *lengths)
+            self.returns[rows] = self.lengths[rows] = 0
+
+    def running(self) -> np.ndarray:
+        if self._seed is None:
+            return np.zeros(self.steps.rows, bool)
+        return ~self._waiting if self._reset_done else self.steps.taken & ~self.steps.ended
+
+    def abandon(self) -> None:
+        self._seed, self._arrived = None, self._env is not None
+        if self._env is not None and not self._takes_seeds:  # only a new one can be replayed
+            self.close()
+
+    def state(self) -> Tree:
+        shape = (-1, self.steps.rows, self._actions.width)
+        log = None if self._log is None else np.frombuffer(bytes(self._log), self._dtype)
+        return {
+            "seed": self._seed,
+            "actions": None if log is None else log.reshape(shape),
+            "rounds": self._rounds,
+            "longest": self._longest,
+            "reset_done": self._reset_done,
+            "checksum": self._position() if self._arrived else self._checksum,
+        }
+
+    def restore(self, state: Tree) -> None:
+        self._seed = None if state["seed"] is None else count(state["seed"])
+        self._rounds, self._longest = count(state["rounds"]), count(state["longest"])
+        self._reset_done, self._checksum = bool(state["reset_done"]), count(state["checksum"])
+        if state["actions"] is not None:
+            shape = (self._rounds, self.steps.rows, self._actions.width)
+            actions = read(state["actions"], shape, self._dtype)
+            self._actions.require_valid(actions)
+            self._log = bytearray(actions.tobytes())

@@ -1,0 +1,1 @@
+"""A trained policy outside the library: as ONNX, and as a video."""

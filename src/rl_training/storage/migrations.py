@@ -1,0 +1,70 @@
+"""Bringing the state in a file of an earlier format up to the present one, as it is read.
+
+Format 1 has an entry for each environment and for each step that waits in an n-step window.
+Format 2 has an array for each field, so its header has one size however many there are.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from rl_training.storage.tree import Tree, read
+
+
+def _stacked(arrays: list[Any], missing: float = 0) -> np.ndarray | None:
+    known = [None if one is None else read(one, one.shape, one.dtype) for one in arrays]
+    sample = next((one for one in known if one is not None), None)
+    if sample is None:
+        return None
+    filler = np.full_like(sample, missing)
+    return np.stack([filler if one is None else one for one in known]).reshape(len(known), -1)
+
+
+def _episodes(rows: list[Tree]) -> Tree:
+    waiting = [step for row in rows for step in row["queue"]]
+    return {
+        "running": np.array([row["obs"] is not None for row in rows]),
+        **{
+            name: _stacked([row[name] for row in rows]) for name in ("obs", "memory", "next_memory")
+        },
+        "allowed": _stacked([row["allowed"] for row in rows], missing=True),
+        "actions": _stacked([row["action"] for row in rows]),
+        "last_stored": np.array([row["last_stored"] for row in rows], np.int64),
+        "windows": {
+            "lengths": np.array([len(row["queue"]) for row in rows], np.int64),
+            "obs": _stacked([step["obs"] for step in waiting]),
+            "actions": _stacked([step["action"] for step in waiting]),
+            "rewards": np.array([step["reward"] for step in waiting], float),
+        },
+    }
+
+
+def _records(episodes: list[Tree], actions: Tree) -> Tree:
+    width = np.size(actions["low"]) if actions["type"] == "Box" else 1
+    logs = [log for episode in episodes if (log := episode["actions"]) is not None]
+    logs = [read(log, log.shape).reshape(-1, width) for log in logs]
+    return {
+        "seeds": np.array([episode["seed"] for episode in episodes], np.int64),
+        "lengths": np.array([episode["steps"] for episode in episodes], np.int64),
+        "returns": np.array([episode["total_reward"] for episode in episodes], float),
+        "ended": np.array([episode["ended"] for episode in episodes], bool),
+        "recorded": np.array([episode["actions"] is not None for episode in episodes]),
+        "actions": np.concatenate([np.zeros((0, width), np.float32), *logs]),
+        "obs": _stacked([episode["obs"] for episode in episodes]),
+    }
+
+
+def _from_1(tree: Tree) -> None:
+    if experience := tree["agent"]["core"]["experience"]:
+        experience["episodes"] = _episodes(experience.pop("rows"))
+        for store in experience["replay"]["images"]:
+            del store["recent"]  # where repeats were looked for
+    if collector := tree.get("run", {}).get("collector"):
+        collector["stepped"] = collector["turn"]
+        if collector["episodes"] is not None:
+            collector["episodes"] = _records(collector["episodes"], tree["agent"]["actions"])
+
+
+def migrate(tree: Tree, version: int) -> None:
+    for step in [_from_1][version - 1 :]:
+        step(tree)
