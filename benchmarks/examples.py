@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.measuring import (
     BRIEFLY,
     Contender,
-    at_best_threads,
+    at_its_best,
     fill_bytecode_cache,
     interleave,
     measure,
@@ -25,7 +25,7 @@ def compare(name: str, repeats: int, seconds: float) -> None:
     with tempfile.TemporaryDirectory() as cache:
         fused = Contender("on_fused", name, Path(cache))
         cold = measure(fused, BRIEFLY)
-        torch, _ = at_best_threads(Contender("on_torch", name, Path(cache)), seconds)
+        torch, _ = at_its_best(Contender("on_torch", name, Path(cache)), seconds)
         runs = interleave({"fused": fused, "torch": torch}, repeats, seconds)
     print_row(
         [

@@ -16,6 +16,7 @@ from rl_training.machine import usable_cores
 
 ROOT = Path(__file__).parent.parent
 BRIEFLY = 0.1  # seconds, for a run whose speed is not used
+REJAX_REPLAYS = (1_000, 10_000)
 # Where the libraries, and each version of this one, keep compiled code.
 _CACHE_VARIABLES = ("RL_TRAINING_CACHE_DIR", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR", "TMPDIR")
 
@@ -30,6 +31,7 @@ class Contender:
     workload: str
     cache: Path  # for compiled code, so the first run with an empty one is cold
     threads: int = 0  # with 0, the library chooses
+    replay: int = 0  # with 0, the workload's capacity
     venv: Path = Path(sys.prefix)
     source: Path | None = Path(rl_training.__file__).parent.parent  # goes on PYTHONPATH
 
@@ -43,7 +45,11 @@ def measure(contender: Contender, seconds: float) -> Figures:
     if library == "rltools":
         variables["LD_LIBRARY_PATH"] = str(contender.venv / "lib")
         variables["MKL_NUM_THREADS"] = str(contender.threads)
-    arguments = [library, workload, contender.threads, seconds, time.time()]
+    if contender.threads == 1:  # for the peers on JAX, which otherwise uses every core
+        variables["XLA_FLAGS"] = (
+            f"{variables.get('XLA_FLAGS', '')} --xla_cpu_multi_thread_eigen=false".strip()
+        )
+    arguments = [library, workload, contender.threads, seconds, time.time(), contender.replay]
     command = [contender.venv / "bin/python", "-m", "benchmarks.stopwatch", *map(str, arguments)]
     with tempfile.TemporaryDirectory() as folder:
         result = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
@@ -59,12 +65,16 @@ def fill_bytecode_cache(workload: str) -> None:
         measure(Contender("managed", workload, Path(cache)), BRIEFLY)
 
 
-def at_best_threads(contender: Contender, seconds: float) -> tuple[Contender, Figures]:
-    """Try each thread count once. Also returns the first try, which is the cold run."""
+def at_its_best(contender: Contender, seconds: float) -> tuple[Contender, Figures]:
+    """Try each thread count once. Also returns the first try, which is the cold run.
+
+    rejax slows as its replay grows, so it is also tried with smaller ones.
+    """
     counts = sorted({1, min(2, usable_cores()), usable_cores()})
-    tries = {count: measure(replace(contender, threads=count), seconds) for count in counts}
-    best = max(counts, key=lambda count: tries[count]["steps_per_second"])
-    return replace(contender, threads=best), tries[counts[0]]
+    sizes = REJAX_REPLAYS if contender.library == "rejax" else (0,)
+    choices = [replace(contender, threads=n, replay=size) for size in sizes for n in counts]
+    tries = {choice: measure(choice, seconds) for choice in choices}
+    return max(choices, key=lambda one: tries[one]["steps_per_second"]), tries[choices[0]]
 
 
 def interleave(

@@ -16,7 +16,7 @@ from benchmarks.measuring import (
     ROOT,
     Contender,
     Figures,
-    at_best_threads,
+    at_its_best,
     fill_bytecode_cache,
     interleave,
     measure,
@@ -29,7 +29,18 @@ from benchmarks.workloads import WORKLOADS
 from rl_training.machine import cpu_name, usable_cores
 
 OURS, STEPWISE = "rl-training", "rl-training, step-wise"
-PEERS = {"sb3": "SB3", "sbx": "SBX", "tianshou": "Tianshou", "rltools": "RLtools"}
+PEERS = {"sb3": "SB3", "sbx": "SBX", "tianshou": "Tianshou", "rltools": "RLtools", "rejax": "rejax"}
+BARE = "The environment alone"
+# Holds each library to AVX2 on a CPU that has more.
+_AVX2 = {
+    "RL_TRAINING_CPU_NAME": "haswell",
+    "RL_TRAINING_CPU_FEATURES": "+avx,+avx2,+fma",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "OPENBLAS_CORETYPE": "Haswell",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+}
 
 
 def prepare(
@@ -55,11 +66,13 @@ def prepare(
             measure(contenders[label], BRIEFLY)
         else:
             cold[label] = measure(contenders[label], options.seconds)
+    if "bare" in workload.peers:
+        contenders[BARE] = replace(ours, library="bare")
     for peer in workload.peers:
         if peer in options.peers:
             venv = ROOT / ".venv-bench" / peer
             contender = Contender(peer, name, caches / peer, venv=venv, source=None)
-            contenders[PEERS[peer]], cold[PEERS[peer]] = at_best_threads(contender, options.seconds)
+            contenders[PEERS[peer]], cold[PEERS[peer]] = at_its_best(contender, options.seconds)
     return contenders, cold
 
 
@@ -69,20 +82,23 @@ def compare(name: str, options: argparse.Namespace, baseline: Baseline | None) -
         contenders, cold = prepare(name, options, baseline, Path(caches))
         runs = interleave(contenders, options.repeats, options.seconds)
     for label, found in runs.items():
-        threads, workload = contenders[label].threads, WORKLOADS[contenders[label].workload]
+        contender = contenders[label]
+        threads, workload = str(contender.threads or ""), WORKLOADS[contender.workload]
+        threads += f"; replay of {contender.replay:,}" * bool(contender.replay)
+        gflops = median(found) * workload.flops_per_step() / 1e9 * (label != BARE)
         row = [
             f"{name}: {workload.title}" if label == OURS else "",
             label + (f" ({threads})" if threads else ""),
             speed_with_range(found),
             "" if label == OURS else f"{median(runs[OURS]) / median(found):.2f}x",
-            f"{median(found) * workload.flops_per_step() / 1e9:.0f}",
+            f"{gflops:.0f}" if gflops > 0.1 else "",
             f"{cold[label]['first_update']:.1f}" if label in cold else "",
             f"{median(found, 'first_update'):.1f}",
             f"{cold[label]['megabytes']:.0f}" if label in cold else "",
             f"{median(found, 'megabytes'):.0f}",
         ]
         print_row(row)
-    return {label: median(found) for label, found in runs.items() if label != STEPWISE}
+    return {label: median(found) for label, found in runs.items() if label not in (STEPWISE, BARE)}
 
 
 def ceiling() -> float:
@@ -119,6 +135,7 @@ def parse_options() -> argparse.Namespace:
         metavar="DIR",
         help="keep the baseline's compiled code here between runs, and omit its cold figures",
     )
+    parser.add_argument("--avx2", action="store_true", help="use no wider vectors than AVX2's")
     options = parser.parse_args()
     if options.cache and not options.baseline:
         parser.error("--cache holds only the baseline's compiled code, so it needs --baseline")
@@ -131,9 +148,12 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
+    for name in [name for name in os.environ if name.startswith(("OPENBLAS_", "GOTO_"))]:
+        del os.environ[name]  # these can hold NumPy, and so the ceiling, to slower kernels
+    os.environ.update(_AVX2 if options.avx2 else {})
     baseline = find_baseline(options.baseline) if options.baseline else None
     fill_bytecode_cache(options.workloads[0])
-    print(f"{cpu_name()}, {usable_cores()} cores\n")
+    print(f"{cpu_name()}, {usable_cores()} cores{', held to AVX2' * options.avx2}\n")
     columns = ["Workload", "Library (threads)", "Steps/s: median (range)", "Ours is", "GFLOP/s"]
     print_header([*columns, "First update, cold (s)", "Cached (s)", "Peak MB, cold", "Cached (MB)"])
     speeds, ceilings = {}, []

@@ -35,11 +35,15 @@ class Workload:
     sequence_length: int = 0  # above 0, the second layer is an LSTM and a sample is a sequence
     burn_in: int = 0
     own_loss: bool = False  # whether the loss is a Huber loss from outside the package
+    num_envs: int = 1  # above 1, the copies of the id's own vector environment
     beside: str | None = None  # another workload, which ours also runs in turn with this one
 
     @property
     def continuous(self) -> bool:
         return self.algo in ("td3", "sac", "tqc", "crossq")
+
+    def with_replay(self, capacity: int) -> "Workload":
+        return replace(self, buffer_capacity=capacity or self.buffer_capacity)
 
     def flops_per_step(self) -> float:
         """The arithmetic that the updates cannot do without. Acting is left out.
@@ -73,7 +77,13 @@ class Workload:
 
 WORKLOADS = {
     "A": Workload(
-        "small DQN", "dqn", "CartPole-v1", (64, 64), 64, ("sb3", "sbx"), (4 * 64, 64 * 64, 64 * 2)
+        "small DQN",
+        "dqn",
+        "CartPole-v1",
+        (64, 64),
+        64,
+        ("sb3", "sbx", "rejax"),
+        (4 * 64, 64 * 64, 64 * 2),
     ),
     "B": Workload(
         "small C51",
@@ -91,7 +101,7 @@ WORKLOADS = {
         "Pendulum-v1",
         (64, 64),
         100,
-        ("sb3", "sbx", "rltools"),
+        ("sb3", "sbx", "rltools", "rejax"),
         (3 * 64, 64 * 64, 64),
     ),
     "D": Workload(
@@ -125,7 +135,9 @@ WORKLOADS = {
         encoder="small",
     ),
 }
-WORKLOADS["G"] = replace(WORKLOADS["C"], title="small SAC", algo="sac", peers=("sb3", "sbx"))
+WORKLOADS["G"] = replace(
+    WORKLOADS["C"], title="small SAC", algo="sac", peers=("sb3", "sbx", "rejax")
+)
 WORKLOADS["H"] = replace(WORKLOADS["D"], title="large SAC", algo="sac", peers=("sb3", "sbx"))
 WORKLOADS["U"] = replace(WORKLOADS["A"], title="own loss", peers=(), own_loss=True, beside="A")
 WORKLOADS["R"] = replace(
@@ -148,6 +160,18 @@ WORKLOADS["P"] = Workload(
     encoder="nature",
     encoder_macs=(400 * 192 * 32, 81 * 512 * 64, 49 * 576 * 64),
     buffer_capacity=10_000,  # SB3 takes 42 kB for each transition
+)
+WORKLOADS["V"] = replace(
+    WORKLOADS["A"],
+    title="vector DQN",
+    peers=("rejax", "bare"),
+    num_envs=256,
+    batch_size=256,
+    train_frequency=256,
+)
+# The network chooses every action, and every step is stored.
+WORKLOADS["N"] = replace(
+    WORKLOADS["A"], title="no updates", peers=("bare",), train_frequency=10**12
 )
 
 # The algorithms in examples/, on the task, sizes and batch of A or G. Their arithmetic is not

@@ -58,6 +58,7 @@ def train(workload: Workload, watch: Watch, threads: int, backend: str = "auto")
         algo=registered_algo(workload),
         env_id=workload.env_id,
         wrappers=["Stopwatch"],
+        **({"vectorized": True, "num_envs": workload.num_envs} if workload.num_envs > 1 else {}),
         device="cpu",
         backend=backend,
         threads=threads or None,
