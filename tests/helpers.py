@@ -1,3 +1,4 @@
+import contextlib
 import json
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from rl_training.experiment.registry import get_algorithm_spec, list_algorithms
+from rl_training.runtime.folder import MetricsFile
 from rl_training.storage.file import read_checkpoint
 from rl_training.storage.tree import read
 
@@ -52,6 +54,11 @@ def stored(agent):
     replay.open()
     names = ("obs", "actions", "rewards", "next_obs", "dones", "discounts")
     return {name: np.array(getattr(replay, f"_{name}")[:size]) for name in names}
+
+
+def append_metrics(folder, step, metrics):
+    with contextlib.closing(MetricsFile(folder)) as file:
+        file.append(step, metrics)
 
 
 def metric_lines(run_dir):

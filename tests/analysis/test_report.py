@@ -8,6 +8,7 @@ from playwright.sync_api import sync_playwright
 
 from rl_training import TrainConfig
 from rl_training.runtime.folder import RunFolder
+from tests.helpers import append_metrics
 
 HOSTILE = '</script><img src=x onerror="console.error(1)"><b>%{x} & \x1b[31m'
 
@@ -20,7 +21,7 @@ def made_up(path, finals, env_id="A-v0", seed=0, total=20, **algo_kwargs):
         fields = {"env_id": env_id, "seed": number, "total_timesteps": total}
         folder.describe(TrainConfig(algo="dqn", algo_kwargs=algo_kwargs, **fields), {})
         for step, score in ((10, 0), (20, final)):
-            folder.append_metrics(step, {"eval_return_mean": score, "time_elapsed": step / 9})
+            append_metrics(folder, step, {"eval_return_mean": score, "time_elapsed": step / 9})
 
 
 def numbers(cli, *folders):

@@ -12,7 +12,7 @@ from rl_training.studies.jobs import Outcome
 from rl_training.studies.scheduler import Scheduler
 from rl_training.studies.space import Space
 from rl_training.studies.tuning import Search
-from tests.helpers import same_run, wait_until
+from tests.helpers import append_metrics, same_run, wait_until
 from tests.studies.test_study import BASE, gated_config, written
 
 CARTPOLE = BASE | {"algo": "dqn", "env_id": "CartPole-v1"}
@@ -63,8 +63,8 @@ class Formula:
         gamma = job.config.algo_kwargs["gamma"]
         job.folder.path.mkdir(parents=True, exist_ok=True)
         for step in (50, 100, 150, 200):
-            job.folder.append_metrics(
-                step, {"eval_return_mean": job.config.seed - abs(gamma - 0.7)}
+            append_metrics(
+                job.folder, step, {"eval_return_mean": job.config.seed - abs(gamma - 0.7)}
             )
         object.__setattr__(job, "finished", dict)
         return Outcome("It diverged." if gamma > 0.85 else None)

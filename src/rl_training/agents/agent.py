@@ -97,6 +97,8 @@ class Agent:
 
     def _make_rows(self, rows: int) -> None:
         self.episodes, self._steps = self._new_episodes(rows), Steps(*self._spaces, rows)
+        self._running = self.episodes.running.data  # Python reads these two sooner than arrays
+        (self._first_action,) = self.actions.rows_of(self.episodes.actions[:1])
 
     @property
     def total_steps(self) -> int:
@@ -192,7 +194,8 @@ class Agent:
             self.set_rows(1)
         self._steps, self._started, steps.first[0] = steps, True, True
         self.begin(steps)
-        return self.actions.decode(self.act(deterministic)[0])
+        self.act(deterministic)
+        return self.actions.decode(self._first_action)
 
     def step(
         self,
@@ -211,11 +214,12 @@ class Agent:
         done = done if type(done) is bool else one_flag(done, "done")
         self._running_one("step").put(0, state, action_mask, reward, done, False, "state")
         self._store_one(applied_action, done)
-        return self.actions.decode(self.act(deterministic)[0])
+        self.act(deterministic)
+        return self.actions.decode(self._first_action)
 
     def end(self, reward: Any, *, applied_action: Any = None) -> None:
         """Store the step that terminated the episode, and update if due."""
-        self._running_one("end").put_endings(reward, self.episodes.obs, None, True)
+        self._running_one("end").put_last(self.episodes.obs, reward)
         self._store_one(applied_action, True)
 
     def truncate(
@@ -232,7 +236,7 @@ class Agent:
                 raise CallOrderError(
                     f"{episodes.rows} environments were started. Use {method}_batch."
                 )
-        elif episodes.running[0]:
+        elif self._running[0]:
             return self._steps
         raise CallOrderError(f"No episode is running. Call start before {method}.")
 

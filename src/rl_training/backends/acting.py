@@ -19,6 +19,7 @@ class ActingArrays:
             np.zeros((rows, learner.memory_size), np.float32) for _ in range(2)
         )
         self.outputs = np.zeros((rows, action_size), np.float32)
+        self.first_outputs = self.outputs[0].data  # Python reads these sooner
 
 
 class Forward:

@@ -125,7 +125,7 @@ class Executor:
         except RefusedError as refused:  # this call has run on torch
             self._fall_back(refused, "Actions are chosen")
             self._acting, self._forwards = self._torch, {}
-        if not math.isfinite(arrays.outputs.item(0)):
+        if not math.isfinite(arrays.first_outputs[0]):
             self.require_finite()
             raise TrainingError("the network's output is not finite. Scale the observations down.")
 

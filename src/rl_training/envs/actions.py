@@ -14,9 +14,9 @@ from numpy.typing import DTypeLike
 from rl_training.envs.values import (
     as_flags,
     as_numbers,
-    finite_copy,
     flags_of,
     indices_of,
+    require_finite,
     require_shape,
 )
 from rl_training.errors import ConfigError, InputError
@@ -42,10 +42,14 @@ class DiscreteActions:
             )
         self._start = None if self._counts.ndim else int(self._starts)
 
-    def decode(self, action: np.ndarray) -> Any:
+    def rows_of(self, actions: np.ndarray) -> list[Any]:
+        """A view of each row, in the form that `decode` reads soonest."""
+        return [row.data for row in actions]
+
+    def decode(self, action: Any) -> Any:
         if self._start is None:
-            return self.decode_batch(action)[0]
-        return int(action.item()) + self._start
+            return self.decode_batch(np.asarray(action))[0]
+        return int(action[0]) + self._start
 
     def decode_batch(self, actions: np.ndarray) -> np.ndarray:
         numbers = actions.astype(np.int64).ravel()
@@ -139,6 +143,9 @@ class BoxActions:
             scaled = np.minimum(np.maximum(scaled, self.low), self.high)  # rounding may overshoot
         return np.asarray(scaled, self._dtype)
 
+    def rows_of(self, actions: np.ndarray) -> list[Any]:
+        return list(actions)
+
     def decode(self, action: Any) -> np.ndarray:
         if self._symmetric and action.shape == self._shape and self._dtype == action.dtype:
             return action * self.half_range
@@ -151,7 +158,7 @@ class BoxActions:
         array = as_numbers(actions, what)
         if self.size == 1 and array.shape == (rows,):
             array = array.reshape(rows, *self._shape)
-        finite_copy(require_shape(array, (rows, *self._shape), what), what)
+        require_finite(require_shape(array, (rows, *self._shape), what), what)
         unit = (array.astype(float) - self.center) / self.half_range
         if (np.abs(unit) > 1.001).any():
             raise InputError(
@@ -167,7 +174,7 @@ class BoxActions:
     allowed_batch = allowed
 
     def require_valid(self, actions: np.ndarray) -> None:
-        finite_copy(actions, "A stored action")
+        require_finite(actions, "A stored action")
 
     def describe(self) -> Tree:
         low, high = self.low.tolist(), self.high.tolist()

@@ -22,7 +22,9 @@ class Seeds:
         self.advance()
 
     def advance(self) -> None:
-        self.next = int(self.rng.integers(*TRAINING_SEEDS))
+        """This is `rng.integers(*TRAINING_SEEDS)`, in a fraction of the time."""
+        bits = self.rng.bit_generator.ctypes
+        self.next = TRAINING_SEEDS[0] + (bits.next_uint32(bits.state) >> 2)
 
     def upcoming(self, count: int) -> list[int]:
         ahead = copy.deepcopy(self.rng)

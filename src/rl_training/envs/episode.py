@@ -87,7 +87,7 @@ class Episode:
         self.seed, self.log = seed, bytearray() if self._record else None
         self.length, self.total_reward, self.ended = 0, 0.0, False
 
-    def step(self, action: np.ndarray) -> bool:
+    def step(self, action: Any) -> bool:
         """Whether the episode has ended. After a fault, the record is as it was."""
         try:
             result = self.env.step(self._actions.decode(action))
@@ -109,7 +109,7 @@ class Episode:
         if self.length > MAX_RECORDED_STEPS:
             self.log = None
         elif self.log is not None:
-            self.log += action.tobytes()
+            self.log.extend(action)
         if self._atari is not None:
             if self._atari.clip_rewards:
                 self._steps.rewards[self._row] = (reward > 0) - (reward < 0)

@@ -1,4 +1,4 @@
-"""Encoders for the spaces that have no parts. Each maps (N, *shape) to a checked copy."""
+"""Encoders for the spaces that have no parts. Each maps (N, *shape) to checked values."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rl_training.envs.layout import Image
-from rl_training.envs.values import finite_copy, indices_of
+from rl_training.envs.values import indices_of, require_finite
 from rl_training.errors import ConfigError, InputError
 from rl_training.storage.tree import Tree, count
 
@@ -22,7 +22,8 @@ class Numbers:
         self.shape, self.size = shape, math.prod(shape)
 
     def encode(self, values: np.ndarray, what: str) -> np.ndarray:
-        return finite_copy(values, what).reshape(len(values), self.size)
+        features = require_finite(values, what).astype(np.float32, order="C", copy=False)
+        return features.reshape(len(values), self.size)
 
     def describe(self) -> Tree:
         return {"type": "Box", "shape": list(self.shape)}
@@ -63,7 +64,7 @@ class Pixels:
         elif values.dtype != np.uint8 or self.high != 255:
             low, high = values.min(), values.max()
             if not 0 <= low <= high <= self.high:
-                finite_copy(values, what)
+                require_finite(values, what)
                 raise InputError(
                     f"{what} is an image with values from 0 to {self.high}, "
                     f"but has some from {low:g} to {high:g}."

@@ -1,6 +1,5 @@
 """Observations as an environment gives them, to the flat arrays that agents keep."""
 
-import math
 import reprlib
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +9,7 @@ from gymnasium import Space, spaces
 
 from rl_training.envs.layout import ObsLayout
 from rl_training.envs.leaves import Leaf, Numbers, Pixels, leaf_for, leaf_from
-from rl_training.envs.values import FLOAT32_MAX, as_numbers, require_shape
+from rl_training.envs.values import as_numbers, require_finite, require_shape
 from rl_training.errors import ConfigError, InputError
 from rl_training.storage.tree import Tree
 
@@ -33,8 +32,7 @@ class Observations:
         self.layout = ObsLayout(features, images)
         self.has_mask = any(place[:1] == (MASK_KEY,) for place in leaves)
         whole = leaves.get(())
-        short = isinstance(whole, Numbers) and len(whole.shape) == 1 and whole.size <= 128
-        self._short_vector = (features,) if short else None
+        self.is_vector = isinstance(whole, Numbers) and len(whole.shape) == 1
 
     def _parts(self, obs: Any, what: str) -> Iterator[tuple[Leaf, np.ndarray, str]]:
         for place, leaf in self.leaves.items():
@@ -56,13 +54,17 @@ class Observations:
             (images if isinstance(leaf, Pixels) else features).append(leaf.encode(values, name))
         return self.layout.join(np.concatenate(features, axis=1), images)
 
+    def _needs_no_encoding(self, obs: Any, shape: tuple[int | None, ...]) -> bool:
+        return (
+            self.is_vector
+            and type(obs) is np.ndarray
+            and obs.dtype is _FLOAT32
+            and obs.shape == shape
+        )
+
     def encode(self, obs: Any, what: str = "The observation") -> np.ndarray:
-        if type(obs) is np.ndarray and obs.shape == self._short_vector:
-            # On every step's path, where a few Python floats are quicker than NumPy's reductions.
-            if obs.dtype is _FLOAT32 and math.hypot(*obs.tolist()) < math.inf:
-                return obs
-            if obs.dtype.kind == "f" and math.hypot(*obs.tolist()) < FLOAT32_MAX:
-                return obs.astype(_FLOAT32)
+        if self._needs_no_encoding(obs, (self.layout.size,)):
+            return require_finite(obs, what)
         parts = []
         for leaf, values, name in self._parts(obs, what):
             if values.ndim or leaf.shape != (1,):
@@ -72,6 +74,8 @@ class Observations:
 
     def encode_batch(self, batch: Any, what: str, rows: int | None = None) -> np.ndarray:
         """A batch of Dict or Tuple observations has N rows in each part, as in Gymnasium."""
+        if self._needs_no_encoding(batch, (rows, self.layout.size)):
+            return require_finite(batch, what)
         parts = list(self._parts(batch, what))
         for leaf, values, name in parts:
             if not values.ndim or not len(values) or values.shape[1:] != leaf.shape:

@@ -29,6 +29,8 @@ class SeparateEnvs(EnvBatch):
             Episode(steps, actions, row, record=config.restore_env, atari=config.atari)
             for row in range(steps.rows)
         ]
+        self._array: np.ndarray | None = None  # of actions, and a view of each of its rows
+        self._rows: list[Any] = []
         self._discard: Callable[[Any], None] = lambda env: None
 
     def open(self, make: Callable[[int], list[Any]], discard: Callable[[Any], None]) -> bool:
@@ -78,6 +80,8 @@ class SeparateEnvs(EnvBatch):
         self.reset_due = False
 
     def step(self, actions: np.ndarray, stop: int) -> None:
+        if actions is not self._array:
+            self._array, self._rows = actions, self._actions.rows_of(actions)
         episodes, row = self._episodes, self.stepped
         if self._remote:
             for episode, action in zip(episodes[row:], actions[row:], strict=True):
@@ -85,17 +89,17 @@ class SeparateEnvs(EnvBatch):
         while row < stop:
             episode = episodes[row]
             try:
-                ended = episode.step(actions[row])
+                ended = episode.step(self._rows[row])
             except EnvironmentLost:
-                ended = self._on_another_machine(episode, lambda: self._redo(actions, row))  # noqa: B023
+                ended = self._on_another_machine(episode, lambda: self._redo(row))  # noqa: B023
             if ended:
                 self.reset_due = True
                 self.finished.append((row, episode.total_reward, episode.length))
             self.stepped = row = row + 1
 
-    def _redo(self, actions: np.ndarray, row: int) -> bool:
+    def _redo(self, row: int) -> bool:
         if self._episodes[row].replay():
-            return self._episodes[row].step(actions[row])
+            return self._episodes[row].step(self._rows[row])
         self._episodes[row].abandon()
         self.steps.taken[row], self.reset_due = False, True
         if not self._warned:

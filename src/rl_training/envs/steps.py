@@ -12,6 +12,7 @@ from rl_training.envs.actions import Actions
 from rl_training.envs.observations import MASK_KEY, Observations
 from rl_training.envs.values import FLOAT32_MAX, flags_of, one_flag, one_reward, rewards_of
 from rl_training.errors import InputError
+from rl_training.native.methods import compiled, vector_in
 
 
 class Steps:
@@ -28,9 +29,8 @@ class Steps:
         self.first = np.zeros(rows, bool)  # where `obs` begins an episode. The agent clears it
         self.masked = False  # whether there has ever been an action mask
         self.stored = 0  # rows that the agent has taken in
-        # Python writes one element of these in half the time.
-        self._row_views = [x.data for x in (self.rewards, self.terminated, self.ended, self.taken)]
-        self._resets: tuple[np.ndarray, np.ndarray, np.ndarray | None] | None = None
+        self._put_vector = compiled(self._put_if_vector) if observations.is_vector else None
+        self._resets: tuple[np.ndarray, np.ndarray | None, np.ndarray | None] | None = None
 
     def _mask(self, obs: Any, given: Any) -> Any:
         """The action mask that was given, or else the one inside a Dict observation, or None."""
@@ -45,19 +45,46 @@ class Steps:
             self.allowed[row] = True
         self.obs[row] = encoded
 
+    def _copied(self, row: int, vector: np.ndarray) -> bool:
+        if len(vector) != len(self.obs[row]):
+            return False
+        for index in range(len(vector)):
+            if not abs(vector[index]) <= FLOAT32_MAX:
+                return False
+        for index in range(len(vector)):
+            self.obs[row, index] = vector[index]
+        return True
+
+    def _mark(self, row: int, reward: float, terminated: bool, truncated: bool) -> None:
+        self.rewards[row], self.taken[row] = reward, True
+        self.terminated[row], self.ended[row] = terminated, terminated or truncated
+
+    def _put_if_vector(
+        self, row: int, obs: object, reward: float, terminated: bool, truncated: bool
+    ) -> bool:
+        """The usual step, with a finite vector. NumPy would take most of its time."""
+        singles, doubles = vector_in(obs, np.float32), vector_in(obs, np.float64)
+        if abs(reward) <= FLOAT32_MAX and (
+            self._copied(row, singles) or self._copied(row, doubles)
+        ):
+            self._mark(row, reward, terminated, truncated)
+            return True
+        return False
+
     def put(
         self, row: int, obs: Any, mask: Any, reward: Any, terminated: Any, truncated: Any, what: str
     ) -> float:
         """One environment's step. It returns the reward as a float."""
-        if type(reward) is not float or not -FLOAT32_MAX < reward < FLOAT32_MAX:
+        if type(reward) is not float:
             reward = one_reward(reward)
         if type(terminated) is not bool or type(truncated) is not bool:
             terminated = one_flag(terminated, "terminated")
             truncated = one_flag(truncated, "truncated")
-        self.put_obs(row, obs, mask, terminated or truncated, what)
-        rewards, terminations, endings, taken = self._row_views
-        rewards[row], terminations[row], taken[row] = reward, terminated, True
-        endings[row] = terminated or truncated
+        put = None if mask is not None or self.masked else self._put_vector
+        if put is None or not put(row, obs, reward, terminated, truncated):
+            reward = one_reward(reward)
+            self.put_obs(row, obs, mask, terminated or truncated, what)
+            self._mark(row, reward, terminated, truncated)
         return reward
 
     def checked(
@@ -76,11 +103,10 @@ class Steps:
         mask = self._mask(obs, mask)
         return None if mask is None else self._actions.allowed(mask, ended)
 
-    def _write(self, obs: np.ndarray, allowed: np.ndarray | None, where: Any = True) -> None:
-        np.copyto(self.obs, obs, where=where)
+    def _write(self, obs: np.ndarray, allowed: np.ndarray | None, rows: Any = ...) -> None:
+        self.obs[rows] = obs[rows]
         if allowed is not None or self.masked:
-            np.copyto(self.allowed, True if allowed is None else allowed, where=where)
-            self.masked = True
+            self.allowed[rows], self.masked = True if allowed is None else allowed[rows], True
 
     def put_resets(self, obs: Any, masks: Any, chosen: np.ndarray, what: str) -> None:
         """The first observations of the `chosen` rows."""
@@ -92,8 +118,14 @@ class Steps:
         resets, self._resets = self._resets, None
         if resets is not None:
             self.first[:] = resets[0]
-            self._write(*resets[1:], where=self.first[:, None])
+            if resets[1] is not None:
+                self._write(resets[1], resets[2], self.first.nonzero())
         return resets is not None
+
+    def put_last(self, obs: np.ndarray, reward: Any) -> None:
+        """One environment's terminal step, with an observation that has been checked."""
+        self._mark(0, one_reward(reward), True, False)
+        self._write(obs, None)
 
     def put_endings(
         self, rewards: Any, obs: np.ndarray, allowed: np.ndarray | None, terminated: bool
@@ -129,8 +161,8 @@ class Steps:
         self.rewards[:] = rewards_of(rewards, self.rows)
         self.terminated[:], self.ended[:], self.taken[:] = terminated, ended, taken
         self._write(*last)
-        resets = waiting if finals is None else ended
-        self._resets = (resets.copy(), encoded, allowed) if np.count_nonzero(resets) else None
+        resets = (~taken, None, None) if finals is None else (ended, encoded, allowed)
+        self._resets = resets if np.count_nonzero(resets[0]) else None
 
     def _with_finals(
         self,

@@ -1,6 +1,5 @@
 """Checked copies of the numbers that callers and environments hand over."""
 
-import contextlib
 import reprlib
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from rl_training.errors import InputError
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+_MOST_SUMMED = 8192
 _PLAIN_NUMBERS = {float, int, np.float64, np.float32}
 
 
@@ -30,16 +30,18 @@ def as_numbers(value: Any, what: str) -> np.ndarray:
     return array
 
 
-def finite_copy(value: Any, what: str) -> np.ndarray:
-    """A contiguous float32 copy without NaN or infinity."""
-    array = as_numbers(value, what)
-    with np.errstate(over="ignore") if array.itemsize > 4 else contextlib.nullcontext():
-        copy = array.astype(np.float32, order="C")
-    if np.count_nonzero(np.isfinite(copy)) < copy.size:  # several times quicker than `all`
-        bad = array[~np.isfinite(copy)].flat[0]
+def require_finite(array: np.ndarray, what: str) -> np.ndarray:
+    """Refuses NaN, infinity, and numbers that float32 would turn into that."""
+    if array.dtype.kind != "f":
+        return array
+    # One operation settles the usual case. Larger sums would wake the threads of NumPy's BLAS.
+    if array.size <= _MOST_SUMMED and float(np.vdot(array, array)) < FLOAT32_MAX:
+        return array
+    if not (fine := np.abs(array) <= np.float32(FLOAT32_MAX)).all():
+        bad = array[~fine].flat[0]
         kind = "NaN" if np.isnan(bad) else "infinite" if np.isinf(bad) else f"too large ({bad:g})"
         raise InputError(f"{what} must be finite, but a value is {kind}.")
-    return copy
+    return array
 
 
 def require_shape(array: np.ndarray, shape: tuple[int, ...], what: str) -> np.ndarray:
@@ -55,9 +57,7 @@ def one_reward(value: Any) -> float:
 
 
 def rewards_of(values: Any, rows: int, what: str = "rewards") -> np.ndarray:
-    array = _column(values, rows, what)
-    finite_copy(array, what)
-    return array
+    return require_finite(_column(values, rows, what), what)
 
 
 def one_flag(value: Any, what: str) -> bool:
@@ -76,6 +76,8 @@ def as_flags(array: np.ndarray, what: str) -> np.ndarray:
 
 def _column(values: Any, rows: int, what: str) -> np.ndarray:
     array = as_numbers(values, what)
+    if array.shape == (rows,):
+        return array
     if array.size != rows or (array.ndim and len(array) != rows):
         expected = "be a single value" if rows == 1 else f"have shape ({rows},)"
         raise InputError(f"{what} has shape {array.shape}, but must {expected}.")

@@ -18,6 +18,7 @@ from rl_training.envs.episode import EnvironmentFault, bad_data, fault_in
 from rl_training.envs.observations import MASK_KEY
 from rl_training.envs.steps import Steps
 from rl_training.errors import InputError
+from rl_training.native.methods import compiled, counters
 from rl_training.storage.tree import Tree, count, read
 
 # A new seed is due after this many steps, and this many times the longest episode so far.
@@ -50,12 +51,18 @@ class VectorEnvs(EnvBatch):
         self._discard: Callable[[Any], None] = lambda env: None
         self._seed: int | None = None  # of the last reset of all rows; None if one is due
         self._log: bytearray | None = None
-        self._rounds = self._longest = 0  # since that reset, and of any episode before it
+        self._rounds = 0  # since that reset
+        self._longest = counters(1)  # of all episodes, running ones included
         self._reset_done = False  # for the round that comes next
         self._checksum = 0  # of where it was when it was closed
         self._arrived = False  # whether it is open, and there
         self.returns, self.lengths = np.zeros(steps.rows), np.zeros(steps.rows, np.int64)
         self._waiting = np.zeros(steps.rows, bool)  # rows whose episodes have ended
+        self._ended = np.zeros(steps.rows, [("row", "i8"), ("return", "f8"), ("length", "i8")])
+        self._ended_rows, self._ended_returns, self._ended_lengths = (
+            self._ended[name][:, None] for name in ("row", "return", "length")
+        )
+        self._count = compiled(self._count_rows)
 
     def open(self, make: Callable[[int], list[Any]], discard: Callable[[Any], None]) -> bool:
         if self._env is not None:
@@ -131,14 +138,10 @@ class VectorEnvs(EnvBatch):
         self._reset_done = True
 
     def _record_is_long(self) -> bool:
-        if (
-            not self._record
-            or not self._takes_seeds
-            or self._rounds < FEWEST_EPISODES * self._longest
-        ):
-            return False
-        long_enough = self._rounds >= FEWEST_EPISODES * self.lengths.max()
-        return bool(long_enough) and self._rounds * self.steps.rows >= FEWEST_STEPS
+        enough = (
+            self._record and self._takes_seeds and self._rounds * self.steps.rows >= FEWEST_STEPS
+        )
+        return enough and self._rounds >= FEWEST_EPISODES * self._longest[0]
 
     def reset(self, seeds: Seeds) -> None:
         if self._seed is None or self._record_is_long():
@@ -165,7 +168,7 @@ class VectorEnvs(EnvBatch):
             raise bad_data("step", error) from None
         if finals is None:
             self._waiting[:] = steps.ended
-        self._count(steps)
+        self.finished[:] = self._ended[: self._count()].tolist()
         if self._log is not None:
             self._log += actions.astype(self._dtype).tobytes()
             self._log = self._log if len(self._log) <= MAX_RECORDED_BYTES else None
@@ -177,15 +180,20 @@ class VectorEnvs(EnvBatch):
             return [one.get("final_obs") for one in info], None
         return info.get("final_obs"), self._masks_in(info.get("final_info"))
 
-    def _count(self, steps: Steps) -> None:
-        np.add(self.returns, steps.rewards, out=self.returns, where=steps.taken)
-        self.lengths += steps.taken
-        (rows,) = steps.ended.nonzero()
-        returns, lengths = self.returns[rows].tolist(), self.lengths[rows].tolist()
-        self.finished[:] = zip(rows.tolist(), returns, lengths, strict=True)
-        if lengths:
-            self._longest = max(self._longest, *lengths)
-            self.returns[rows] = self.lengths[rows] = 0
+    def _count_rows(self) -> int:
+        """Add a round to the returns and lengths, and list the episodes that it has ended."""
+        steps, ended = self.steps, 0
+        for row in range(steps.rows):
+            if steps.taken[row]:
+                self.returns[row] += steps.rewards[row]
+                self.lengths[row] += 1
+                self._longest[0] = max(self._longest[0], self.lengths[row])
+            if steps.ended[row]:
+                self._ended_rows[ended, 0], self._ended_lengths[ended, 0] = row, self.lengths[row]
+                self._ended_returns[ended, 0] = self.returns[row]
+                self.returns[row] = self.lengths[row] = 0
+                ended += 1
+        return ended
 
     def running(self) -> np.ndarray:
         if self._seed is None:
@@ -204,14 +212,14 @@ class VectorEnvs(EnvBatch):
             "seed": self._seed,
             "actions": None if log is None else log.reshape(shape),
             "rounds": self._rounds,
-            "longest": self._longest,
+            "longest": self._longest[0],
             "reset_done": self._reset_done,
             "checksum": self._position() if self._arrived else self._checksum,
         }
 
     def restore(self, state: Tree) -> None:
         self._seed = None if state["seed"] is None else count(state["seed"])
-        self._rounds, self._longest = count(state["rounds"]), count(state["longest"])
+        self._rounds, self._longest[0] = count(state["rounds"]), count(state["longest"])
         self._reset_done, self._checksum = bool(state["reset_done"]), count(state["checksum"])
         if state["actions"] is not None:
             shape = (self._rounds, self.steps.rows, self._actions.width)

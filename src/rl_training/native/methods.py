@@ -11,7 +11,6 @@ same when Python runs them, within these rules:
 """
 
 import ast
-import ctypes
 import functools
 import inspect
 import textwrap
@@ -22,7 +21,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_training.native.builder import BOOL, F64, I64, Register
+from rl_training.native.builder import BOOL, F64, I64, POINTER, Register
+from rl_training.native.calling import built_in
 from rl_training.native.loading import address
 from rl_training.native.scalar_code import Array, ScalarCode, kind_of
 
@@ -31,6 +31,7 @@ _ARITHMETIC |= {"FloorDiv": "udiv", "Mod": "urem", "BitAnd": "and", "BitOr": "or
 _ARITHMETIC |= {"BitXor": "xor", "LShift": "shl", "RShift": "ashr"}
 _COMPARISONS = {"Eq": "eq", "NotEq": "ne", "Lt": "lt", "LtE": "le", "Gt": "gt", "GtE": "ge"}
 _DRAWS = {"random": ("next_double", F64), "random_raw": ("next_uint64", I64)}
+_PARAMETERS = {int: I64, bool: I64, float: F64, object: POINTER}
 _CASTS: dict[Any, str] = {int: I64, float: F64, bool: BOOL}
 
 
@@ -44,6 +45,17 @@ class _Method:
     """One of an array's or a generator's, before it is called."""
 
     call: Callable[..., Any]
+
+
+def vector_in(given: object, dtype: type) -> np.ndarray:
+    """`given` if it is a contiguous NumPy vector of this type, and otherwise an empty vector."""
+    if (
+        type(given) is np.ndarray
+        and given.dtype is np.dtype(dtype)
+        and given.strides == (given.itemsize,)
+    ):
+        return given
+    return np.zeros(0, dtype)
 
 
 @functools.cache
@@ -281,6 +293,8 @@ class _Inliner(ast.NodeVisitor):
             first, second = values
             beyond = code.compare("lt" if function is min else "gt", second, first)
             return code.select(beyond, second, first)
+        if function is vector_in:
+            return code.vector_in(values[0], np.dtype(values[1]))
         if function is np.array_equal:
             return code.same_bytes(*values)
         return _Inliner(code, function, values).result
@@ -294,20 +308,15 @@ def counters(count: int) -> Any:
 def compiled(function: Callable[..., Any], *bound: Any) -> Callable[..., int]:
     """`functools.partial(function, *bound)` as machine code.
 
-    The parameters that are left are annotated `int`, `bool` or `float`. The result is an integer.
+    The parameters that are left are annotated `int`, `bool`, `float` or `object`. The result is
+    an integer.
     """
     code = ScalarCode()
     left = list(inspect.signature(function).parameters.values())[len(bound) :]
-    kinds = [F64 if parameter.annotation is float else I64 for parameter in left]
+    kinds = [_PARAMETERS[parameter.annotation] for parameter in left]
     parameters = [Register(f"%p{number}", kind) for number, kind in enumerate(kinds)]
     known = [code.from_table(x, kind_of(x)) if type(x) in (int, float) else x for x in bound]
     result = _Inliner(code, function, [*known, *parameters]).result
     source = code.source(parameters, code.cast(result or 0, I64))
-    signature = [ctypes.c_double if kind == F64 else ctypes.c_int64 for kind in kinds]
-    prototype = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, *signature)
-    table = np.array(code.table, np.int64)
-    call: Any = functools.partial(
-        prototype(address(source, "method", optimise=True)), ctypes.c_void_p(table.ctypes.data)
-    )
-    call.kept = (table, code.kept)
-    return call
+    table, method = np.array(code.table, np.int64), address(source, "method", optimise=True)
+    return built_in(method, [table.ctypes.data], kinds, kept=(table, code.kept))

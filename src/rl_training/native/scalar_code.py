@@ -16,6 +16,8 @@ from rl_training.native.builder import BOOL, F32, F64, I32, I64, POINTER, U8, Re
 from rl_training.native.loading import PREFIX
 
 _KINDS = {"float32": F32, "float64": F64, "int64": I64, "int32": I32, "uint8": U8, "bool": U8}
+_HEADER = object.__basicsize__  # of any object. It ends with the object's type
+_AXES, _SHAPE, _STRIDES, _DTYPE = 8, 16, 24, 40  # in an array, after its header and its data
 _RANKS = (BOOL, I64, F64)  # the kinds of a number, each of which holds those before it
 
 
@@ -135,6 +137,29 @@ class ScalarCode:
                 (*strides, constant(source.itemsize, I64)),
             )
         return self._arrays[id(given)]
+
+    def vector_in(self, given: Register, dtype: np.dtype) -> Array:
+        """`methods.vector_in`, from the fields of NumPy's array struct, which its ABI fixes."""
+
+        def field(base: Register, offset: int, kind: str) -> Register:
+            place = self.emit(f"getelementptr i8, {base}, i64 {offset}", POINTER)
+            return self.emit(f"load {kind}, {place}", kind)
+
+        def need(value: Register, wanted: Register) -> None:
+            self.jump(end, unless=self.emit(f"icmp eq {value}, {wanted.name}", BOOL))
+
+        end, length, data, start = self.label(), self.variable(I64), self.variable(POINTER), _HEADER
+        self.emit(f"store i64 0, {length}")
+        self.emit(f"store ptr null, {data}")
+        need(field(given, start - 8, POINTER), self.from_table(id(np.ndarray), POINTER))
+        need(field(given, start + _AXES, I32), constant(1, I32))
+        need(field(given, start + _DTYPE, POINTER), self.from_table(id(dtype), POINTER))
+        stride = constant(dtype.itemsize, I64)
+        need(field(field(given, start + _STRIDES, POINTER), 0, I64), stride)
+        self.emit(f"store {field(field(given, start + _SHAPE, POINTER), 0, I64)}, {length}")
+        self.emit(f"store {field(given, start, POINTER)}, {data}")
+        self.begin(end)
+        return Array(field(data, 0, POINTER), dtype, (field(length, 0, I64),), (stride,))
 
     def _advance(self, array: Array, index: Register) -> Register:
         offset = self.arithmetic("mul", index, array.strides[0])

@@ -5,8 +5,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-import numpy as np
-
 from rl_training.agents.agent import Agent
 from rl_training.config.train import TrainConfig
 from rl_training.envs.batch import EnvBatch, Seeds
@@ -134,7 +132,7 @@ class Collector:
     def metrics(self) -> Metrics:
         metrics: Metrics = {"episodes": self._finished}
         if self._recent:
-            means = np.mean(self._recent, axis=0).tolist()
+            means = [sum(column) / len(column) for column in zip(*self._recent, strict=True)]
             metrics["episode_return_mean"], metrics["episode_length_mean"] = means
         return metrics
 

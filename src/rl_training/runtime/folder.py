@@ -145,10 +145,20 @@ class RunFolder:
                     lines.append((int(line["step"]), numbers))
         return lines
 
-    def append_metrics(self, step: int, metrics: Metrics) -> None:
-        with self.metrics.open("ab") as file:
-            file.write(json.dumps({"step": step, "metrics": metrics}).encode() + b"\n")
 
-    def sync_metrics(self) -> None:
-        with self.metrics.open("ab") as file:
-            os.fsync(file.fileno())
+class MetricsFile:
+    """Appends to a folder's `metrics.jsonl`. Each line goes to the system at once, and whole."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._file = folder.metrics.open("ab")
+
+    def append(self, step: int, metrics: Metrics) -> None:
+        self._file.write(json.dumps({"step": step, "metrics": metrics}).encode() + b"\n")
+        self._file.flush()
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # a line that could not be written has been reported
+            self._file.close()

@@ -23,7 +23,7 @@ from rl_training.errors import (
 )
 from rl_training.machine import cpu_name, usable_cores, versions
 from rl_training.runtime.callbacks import Callbacks, Metrics
-from rl_training.runtime.folder import RunFolder
+from rl_training.runtime.folder import MetricsFile, RunFolder
 from rl_training.runtime.run import Location, Run
 from rl_training.runtime.signals import StopRequest
 from rl_training.runtime.tensorboard import TensorBoardLog
@@ -50,6 +50,7 @@ class Training:
         self._run, self._total, self._notify = run, total, callbacks
         self._agent, self._stop = run.agent, StopRequest()
         self._folder: RunFolder
+        self._files = contextlib.ExitStack()
         self._tensorboard: TensorBoardLog | None = None
         self._best_in_folder: float | None = None
         self._clock = self._saved_at = time.monotonic()
@@ -139,8 +140,7 @@ class Training:
                 error.__cause__ if ours else error
             )
         finally:
-            if self._tensorboard is not None:
-                self._tensorboard.close()
+            self._files.close()
 
     def _prepare_folder(self, finished: bool) -> None:
         run, folder = self._run, self._folder
@@ -160,9 +160,12 @@ class Training:
             return
         self._describe()
         folder.cut_metrics(run.progress.reported_step)
+        self._metrics = self._files.enter_context(contextlib.closing(MetricsFile(folder)))
         if run.config.tensorboard:
             require_extra("tensorboard: true", "tensorboard", "tensorboard")
-            self._tensorboard = TensorBoardLog(folder)
+            self._tensorboard = self._files.enter_context(
+                contextlib.closing(TensorBoardLog(folder))
+            )
         self._best_in_folder = folder.best_return()
         if changed:
             self._checkpoint()
@@ -221,7 +224,7 @@ class Training:
             metrics |= scores
         self._count_time()
         metrics["time_elapsed"] = round(progress.seconds, 3)
-        self._folder.append_metrics(step, metrics)
+        self._metrics.append(step, metrics)
         if self._tensorboard is not None:
             self._tensorboard.add(step, metrics)
         progress.reported_step, progress.metrics = step, metrics
@@ -250,7 +253,7 @@ class Training:
         if position != self._saved:  # or the previous checkpoint would be a copy of the latest
             assert run.location is not None
             self._count_time()
-            folder.sync_metrics()
+            self._metrics.sync()
             run.location.digest = run.save(folder.latest, keep_as=folder.previous)
         self._saved, self._saved_at = position, time.monotonic()
 

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -60,9 +61,12 @@ class CompiledFunction:
         self._variants: list[_Variant] = []
         self._changed: set[str] = set()
         self._calls = 0
+        self._always: Callable[[], Any] | None = None  # a program that needs no checks or inputs
         self._outdated_at: collections.deque[int] = collections.deque(maxlen=_MOST_CHANGES)
 
-    def call(self, seed: int | None) -> None:
+    def call(self, seed: int | None) -> Any:
+        if self._always is not None:
+            return self._always()
         number = self._learner.updates
         self._calls += 1
         for variant in self._variants:
@@ -152,6 +156,8 @@ class CompiledFunction:
             conditions = Conditions(watch.state, self._changed) if checked else None
             variant = _Variant(program, recording.uses.guards, conditions, trace)
             variant.replaces = expected is not None
+            if not checked and not variant.guards:
+                self._always = program.plain()
             self._variants = [variant, *self._variants[: _MOST_VARIANTS - 1]]
         return program
 

@@ -18,6 +18,7 @@ from rl_training.backends.compiled.record import Recording
 from rl_training.backends.compiled.runner import runner
 from rl_training.backends.compiled.threads import ThreadPool
 from rl_training.errors import TrainingError
+from rl_training.native.calling import built_in
 
 
 class Workspace:
@@ -68,7 +69,7 @@ class Program:
         starts = [tensor.untyped_storage().data_ptr() for tensor in self._tensors]
         starts += workspace.arena.addresses(plan.slots)
         tasks = [self._task(calls, starts) for calls in plan.tasks]
-        self._run = functools.partial(runner().run, tasks[0])
+        self._run: Callable[[], Any] = built_in(runner().run, tasks[:1], unlocked=True)
         if len(tasks) > 1:
             stages = len(tasks) // workspace.threads
             self._run = functools.partial(workspace.pool.run, self._table(tasks), stages)
@@ -98,6 +99,10 @@ class Program:
             entries += [call.function, arguments, call.first]
             arguments += 8 * len(call.arguments)
         return self._table([*entries, 0])
+
+    def plain(self) -> Callable[[], Any] | None:
+        """The same as `run`, if that has nothing to do in Python."""
+        return None if self._cells or self._draws or self._faults else self._run
 
     def run(self, number: int, seed: int | None) -> None:
         for formula, cell in self._cells:

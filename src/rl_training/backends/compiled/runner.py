@@ -9,7 +9,6 @@ lost its core, is not waited for.
 import ctypes
 import functools
 import sys
-from collections.abc import Callable
 from typing import NamedTuple
 
 from llvmlite import binding
@@ -50,7 +49,7 @@ declare void @llvm.x86.sse.stmxcsr(ptr)
 declare void @llvm.x86.sse.ldmxcsr(ptr)
 declare i32 @rl_training_yield()
 
-define void {PREFIX}run(ptr %task) nounwind {{
+define i64 {PREFIX}run(ptr %task) nounwind {{
 entry:
   {enter}
   br label %next
@@ -69,17 +68,17 @@ perform:
   br label %next
 done:
   {leave}
-  ret void
+  ret i64 0
 }}
 
-define void {PREFIX}lead(ptr %board, ptr %tasks, i64 %stages) nounwind {{
+define i64 {PREFIX}lead(ptr %board, ptr %tasks, i64 %stages) nounwind {{
   {rows}
   %opened = load atomic i64, ptr %opened.at acquire, align 8
   store i64 %opened, ptr %first.at
   store ptr %tasks, ptr %tasks.at
   atomicrmw add ptr %opened.at, i64 %stages acq_rel
   call void {PREFIX}serve(ptr %board, i64 0)
-  ret void
+  ret i64 0
 }}
 
 define void {PREFIX}serve(ptr %board, i64 %worker) nounwind {{
@@ -128,7 +127,7 @@ perform:
   %number = add i64 %before, %share
   %task.at = getelementptr ptr, ptr %tasks, i64 %number
   %task = load ptr, ptr %task.at
-  call void {PREFIX}run(ptr %task)
+  call i64 {PREFIX}run(ptr %task)
   atomicrmw add ptr %finished.at, i64 1 acq_rel
   br label %look
 wait:
@@ -145,11 +144,11 @@ done:
 
 
 class Runner(NamedTuple):
-    """Each function lets go of Python's interpreter lock."""
+    """The addresses of its functions."""
 
-    run: Callable[[int], None]  # a task
-    lead: Callable[[int, int, int], None]  # a board, the tasks, and the number of stages
-    serve: Callable[[int, int], None]  # a board, and the helper's number
+    run: int  # it takes a task
+    lead: int  # a board, the tasks, and the number of stages
+    serve: int  # a board, and the helper's number
 
 
 @functools.cache
@@ -159,9 +158,4 @@ def runner() -> Runner:
     else:
         give_way = ctypes.CDLL(None).sched_yield
     binding.add_symbol("rl_training_yield", ctypes.cast(give_way, ctypes.c_void_p).value)
-    return Runner(
-        *(
-            ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * count)(address(_source(), name))
-            for name, count in (("run", 1), ("lead", 3), ("serve", 2))
-        )
-    )
+    return Runner(*(address(_source(), name) for name in Runner._fields))

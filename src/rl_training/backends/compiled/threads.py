@@ -1,6 +1,7 @@
 """The threads that run a program: the caller, and a helper for each further share."""
 
 import contextlib
+import ctypes
 import math
 import threading
 import time
@@ -17,6 +18,8 @@ from rl_training.backends.compiled.runner import (
     runner,
 )
 from rl_training.machine import seconds_without_a_core, usable_cores
+from rl_training.native.builder import I64
+from rl_training.native.calling import built_in
 
 # Helpers rest while other programs want the cores, or while the cores are so far apart that
 # sharing an update costs more than it saves.
@@ -40,8 +43,9 @@ class _Helper:
         self.thread.start()
 
     def _serve(self, worker: int) -> None:
+        serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(runner().serve)
         while self._signal.acquire() and not self._dismissed:
-            runner().serve(self._board.ctypes.data, worker)
+            serve(self._board.ctypes.data, worker)
             self.asleep = True
 
     def wake(self) -> None:
@@ -61,7 +65,7 @@ class ThreadPool:
     def __init__(self, threads: int) -> None:
         self._board = board = np.zeros((CLAIMED + threads, ROW), np.int64)
         board[THREADS, 0] = threads
-        self._lead, self._address = runner().lead, board.ctypes.data
+        self._lead = built_in(runner().lead, [board.ctypes.data], [I64, I64], unlocked=True)
         self._helpers = [
             _Helper(board, worker) for worker in range(1, min(threads, usable_cores()))
         ]
@@ -78,7 +82,7 @@ class ThreadPool:
             if helper.asleep and not self._resting:
                 helper.wake()
         began = time.perf_counter()
-        self._lead(self._address, tasks, stages)
+        self._lead(tasks, stages)
         now = time.perf_counter()
         self._seconds += now - began
         self._updates += 1
