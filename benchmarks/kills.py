@@ -26,6 +26,7 @@ TASKS = [
         else ("CartPole-v1",)
     )
 ]
+VECTOR = 64  # from this many environments on, they are the id's own vector environment
 _TIMES = ("steps_per_second", "time_elapsed")
 
 # Children are forked from a process that has imported torch, which saves seconds on every start.
@@ -67,6 +68,8 @@ def trial(
     settings = {"backend": backend, "num_envs": num_envs, "device": "cpu", "eval_episodes": 1}
     settings |= {"total_timesteps": steps, "log_interval": steps // lines, "eval_interval": 400}
     settings |= {"checkpoint_interval": 70, "stop_return": "null"}
+    if num_envs >= VECTOR:
+        settings["vectorized"] = True
     small = {"learning_starts": 100, "buffer_capacity": 500, "hidden_sizes": [32], "batch_size": 32}
     settings |= {f"algo_kwargs.{key}": value for key, value in small.items()}
     train = ["train", algo, env_id, *(f"--set={key}={value}" for key, value in settings.items())]
@@ -106,7 +109,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=4, help="for each run")
     options, rng, total = parser.parse_args(), random.Random(0), Counter(different=0)
-    for task, backend, num_envs in itertools.product(TASKS, ("fused", "torch"), (1, 3)):
+    cases = [*itertools.product(TASKS, ("fused", "torch"), (1, 3))]
+    for task, backend, num_envs in [*cases, (("dqn", "CartPole-v1"), "fused", 256)]:
         tally = trial(*task, backend, num_envs, options.kills, rng)
         print(*task, backend, f"num_envs={num_envs}", dict(tally), flush=True)
         total.update(tally)

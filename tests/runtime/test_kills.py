@@ -10,6 +10,7 @@ from benchmarks.kills import trial
     [
         ("n_step_dqn", "CartPole-v1", "torch", 1),
         ("c51", "CartPole-v1", "fused", 3),
+        ("dqn", "CartPole-v1", "fused", 256),
         ("td3", "Pendulum-v1", "fused", 1),
     ],
     ids=str,

@@ -1,4 +1,4 @@
-"""A study on two Ray nodes, which loses a node and then its driver.
+"""A study on two Ray nodes, which loses a node and then its driver, and a run that loses an actor.
 
 test_cluster.py runs this in a network namespace of its own.
 """
@@ -61,7 +61,9 @@ def main():
 
         Path("gate").touch()
         assert command(*study).wait() == 0
+        single = command("train", "--config", "fragile.json", "--run-dir=single", *on_ray)
         assert command("tune", "--config", "search.json", *on_ray).wait() == 0
+        assert single.wait() == 0
     finally:
         Path("gate").touch()
         cluster.shutdown()

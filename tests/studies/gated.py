@@ -22,4 +22,20 @@ class Gated(CartPoleEnv):
         return super().step(action)
 
 
+class Fragile(CartPoleEnv):
+    """One process dies in mid-episode, unless the file `mark` exists."""
+
+    def __init__(self, mark):
+        super().__init__()
+        self.mark, self.steps = Path(mark), 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 25 and not self.mark.exists():
+            self.mark.touch()
+            os._exit(1)
+        return super().step(action)
+
+
+gym.register("Fragile-v0", Fragile, max_episode_steps=10)
 gym.register("Gated-v0", Gated, max_episode_steps=10)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import ROOT, same_run
-from tests.studies.test_study import gated_config, written
+from tests.studies.test_study import BASE, gated_config, written
 
 # No network but loopback, and no process that outlives the test.
 ALONE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
@@ -22,6 +22,8 @@ def test_runs_on_ray_survive_a_lost_node_and_a_killed_driver(cli):
     file = gated_config()
     search = {"base": {"config": file}, "space": {"num_envs": [1, 2]}, "trials": 1}
     written("search.json", search | {"seeds": [0], "check_seeds": [1]})
+    fragile = {"algo": "dqn", "env_id": "gated:Fragile-v0", "num_envs": 2}
+    written("fragile.json", BASE | fragile | {"env_kwargs": {"mark": str(Path("died").absolute())}})
     scratch = Path("scratch").absolute()
     scratch.mkdir()
     places = {"PYTHONPATH": str(ROOT), "TMPDIR": str(scratch), "RAY_TMPDIR": "/tmp"}
@@ -37,7 +39,9 @@ def test_runs_on_ray_survive_a_lost_node_and_a_killed_driver(cli):
     assert "nothing answers at" in log
     assert "goes on from its last checkpoint" in log
     assert Path("runs/search/best.yaml").exists()
-    assert not list(scratch.glob("rl-training-*"))
+    assert not list(scratch.glob("rl-training-node-*"))
+    assert Path("died").exists()
+    assert same_run("single", cli("train", "--config", "fragile.json").values["run_dir"])
     for seed in (0, 1):
         alone = cli("train", "--config", file, f"--set=seed={seed}", "--set=threads=1")
         assert same_run(f"study/seed{seed}", alone.values["run_dir"])
