@@ -23,6 +23,7 @@ TREE = {
     "list": [None, 0.1, {"crossed": np.arange(6.0).reshape(2, 3).T}],
     "empty": np.zeros((0, 3), np.uint8),
     "flags": np.array([True, False]),
+    "größe/重み": np.int8([3]),
 }
 
 
@@ -60,6 +61,20 @@ def test_every_flipped_bit_is_noticed():
     others = [message for message in messages if "is corrupt" not in message]
     assert all("newer" in message for message in others), others  # the version's own digit
     assert len(others) <= 3
+
+
+@pytest.mark.parametrize(
+    ("tree", "cause"),
+    [
+        ({"a/b": np.ones(1), "a": {"b": np.zeros(1)}}, "two arrays as a/b"),
+        ({"a": np.ones(1, np.complex64)}, "a, which is complex64"),
+    ],
+)
+def test_what_would_not_load_is_not_written(tree, cause):
+    before = written()
+    with pytest.raises(InputError, match=cause):
+        write_checkpoint(PATH, tree)
+    assert PATH.read_bytes() == before
 
 
 def zipped():

@@ -7,7 +7,6 @@ with a bad file, fill replay in place, and leave nothing mapped.
 import hashlib
 import json
 import math
-import os
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,10 +16,16 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from rl_training.errors import CheckpointError, DamagedCheckpointError, MissingCheckpointError
+from rl_training.errors import (
+    CheckpointError,
+    DamagedCheckpointError,
+    InputError,
+    MissingCheckpointError,
+)
 from rl_training.storage.atomic import replacing
 from rl_training.storage.migrations import migrate
-from rl_training.storage.tree import OpenFile, StoredArray, Tree, bytes_of, checkpoint_errors
+from rl_training.storage.open_file import OpenFile
+from rl_training.storage.tree import StoredArray, Tree, bytes_of, checkpoint_errors
 
 FORMAT = "rl-training"
 VERSION = 2
@@ -65,6 +70,22 @@ def _name(place: list[str | int]) -> str:
     return "/".join(map(str, place))
 
 
+def _by_name(arrays: list[tuple[list, np.ndarray]]) -> dict[str, np.ndarray]:
+    """Refuses what would be written and then not load."""
+    named: dict[str, np.ndarray] = {}
+    for place, array in arrays:
+        name = _name(place)
+        if name in named:
+            raise InputError(f"Cannot save two arrays as {name}. Rename the one with a slash.")
+        if array.dtype not in _DTYPES.values():
+            raise InputError(
+                f"Cannot save {name}, which is {array.dtype}. A checkpoint holds booleans, "
+                "integers and floats."
+            )
+        named[name] = array
+    return named
+
+
 def _digest(state: str, index: str) -> str:
     return hashlib.sha256(f"{state}\n{index}".encode(errors="replace")).hexdigest()
 
@@ -73,6 +94,7 @@ def write_checkpoint(path: Path, tree: Tree, keep_as: Path | None = None) -> str
     """Write `tree` atomically, without copying its arrays, and return its digest."""
     arrays: list[tuple[list, np.ndarray]] = []
     state = json.dumps(_split(tree, [], arrays))
+    named = _by_name(arrays)
     index = json.dumps(
         [[place, a.dtype.name, a.shape, zlib.crc32(bytes_of(a).data)] for place, a in arrays]
     )
@@ -81,21 +103,21 @@ def write_checkpoint(path: Path, tree: Tree, keep_as: Path | None = None) -> str
     metadata |= {"state": state, "arrays": index, "sha256": digest}
     with replacing(path, keep_as) as new:
         try:
-            safetensors.numpy.save_file({_name(place): a for place, a in arrays}, new, metadata)
+            safetensors.numpy.save_file(named, new, metadata)
         except safetensors.SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from error
     return digest
 
 
-def _read_header(source: OpenFile, size: int) -> tuple[dict[str, Any], int]:
+def _read_header(source: OpenFile) -> tuple[dict[str, Any], int]:
     """The parsed header and the offset of the data."""
-    path, start = source.path, source.file.read(16)
+    path, size, start = source.path, source.size, source.read(0, 16)
     if size == 0:
         raise DamagedCheckpointError(f"{path} is empty.")
     if start[8:10] != b'{"':
         if size < 10 and not start[3:8].strip(b"\0"):
             raise DamagedCheckpointError(f"{path} is truncated: it has only {size} bytes.")
-        if not start.startswith(_ZIP) and b"format_version" in source.file.read(1 << 20):
+        if not start.startswith(_ZIP) and b"format_version" in source.read(16, 1 << 20):
             raise DamagedCheckpointError(f"{path} is corrupt: its header cannot be read.")
         if start.startswith((_ZIP, *_PICKLES)):
             raise CheckpointError(
@@ -106,17 +128,17 @@ def _read_header(source: OpenFile, size: int) -> tuple[dict[str, Any], int]:
         # A crash can leave a file full of zeros, so this may be damage too.
         raise DamagedCheckpointError(f"{path} is not an rl-training checkpoint.")
     length = int.from_bytes(start[:8], "little")
-    source.file.seek(8)
-    text = source.file.read(min(length, _MAX_HEADER, size))
+    data = source.read(8, min(length, _MAX_HEADER, size))
+    text = data.decode(errors="surrogateescape")
     try:
-        header, end = json.JSONDecoder().raw_decode(text.decode("latin-1"))
+        header, end = json.JSONDecoder().raw_decode(text)
     except (ValueError, RecursionError):
         header, end = None, 0
     if header is None and size < 8 + length <= _MAX_HEADER:
         raise DamagedCheckpointError(f"{path} is truncated: it ends inside its header.")
-    if size < 8 + length <= _MAX_HEADER and not text[end:].strip(b" "):
+    if size < 8 + length <= _MAX_HEADER and not text[end:].strip(" "):
         raise DamagedCheckpointError(f"{path} is truncated: it ends after its header.")
-    if header is None or len(text) != length or length % 8 or text[end:].strip(b" "):
+    if header is None or len(data) != length or length % 8 or text[end:].strip(" "):
         raise DamagedCheckpointError(f"{path} is corrupt: its header cannot be read.")
     return header, 8 + length
 
@@ -160,13 +182,12 @@ def _locate(source: OpenFile, header: dict[str, Any], entry: list, start: int) -
 def read_checkpoint(path: Path) -> Checkpoint:
     """Read and check the header. Each array is checked when it is read."""
     try:
-        source = OpenFile(path, path.open("rb"))
+        source = OpenFile(path)
     except FileNotFoundError:
         raise MissingCheckpointError(f"There is no checkpoint at {path}.") from None
     except OSError as error:
         raise CheckpointError(f"Cannot open the checkpoint {path}: {error.strerror}.") from None
-    size = os.fstat(source.file.fileno()).st_size
-    header, start = _read_header(source, size)
+    header, start = _read_header(source)
     metadata = _checked_metadata(path, header)
     arrays = []
     with checkpoint_errors(path):
@@ -184,7 +205,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if not isinstance(tree, dict):
             raise TypeError("its state is not a mapping")
     sizes = [math.prod(array.shape) * array.dtype.itemsize for array in arrays]
-    expected = start + sum(sizes)
+    size, expected = source.size, start + sum(sizes)
     if size < expected:
         raise DamagedCheckpointError(
             f"{path} is truncated: it has {size:,} of its {expected:,} bytes."

@@ -5,17 +5,17 @@ In a tree that was read from a file, each array is a `StoredArray` that is not r
 
 import contextlib
 import math
-import weakref
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from rl_training.errors import CheckpointError, DamagedCheckpointError, InputError, describe
+from rl_training.storage.open_file import OpenFile
 
 Tree = dict[str, Any]
 
@@ -31,7 +31,7 @@ def bytes_of(array: np.ndarray) -> np.ndarray:
 class StoredArray:
     """An array in an open file. The file closes when the last of its arrays is dropped."""
 
-    source: "OpenFile"
+    source: OpenFile
     name: str
     dtype: np.dtype
     shape: tuple[int, ...]
@@ -40,25 +40,24 @@ class StoredArray:
 
     def stream(self, out: np.ndarray | None = None) -> None:
         """Check the array's bytes, a chunk at a time, and leave them in `out` if it is given."""
-        size, checksum = math.prod(self.shape) * self.dtype.itemsize, 0
-        self.source.file.seek(self.offset)
+        size = missing = math.prod(self.shape) * self.dtype.itemsize
+        checksum = 0
         for start in range(0, size, _CHUNK):
-            chunk = self.source.file.read(min(_CHUNK, size - start))
-            checksum = zlib.crc32(chunk, checksum)
+            chunk = self.source.read(self.offset + start, min(_CHUNK, size - start))
+            checksum, missing = zlib.crc32(chunk, checksum), missing - len(chunk)
             if out is not None:
                 out[start : start + len(chunk)] = np.frombuffer(chunk, np.uint8)
-        if checksum != self.checksum:
-            raise DamagedCheckpointError(
-                f"{self.source.path} is corrupt: the checksum of {self.name} does not match."
+        if checksum == self.checksum and not missing:
+            return
+        path = self.source.path
+        if self.source.was_overwritten():
+            raise CheckpointError(
+                f"{path} was overwritten after it was loaded, and before {self.name} was read "
+                "from it. Load it again."
             )
-
-
-class OpenFile:
-    """Keeps a checkpoint readable even after a newer one has taken its name."""
-
-    def __init__(self, path: Path, file: IO[bytes]) -> None:
-        self.path, self.file = path, file
-        weakref.finalize(self, file.close)
+        raise DamagedCheckpointError(
+            f"{path} is corrupt: the checksum of {self.name} does not match."
+        )
 
 
 def _require(array: StoredArray | np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> None:
