@@ -78,7 +78,7 @@ class Collector:
 
     def collect(self, until: int, deadline: float, stop: StopRequest, listener: Listener) -> None:
         """Take at least one row, and go on to step `until`, the deadline or a request to stop."""
-        agent, envs, steps, now = self._agent, self._envs, self._steps, time.monotonic
+        agent, envs, steps, now = self._agent, self._envs, self._steps, time.perf_counter
         rows, finished, total = steps.rows, envs.finished, agent.total_steps
         learning_starts = agent.settings.learning_starts
         while True:

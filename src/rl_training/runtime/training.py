@@ -53,7 +53,7 @@ class Training:
         self._files = contextlib.ExitStack()
         self._tensorboard: TensorBoardLog | None = None
         self._best_in_folder: float | None = None
-        self._clock = self._saved_at = time.monotonic()
+        self._clock = self._saved_at = time.perf_counter()
         self._clock_step = self._agent.total_steps
         self._saved: tuple[int, int] | None = None  # the step and the last line, when last saved
 
@@ -187,7 +187,7 @@ class Training:
         listener = None
         if self._notify.listen_to("on_episode_end"):
             listener = functools.partial(self._notify, "on_episode_end")
-        self._clock = time.monotonic()
+        self._clock = time.perf_counter()
         self._notify("on_start", self._summary())
         self._report_if_due()  # a run that was stopped just before a report still owes it
         while agent.total_steps < self._total and not (stop.requested or run.progress.reached_goal):
@@ -197,7 +197,7 @@ class Training:
             if agent.executor.placement != self._placement:  # the update could not be compiled
                 self._describe()
             self._report_if_due()
-            if self._on_multiple(config.checkpoint_interval) or time.monotonic() >= deadline:
+            if self._on_multiple(config.checkpoint_interval) or time.perf_counter() >= deadline:
                 self._checkpoint()
         self._checkpoint()
         if stop.signal is None:
@@ -214,7 +214,7 @@ class Training:
         due = last or evaluating or self._on_multiple(config.log_interval)
         if not due or step == progress.reported_step:
             return
-        speed = (step - self._clock_step) / max(time.monotonic() - self._clock, 1e-9)
+        speed = (step - self._clock_step) / max(time.perf_counter() - self._clock, 1e-9)
         speed = speed or progress.metrics.get("steps_per_second", 0.0)  # a report that was owed
         metrics = self._counters() | {"steps_per_second": round(speed, 1)}
         if evaluating:
@@ -243,7 +243,7 @@ class Training:
             self._best_in_folder = score
 
     def _count_time(self) -> None:
-        now = time.monotonic()
+        now = time.perf_counter()
         self._run.progress.seconds += now - self._clock
         self._clock, self._clock_step = now, self._agent.total_steps
 
@@ -255,7 +255,7 @@ class Training:
             self._count_time()
             self._metrics.sync()
             run.location.digest = run.save(folder.latest, keep_as=folder.previous)
-        self._saved, self._saved_at = position, time.monotonic()
+        self._saved, self._saved_at = position, time.perf_counter()
 
     def _counters(self) -> Metrics:
         agent = self._agent
