@@ -77,10 +77,22 @@ def require_extra(name: str, extra: str, *modules: str) -> None:
         raise missing_extra(name, extra)
 
 
+def _resembles(name: str, choice: str) -> bool:
+    """Whether `name` could be `choice` mistyped, cut short or added to. One shared word is not."""
+    shorter, longer = sorted((name, choice), key=len)
+    least = 0.75 if len(longer) > 3 else 0.6  # which allows one wrong letter in three
+    return (
+        difflib.SequenceMatcher(None, name, choice).ratio() >= least
+        or sorted(name) == sorted(choice)
+        or (len(shorter) > 2 and shorter in longer)
+    )
+
+
 def suggest(name: str, choices: Iterable[str]) -> str:
-    """A sentence with the choice nearest to `name`, and with all choices where they are few."""
+    """A sentence with the choice that resembles `name`, and with all choices if they are few."""
     by_case = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(name.lower(), by_case, n=1, cutoff=0.4)
+    alike = [choice for choice in by_case if _resembles(name.lower(), choice)]
+    nearest = difflib.get_close_matches(name.lower(), alike, n=1, cutoff=0)
     sentences = [f"Did you mean '{by_case[match]}'?" for match in nearest]
     if len(by_case) <= 12 or (not nearest and len(by_case) <= 40):
         sentences.append(f"Choices: {', '.join(sorted(by_case.values()))}.")

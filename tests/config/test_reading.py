@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from rl_training.config.reading import read_config, to_yaml
 from rl_training.config.train import TrainConfig
-from rl_training.errors import ConfigError
+from rl_training.errors import ConfigError, TrainingWarning
 from rl_training.runtime.resolving import resolve
 
 PATH = Path("config.yaml")
@@ -35,11 +35,36 @@ def resolved(content):
 
 
 @pytest.mark.parametrize(
-    "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+    "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be", "cp1252"]
 )
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_any_encoding_and_line_ending(encoding, newline):
     assert resolved(CLEAN.replace("\n", newline).encode(encoding)) == resolved(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (CLEAN.replace("false", "café").encode("cp1252"), "line 7: .*Save the file as UTF-8"),
+        (CLEAN.replace("false", '"# é"').encode("cp1252"), "line 7: .*Save the file as UTF-8"),
+        (CLEAN.encode("utf-16")[:-1], "is not text.*truncated"),
+    ],
+    ids=["value", "quoted", "cut"],
+)
+def test_bytes_that_are_not_text_are_never_guessed_at(content, cause):
+    with pytest.raises(ConfigError, match=cause):
+        resolved(content)
+
+
+@pytest.mark.parametrize(("word", "flag"), [("no", False), ("On", True)])
+def test_a_word_that_an_environment_gets_as_a_flag_is_pointed_out(word, flag):
+    with pytest.warns(TrainingWarning, match=f'line 7: {word} is read as .*"{word}" in quotes'):
+        assert resolved(CLEAN.replace("false", word))["env_kwargs"]["sutton_barto_reward"] is flag
+    quoted = resolved(CLEAN.replace("false", f'"{word}"'))
+    assert quoted["env_kwargs"]["sutton_barto_reward"] == word
+    source = read_config(PATH)
+    with pytest.warns(TrainingWarning, match=f"--set env_kwargs.lights: {word} is read as"):
+        source.set(f"env_kwargs.lights={word}")
 
 
 @pytest.mark.parametrize(
@@ -51,7 +76,7 @@ def test_any_encoding_and_line_ending(encoding, newline):
         ],
         *[("0.0001", n) for n in ("1e-4", '"1e-4"', "1.e-4", ".0001")],
         *[("true", word) for word in ("yes", "YES", "On", '"true"', "1")],
-        ("false", "no"),
+        ("false", "False"),
         ("n_step_dqn", "N-Step-DQN"),
         ("CartPole-v1", "cartpole-V1"),
         ("CartPole-v1", "CartPole"),

@@ -4,7 +4,7 @@ import math
 import numbers
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -90,7 +90,45 @@ _RANGES = {
     "less_than_equal": "at most {le:g}",
 }
 
+# What other libraries call our keys. The nearest spelling would often be another key.
+_OUR_NAMES = {
+    "buffer_size": "buffer_capacity",
+    "discount": "gamma",
+    "env": "env_id",
+    "eval_freq": "eval_interval",
+    "exploration_final_eps": "epsilon_end",
+    "exploration_initial_eps": "epsilon_start",
+    "grad_clip": "max_grad_norm",
+    "gradient_clip": "max_grad_norm",
+    "lr": "learning_rate",
+    "n_envs": "num_envs",
+    "n_eval_episodes": "eval_episodes",
+    "n_timesteps": "total_timesteps",
+    "net_arch": "hidden_sizes",
+}
+
 Self = TypeVar("Self", bound="Section")
+
+
+class UnknownKeysError(ConfigError):
+    """One or more keys are unknown. Each has a line of the message."""
+
+    def __init__(self, message: str, key: tuple[str, ...] = ()) -> None:
+        super().__init__(message, key)
+        self.parts = [ConfigError(message, key)]
+
+    @classmethod
+    def of(cls, parts: list[ConfigError]) -> "UnknownKeysError":
+        error = cls("\n".join(map(str, parts)), parts[0].key)
+        error.parts = parts
+        return error
+
+
+def reworded(error: ConfigError, reword: Callable[[ConfigError], ConfigError]) -> ConfigError:
+    """Apply `reword` to the error, or to each of its parts."""
+    if isinstance(error, UnknownKeysError):
+        return UnknownKeysError.of([reword(part) for part in error.parts])
+    return reword(error)
 
 
 def by_name(values: Mapping[Any, Any], prefix: tuple[str, ...] = ()) -> dict[str, Any]:
@@ -113,9 +151,8 @@ class Section(BaseModel):
 
     def __init__(self, /, **values: Any) -> None:
         values = by_name(values, self.prefix)
-        for name in values:
-            if name not in type(self).model_fields:
-                raise self.error(name, f"is not a known key. {self._advice_for(name)}")
+        if unknown := [name for name in values if name not in type(self).model_fields]:
+            raise self._unknown(unknown)
         try:
             super().__init__(**values)
         except ValidationError as error:
@@ -124,6 +161,17 @@ class Section(BaseModel):
 
     def _check(self) -> None:
         """Refuse values that do not fit each other."""
+
+    def _unknown(self, names: list[str]) -> UnknownKeysError:
+        parts, given = [], set()
+        for name in names:
+            ours = _OUR_NAMES.get(name)
+            advice = f"Here it is '{ours}'." if ours in type(self).model_fields else None
+            advice = advice or self._advice_for(name)
+            repeated = advice in given and advice.startswith("Choices")
+            parts.append(self.error(name, f"is not a known key. {'' if repeated else advice}"))
+            given.add(advice)
+        return UnknownKeysError.of(parts)
 
     def _advice_for(self, unknown_key: str) -> str:
         return suggest(unknown_key, type(self).model_fields)

@@ -1,8 +1,8 @@
 """Reading and writing config files: YAML 1.2 (and so JSON), within limits, with line numbers."""
 
-import codecs
 import contextlib
 import io
+import json
 import re
 import warnings
 from collections.abc import Iterator, Mapping
@@ -19,8 +19,9 @@ from rl_training.config.fields import (
     DOTTED_THOUSANDS,
     DottedThousands,
     by_name,
+    reworded,
 )
-from rl_training.errors import ConfigError
+from rl_training.errors import ConfigError, warn
 
 MAX_BYTES = 128 * 1024
 MAX_DEPTH = 16
@@ -29,12 +30,9 @@ MAX_VALUES = 10_000  # with every alias expanded
 _TAG = "tag:yaml.org,2002:"
 _SCALAR_TAGS = {_TAG + name for name in ("null", "bool", "int", "float")}
 _FLAGS = {"yes": True, "on": True, "no": False, "off": False, "true": True, "false": False}
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+# What a code page's bytes become when they are read as UTF-8. They do no harm in a comment.
+_NOT_TEXT = re.compile("[\x80-\x84\x86-\x9f\udc80-\udcff]")
+_UNTYPED = {"env_kwargs", "wrappers"}  # only the user's code knows what their values should be
 _EXCLUSIVE = {"exploration_steps", "exploration_fraction"}
 
 
@@ -52,9 +50,13 @@ class ConfigSource:
         try:
             yield
         except ConfigError as error:
-            if error.key not in self.lines:
+            if (located := reworded(error, self._located)) is error:
                 raise
-            raise _at(self.name, self.lines[error.key], str(error)) from None
+            raise located from None
+
+    def _located(self, error: ConfigError) -> ConfigError:
+        line = self.lines.get(error.key)
+        return error if line is None else _at(self.name, line, str(error))
 
     def set(self, assignment: str) -> None:
         """Apply `dotted.key=value`, where the value is YAML. With no value, remove the key."""
@@ -74,10 +76,10 @@ class ConfigSource:
         if last in _EXCLUSIVE:
             for rival in _EXCLUSIVE:
                 section.pop(rival, None)
-        section[last] = _Parser(f"--set {dotted}").parse(text)
+        changed = tuple(_spelling(part, key[:depth]) for depth, part in enumerate(key))
+        section[last] = _Parser(f"--set {dotted}").parse(text, changed)
         if not text:
             del section[last]
-        changed = tuple(_spelling(part, key[:depth]) for depth, part in enumerate(key))
         self.lines = {at: line for at, line in self.lines.items() if at[: len(key)] != changed}
 
 
@@ -116,17 +118,19 @@ class _Parser:
         self._values = 0
         self.lines: dict[tuple[str, ...], int] = {}
 
-    def parse(self, text: str) -> Any:
+    def parse(self, source: str, key: tuple[str, ...] = ()) -> Any:
+        """`key` is where the value belongs in a config."""
+        text = _NOT_TEXT.sub("\ufffd", source)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # ruamel's remarks on style
-                self._check_limits(text)
+                self._check_events(text, source)
                 documents = [node for node in self._yaml.compose_all(text) if node.value != ""]
         except (YAMLError, AssertionError, OverflowError, UnicodeError) as error:
             raise self._syntax_error(error, text) from None
         if len(documents) > 1:
             raise self._error(documents[1], "a second document begins here. Keep one per file.")
-        return self._convert(documents[0], ()) if documents else None
+        return self._convert(documents[0], key) if documents else None
 
     def _syntax_error(self, error: Exception, text: str) -> ConfigError:
         mark = getattr(error, "problem_mark", None)
@@ -144,13 +148,17 @@ class _Parser:
     def _error(self, node: Any, problem: str) -> ConfigError:
         return _at(self._name, node.start_mark.line + 1, problem)
 
-    def _check_limits(self, text: str) -> None:
+    def _check_events(self, text: str, source: str) -> None:
         """Stop at the first event past a limit, before a tree is built by recursion."""
         depth = 0
         for count, event in enumerate(YAML(typ="safe", pure=True).parse(text)):
             depth += isinstance(event, events.CollectionStartEvent)
             depth -= isinstance(event, events.CollectionEndEvent)
             self._require_within_limits(event, depth, count // 2)
+            if isinstance(event, events.ScalarEvent) and _NOT_TEXT.search(
+                source, event.start_mark.index, event.end_mark.index
+            ):
+                raise self._error(event, "this is not UTF-8 text. Save the file as UTF-8.")
 
     def _require_within_limits(self, node: Any, depth: int, values: int) -> None:
         if depth > MAX_DEPTH:
@@ -177,7 +185,14 @@ class _Parser:
     def _word(self, node: Any, key: tuple[str, ...]) -> Any:
         if COMMA_NUMBER.fullmatch(node.value):
             raise self._error(node, f"{'.'.join(key)}: {node.value} {COMMA_ADVICE}.".lstrip(": "))
-        return _FLAGS.get(node.value.lower(), node.value)
+        word, flag = node.value, _FLAGS.get(node.value.lower())
+        if flag is None:
+            return word
+        meaning, names = json.dumps(flag), ".".join(key).lower().replace("-", "_").split(".")
+        if word.lower() != meaning and _UNTYPED.intersection(names):
+            advice = f'Write {meaning} if that is meant, or "{word}" in quotes for the text.'
+            warn(str(self._error(node, f"{word} is read as {meaning}. {advice}")))
+        return flag
 
     def _scalar(self, node: Any) -> Any:
         if DOTTED_THOUSANDS.fullmatch(node.value):
@@ -213,22 +228,6 @@ class _Parser:
         return merged | own
 
 
-def _decode(data: bytes, name: str) -> str:
-    encoding = next((found for mark, found in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        return data.decode(encoding or "utf-8-sig")
-    except UnicodeDecodeError as error:
-        if encoding is not None:
-            raise ConfigError(f"{name} is not valid {encoding} text: {error.reason}.") from None
-    # Some legacy code page. Which one does not matter as long as only comments need it.
-    for number, line in enumerate(data.splitlines(), start=1):
-        if not line.partition(b"#")[0].isascii():
-            raise _at(name, number, "this is not UTF-8 text. Save the file as UTF-8.")
-    return data.decode("ascii", errors="ignore")
-
-
 def read_config(path: Path) -> ConfigSource:
     try:
         with path.open("rb") as file:
@@ -237,7 +236,12 @@ def read_config(path: Path) -> ConfigSource:
         raise ConfigError(f"Cannot read the config file {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than {MAX_BYTES // 1024} kB, the limit for a config.")
-    text = _decode(data, str(path)).replace("\r\n", "\n").replace("\r", "\n")
+    try:  # YAML 1.2 has JSON's encodings, and tells them apart in the same way
+        text = io.TextIOWrapper(
+            io.BytesIO(data), json.detect_encoding(data), "surrogateescape"
+        ).read()
+    except UnicodeError as error:
+        raise ConfigError(f"{path} is not text: {error}.") from None
     parser = _Parser(str(path))
     values = parser.parse(text)
     if not isinstance(values, dict):
