@@ -1,5 +1,6 @@
 import itertools
 import statistics
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -60,3 +61,15 @@ def test_a_band_is_the_normal_one_for_many_runs_and_skips_missing_points():
     margin = 1.96 * curves[:, 0].std() / 20
     assert (mean[0] - low[0], high[0] - mean[0]) == pytest.approx((margin, margin), rel=0.15)
     assert mean[1] == low[1] == high[1] == curves[0, 1]
+
+
+def test_memory_does_not_grow_with_the_pairs_of_runs():
+    ours, theirs = np.random.default_rng(0).normal(size=(2, 1, 300))
+    tracemalloc.start()
+    try:
+        found = estimate(probability_of_improvement, list(ours), list(theirs))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert found.low < found.value == pytest.approx((theirs < ours.T).mean())
+    assert peak < 100e6  # all pairs in all resamples would take 3.6 GB

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -66,7 +67,6 @@ class Comparison:
         self.scores = [self._score(*key, [finals]) for key, finals in self._finals.items()]
         if len(self.runs) > 1:
             self.scores += self._overall()
-        self.duels = self._duels()
         self.notes = [*self._caveats(results), *notes]
 
     def _score(self, group: str, env: str, scores: list[np.ndarray]) -> Score:
@@ -83,7 +83,8 @@ class Comparison:
         complete = [group for group in self.groups if len(scaled[group]) == len(self.runs)]
         return [self._score(group, OVERALL, scaled[group]) for group in complete]
 
-    def _duels(self) -> list[Duel]:
+    @cached_property
+    def duels(self) -> list[Duel]:
         pairs = list(itertools.combinations(self.groups, 2))
         if len(self.groups) > _MOST_PAIRED:
             last = [score for score in self.scores if score.env == self.scores[-1].env]

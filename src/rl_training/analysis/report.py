@@ -9,7 +9,7 @@ from plotly.offline import get_plotlyjs
 
 from rl_training.analysis import charts
 from rl_training.analysis.comparison import Comparison, Table
-from rl_training.analysis.results import Result
+from rl_training.analysis.results import DIAGNOSTICS, Result
 from rl_training.errors import InputError, TrainingError
 
 _EPISODE_STEPS = 1_000
@@ -32,12 +32,6 @@ for (const chart of document.querySelectorAll(".chart")) {
   Plotly.newPlot(chart, figure.data, figure.layout, {responsive: true, displayModeBar: false});
 }
 """
-_DIAGNOSTICS = {
-    "loss": "Loss",
-    "critic_loss": "Critic loss",
-    "q_mean": "Mean value",
-    "steps_per_second": "Steps per second",
-}
 
 
 def _table(table: Table) -> str:
@@ -97,7 +91,7 @@ def _sections(comparison: Comparison) -> Iterator[str]:
 
     yield "<h2>Inside the runs</h2>"
     for env, groups in comparison.runs.items():
-        names = _DIAGNOSTICS.items()
+        names = DIAGNOSTICS.items()
         yield f"<h3>{escape(env)}</h3>"
         yield _grid(*(charts.curves(title, groups, order, name) for name, title in names))
 

@@ -16,6 +16,13 @@ from rl_training.runtime.folder import Line, RunFolder
 from rl_training.studies.running import MANIFEST, read_manifest
 
 EVALUATION, TRAINING = "eval_return_mean", "episode_return_mean"
+DIAGNOSTICS = {
+    "loss": "Loss",
+    "critic_loss": "Critic loss",
+    "q_mean": "Mean value",
+    "steps_per_second": "Steps per second",
+}
+_COLUMNS = (EVALUATION, TRAINING, *DIAGNOSTICS)  # of a run's table, after steps and seconds
 
 # Keys that say where a run was or what it logged, not what it did.
 _INCIDENTAL = {"seed", "output_dir", "log_interval", "checkpoint_interval", "tensorboard"}
@@ -28,7 +35,7 @@ class Result:
     env: str
     seed: Any
     settings: dict[str, Any]  # by dotted key
-    lines: list[Line]
+    table: np.ndarray  # a row for each line of metrics, with NaN for those that it lacks
     variant: str | None  # its name in a study
     group: str = ""
 
@@ -39,8 +46,12 @@ class Result:
 
     def series(self, name: str) -> np.ndarray:
         """Steps, seconds and values, (3, lines that have this metric)."""
-        rows = [(step, m.get("time_elapsed", 0), m[name]) for step, m in self.lines if name in m]
-        return np.array(rows, float).reshape(-1, 3).T
+        rows = self.table[:, [0, 1, 2 + _COLUMNS.index(name)]]
+        return rows[~np.isnan(rows[:, 2])].T
+
+    @property
+    def steps(self) -> int:
+        return int(self.table[-1, 0])
 
     @cached_property
     def returns(self) -> np.ndarray:
@@ -53,7 +64,15 @@ class Result:
 
     @property
     def finished(self) -> bool:
-        return self.at_goal or self.lines[-1][0] >= self.settings.get("total_timesteps", 0)
+        return self.at_goal or self.steps >= self.settings.get("total_timesteps", 0)
+
+
+def _table(lines: list[Line]) -> np.ndarray:
+    rows = [
+        (step, metrics.get("time_elapsed", 0), *(metrics.get(name, np.nan) for name in _COLUMNS))
+        for step, metrics in lines
+    ]
+    return np.array(rows, float).reshape(-1, 2 + len(_COLUMNS))
 
 
 def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -103,7 +122,8 @@ def load_results(roots: list[Path]) -> tuple[list[Result], list[str]]:
         env, seed = str(values.pop("env_id", None) or "own environment"), values.get("seed")
         settings = _flat({key: value for key, value in values.items() if key not in _INCIDENTAL})
         variant = str(listed[path]["variant"]) if path in listed else None
-        result = Result(folders[path], env, seed, settings, folders[path].read_metrics(), variant)
+        table = _table(folders[path].read_metrics())
+        result = Result(folders[path], env, seed, settings, table, variant)
         if len(result.returns):
             results.append(result)
         else:
@@ -148,5 +168,5 @@ def _without_repeats(results: list[Result], notes: list[str]) -> list[Result]:
         key = (result.group, result.env, str(result.seed))
         if key in kept:
             notes.append(f"{key[0]} on {key[1]} has seed {key[2]} twice. It counts once.")
-        kept[key] = max(kept.get(key, result), result, key=lambda run: run.lines[-1][0])
+        kept[key] = max(kept.get(key, result), result, key=lambda run: run.steps)
     return list(kept.values())

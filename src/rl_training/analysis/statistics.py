@@ -9,6 +9,7 @@ Scores = Sequence[np.ndarray]  # each (..., runs); tasks may differ in their num
 
 RESAMPLES = 5_000
 ENOUGH_RUNS = 5  # with fewer, bootstrap intervals are far too narrow
+_SCORES_AT_ONCE = 2**20  # in the resamples that are in memory
 
 
 class Estimate(NamedTuple):
@@ -24,10 +25,19 @@ def interquartile_mean(scores: Scores) -> np.ndarray:
     return ordered[..., runs // 4 : runs - runs // 4].mean(-1)
 
 
+def _pairs_won(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """How many pairs have a > b, from the ranks of `a`, which a stable sort puts first in ties."""
+    order, runs = np.argsort(np.concatenate([a, b], axis=-1), kind="stable"), a.shape[-1]
+    return (order < runs) @ np.arange(order.shape[-1], dtype=float) - runs * (runs - 1) / 2
+
+
 def probability_of_improvement(ours: Scores, theirs: Scores) -> np.ndarray:
     """How likely a run of ours is to beat one of theirs on a random task. A tie counts half."""
-    signs = (np.sign(a[..., :, None] - b[..., None, :]) for a, b in zip(ours, theirs, strict=True))
-    return np.mean([(1 + sign.mean((-1, -2))) / 2 for sign in signs], axis=0)
+    leads = [
+        (_pairs_won(a, b) - _pairs_won(b, a)) / (a.shape[-1] * b.shape[-1])
+        for a, b in zip(ours, theirs, strict=True)
+    ]
+    return (1 + np.mean(leads, axis=0)) / 2
 
 
 def estimate(statistic: Callable[..., np.ndarray], *groups: Scores) -> Estimate:
@@ -35,8 +45,13 @@ def estimate(statistic: Callable[..., np.ndarray], *groups: Scores) -> Estimate:
     value, rng = float(statistic(*groups)), np.random.default_rng(0)
     if any(all(len(runs) < 2 for runs in group) for group in groups):
         return Estimate(value, np.nan, np.nan)
-    resampled = [[rng.choice(runs, (RESAMPLES, len(runs))) for runs in group] for group in groups]
-    return Estimate(value, *np.percentile(statistic(*resampled), [2.5, 97.5]).tolist())
+    at_once = max(1, _SCORES_AT_ONCE // sum(len(runs) for group in groups for runs in group))
+    values = []
+    for done in range(0, RESAMPLES, at_once):
+        count = min(at_once, RESAMPLES - done)
+        resampled = [[rng.choice(runs, (count, len(runs))) for runs in group] for group in groups]
+        values.append(statistic(*resampled))
+    return Estimate(value, *np.percentile(np.concatenate(values), [2.5, 97.5]).tolist())
 
 
 def mean_with_band(curves: np.ndarray) -> np.ndarray:
