@@ -100,7 +100,10 @@ def train(
     workers: Workers = None,
     imports: Imports = None,
 ) -> None:
-    """Train from a config file, or ALGO on ENV_ID (with a shipped config if there is one)."""
+    """Train from a config file, or ALGO on ENV_ID.
+
+    ALGO and ENV_ID take the shipped config, if there is one.
+    """
     with command(imports) as out:
         from rl_training.cli import commands
 
@@ -143,7 +146,10 @@ def evaluate(
     ] = None,
     imports: Imports = None,
 ) -> None:
-    """Score a checkpoint, or a run folder's best one, on greedy episodes."""
+    """Score a checkpoint on greedy episodes.
+
+    In a run folder, it takes the best one.
+    """
     with command(imports) as out:
         from rl_training.cli import commands
 
@@ -160,7 +166,10 @@ def study(
     workers: Workers = None,
     imports: Imports = None,
 ) -> None:
-    """Train variants x environments x seeds. Repeating the command finishes what is left."""
+    """Train variants x environments x seeds.
+
+    Repeating the command finishes what is left.
+    """
     with command(imports) as out:
         from rl_training.cli import studies
 
@@ -179,7 +188,10 @@ def tune(
     workers: Workers = None,
     imports: Imports = None,
 ) -> None:
-    """Search for settings, and check the winner on fresh seeds. Repeating the command goes on."""
+    """Search for settings, and check the winner on fresh seeds.
+
+    Repeating the command goes on.
+    """
     with command(imports) as out:
         from rl_training.cli import studies
 
@@ -221,7 +233,7 @@ def record(
     ] = None,
     imports: Imports = None,
 ) -> None:
-    """Film a greedy episode, with the agent's return distributions beside it."""
+    """Film a greedy episode, beside its return distributions."""
     with command(imports) as out:
         from rl_training.cli import outputs
 
@@ -239,7 +251,10 @@ def export(
     ] = False,
     imports: Imports = None,
 ) -> None:
-    """Write the policy as ONNX, from raw observations to the environment's actions."""
+    """Write the policy as ONNX.
+
+    It goes from raw observations to the environment's actions.
+    """
     with command(imports) as out:
         from rl_training.cli import outputs
 
@@ -255,7 +270,7 @@ def show_config(
     total_timesteps: Total = None,
     imports: Imports = None,
 ) -> None:
-    """Check a config and print it with every active key, as `train` would run it."""
+    """Check a config as `train` does, and print every active key."""
     with command(imports) as out:
         from rl_training.cli import commands
 
@@ -266,7 +281,7 @@ def show_config(
 
 @app.command("list")
 def list_algorithms(imports: Imports = None) -> None:
-    """List the algorithms, and the environments that they have tuned configs for."""
+    """List the algorithms, and the environments they are tuned for."""
     with command(imports) as out:
         from rl_training.cli import commands
 
@@ -282,7 +297,10 @@ def doctor(
     ] = None,
     imports: Imports = None,
 ) -> None:
-    """Check an environment before a long run. Exits with 1 if training on it would fail."""
+    """Check an environment before a long run.
+
+    Exits with 1 if training on it would fail.
+    """
     with command(imports) as out:
         from rl_training.cli import commands
 

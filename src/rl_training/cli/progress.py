@@ -1,10 +1,12 @@
 """A run's progress on stderr: a bar in a terminal, and a line for each evaluation anywhere."""
 
 import time
+from collections.abc import Iterable
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.console import Console, RenderableType
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.text import Text
 
 from rl_training.cli.terminal import say
 from rl_training.runtime.callbacks import Callback, Metrics
@@ -21,20 +23,27 @@ def _status(metrics: Metrics) -> str:
     return "  ".join(form.format(metrics[name]) for name, form in parts.items() if name in metrics)
 
 
+class _Bar(Progress):
+    """The status has its own line, because a narrow terminal would cut it off beside the bar."""
+
+    def get_renderables(self) -> Iterable[RenderableType]:
+        yield from super().get_renderables()
+        yield from (Text(task.description) for task in self.tasks if task.description)
+
+
 class ProgressDisplay(Callback):
     def __init__(self, total: int) -> None:
         console = Console(stderr=True)
-        self._bar = Progress(
+        self._bar = _Bar(
             BarColumn(bar_width=None),
             MofNCompleteColumn(),
             TimeRemainingColumn(),
-            TextColumn("{task.description}", markup=False),
             console=console,
             refresh_per_second=4,
             disable=not console.is_terminal,
         )
         self._task = self._bar.add_task("", total=total)
-        self._said_at = time.monotonic()
+        self._said_at = time.perf_counter()
 
     def on_start(self, model: Any, metrics: Metrics) -> None:
         self._bar.update(self._task, completed=metrics["total_steps"])
@@ -42,9 +51,9 @@ class ProgressDisplay(Callback):
 
     def on_log(self, model: Any, metrics: Metrics) -> None:
         self._bar.update(self._task, completed=metrics["total_steps"], description=_status(metrics))
-        overdue = self._bar.disable and time.monotonic() - self._said_at > _QUIET_SECONDS
+        overdue = self._bar.disable and time.perf_counter() - self._said_at > _QUIET_SECONDS
         if overdue or "eval_return_mean" in metrics:
-            self._said_at = time.monotonic()
+            self._said_at = time.perf_counter()
             say(f"step {metrics['total_steps']:>9,}  {_status(metrics)}")
 
     def close(self) -> None:
