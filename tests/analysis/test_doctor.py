@@ -1,4 +1,10 @@
+import re
+
+import gymnasium
+import numpy as np
 import pytest
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.spaces import Box, Dict, Discrete
 
 
 def verdicts(outcome):
@@ -39,3 +45,35 @@ def test_what_would_stop_a_run_is_an_error(cli):
     assert outcome.status == 1
     assert "at step 40" in outcome.values["stepping"]
     assert "NaN" in outcome.values["stepping"]
+
+
+class Still(gymnasium.Env):
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), 1.0, False, False, {}
+
+
+def examined(cli, monkeypatch, *spaces):
+    spec = EnvSpec("Still-v0", lambda: Still(*spaces), max_episode_steps=5)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    return cli("doctor", spec.id)
+
+
+def test_each_feature_has_its_own_scale(cli, monkeypatch):
+    high = np.array([1, 1e-7, 1, 1e5], np.float32)
+    outcome = examined(cli, monkeypatch, Dict(power=Box(-high, high)), Discrete(2))
+    named = re.findall(r"(obs\S+) (is large|varies by only)", outcome.values["observation_scale"])
+    assert named == [("obs['power'][1]", "varies by only"), ("obs['power'][3]", "is large")]
+
+
+def test_a_camera_with_continuous_actions_passes_as_it_trains(cli, monkeypatch):
+    outcome = examined(cli, monkeypatch, Box(0, 255, (36, 36, 3), np.uint8), Box(-1, 1, (1,)))
+    assert (outcome.status, outcome.values["algorithms"]) == (0, "ok: ddpg, sac, td3")
+    assert cli("config", "sac", "Still-v0").status == 0

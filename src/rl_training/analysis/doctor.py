@@ -9,19 +9,25 @@ from typing import Any, Literal, NamedTuple
 
 import gymnasium
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from rl_training.config.train import TrainConfig
-from rl_training.envs.actions import Actions, actions_for
+from rl_training.envs.actions import Actions
 from rl_training.envs.episode import EnvironmentFault, Episode
-from rl_training.envs.making import EnvMaker, require_single, time_limit
-from rl_training.envs.observations import Observations, observations_for
+from rl_training.envs.leaves import Pixels
+from rl_training.envs.making import EnvMaker, time_limit
+from rl_training.envs.observations import Observations
 from rl_training.envs.steps import Steps
 from rl_training.errors import InputError
+from rl_training.runtime.checking import supported_spaces
 from rl_training.runtime.resolving import algorithms_for
+
+KEYS = {"env_id", "env_kwargs", "wrappers", "atari", "vectorized", "num_envs"}  # that it uses
 
 _STEPS = 2_000  # at most, in one episode; play also stops at the first ending after this many
 _EPISODES = 3  # at least
 _LARGE, _SMALL = 100.0, 1e-3
+_MOST_NAMED = 3  # features in one finding
 
 
 class Finding(NamedTuple):
@@ -50,14 +56,17 @@ class _Play:
     """What random play showed."""
 
     episodes: list[Episode] = field(default_factory=list)
-    obs: list[tuple[float, float]] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
+    seen: int = 0  # observations
+    lows: Any = np.inf  # of each feature, and then of each image
+    highs: Any = -np.inf
 
     def see(self, episode: Episode, observations: Observations) -> None:
-        """Keep the range of an observation, as a network gets it."""
+        """Keep the ranges in an observation, as a network gets it."""
         features, *images = observations.layout.split(episode.obs)
-        parts = [part for part in (features, *(image / 255 for image in images)) if part.size]
-        self.obs.append((min(part.min() for part in parts), max(part.max() for part in parts)))
+        self.lows = np.minimum(self.lows, np.append(features, [i.min() / 255 for i in images]))
+        self.highs = np.maximum(self.highs, np.append(features, [i.max() / 255 for i in images]))
+        self.seen += 1
 
 
 def _play(env: gymnasium.Env, observations: Observations, actions: Actions, play: _Play) -> None:
@@ -134,21 +143,51 @@ def _scale(topic: str, values: Any) -> Finding:
     return Finding(topic, "ok", seen)
 
 
+def _feature_names(observations: Observations) -> list[str]:
+    features, images = [], []
+    for place, leaf in observations.leaves.items():
+        name = "obs" + "".join(f"[{key!r}]" for key in place)
+        if isinstance(leaf, Pixels):
+            images.append(name)
+        else:
+            features += [f"{name}[{index}]" for index in range(leaf.size)]
+    return features + images
+
+
+def _observation_scale(play: _Play, observations: Observations) -> Finding:
+    """Each feature is judged alone, or a large one would hide a small one."""
+    lows, highs, topic = play.lows, play.highs, "observation_scale"
+    large, spread = np.maximum(-lows, highs) > _LARGE, highs - lows
+    odd = np.flatnonzero(large | ((spread > 0) & (spread < _SMALL)))
+    if not len(odd):
+        return _scale(topic, [lows, highs])
+    names = _feature_names(observations)
+    remarks = [
+        f"{names[i]} is large, from {lows[i]:.3g} to {highs[i]:.3g}"
+        if large[i]
+        else f"{names[i]} varies by only {spread[i]:.3g}"
+        for i in odd[:_MOST_NAMED]
+    ]
+    remarks += [f"{len(odd) - _MOST_NAMED} more are out of scale"] * (len(odd) > _MOST_NAMED)
+    advice = "Scale each feature to about -1 to 1, or set algo_kwargs.normalize_obs"
+    return Finding(topic, "warning", f"{'; '.join(remarks)}. {advice}")
+
+
 def examine(config: TrainConfig) -> list[Finding]:
     make = EnvMaker(config)
-    with contextlib.closing(_SpaceCheck(require_single(make()))) as env:
+    with contextlib.closing(make()) as made:
         try:
-            observations = observations_for(env.observation_space)
-            actions = actions_for(env.action_space)
+            observations, actions = supported_spaces(made)
         except InputError as error:
             return [
                 Finding("spaces", "error", str(error)),
                 Finding("algorithms", "error", "none fit"),
             ]
-        if actions.continuous and observations.layout.images:
-            return [Finding("algorithms", "error", "none takes images with continuous actions")]
         findings = [Finding("algorithms", "ok", ", ".join(algorithms_for(actions)))]
-        play = _Play()
+        if isinstance(made, VectorEnv):
+            skipped = "not checked, because there is only a vector environment"
+            return [*findings, Finding("stepping", "warning", skipped)]
+        env, play = _SpaceCheck(made), _Play()
         try:
             _play(env, observations, actions, play)
         except EnvironmentFault as fault:
@@ -157,7 +196,7 @@ def examine(config: TrainConfig) -> list[Finding]:
                 Finding("stepping", "error", f"at step {len(play.rewards) + 1}, {fault}"),
             ]
     if env.outsider is None:
-        inside = Finding("observations", "ok", f"all {len(play.obs)} were in the declared space")
+        inside = Finding("observations", "ok", f"all {play.seen} were in the declared space")
     else:
         shown = " ".join(reprlib.repr(np.asarray(env.outsider).tolist()).split())
         space = " ".join(str(env.observation_space).split())
@@ -165,7 +204,7 @@ def examine(config: TrainConfig) -> list[Finding]:
     return [
         *findings,
         inside,
-        _scale("observation_scale", play.obs),
+        _observation_scale(play, observations),
         _scale("reward_scale", play.rewards),
         _time_limit(env, play),
         *_repeatability(play, make),

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from rl_training.algorithms import registry
-from rl_training.cli.terminal import say, show_run
+from rl_training.cli.terminal import one_line, say, show_run
 from rl_training.config.fields import positive_count
 from rl_training.config.reading import ConfigSource, read_config, to_yaml
 from rl_training.config.shipped import shipped_config, shipped_configs
-from rl_training.config.train import TrainConfig
 from rl_training.envs.making import resolve_env_id, with_environment_resolved
-from rl_training.errors import InputError, require_extra
+from rl_training.errors import InputError, require_extra, warn
+from rl_training.runtime.checking import config_of, require_trainable
 from rl_training.runtime.resolving import resolve
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def train(
 ) -> None:
     with contextlib.ExitStack() as stack:
         with source.locating_errors():
-            config = TrainConfig(**source.values)
+            config = config_of(source.values)
             resolved = resolve(config)
             train_fn = registry.get_algorithm_spec(config.algo).train_fn
             if train_fn is not registry.train:
@@ -148,7 +148,10 @@ def evaluate(out: TextIO, path: Path, num_episodes: int | None, seed: int | None
 
 def show_config(out: TextIO, source: ConfigSource) -> None:
     with source.locating_errors():
-        out.write(to_yaml(resolve(TrainConfig(**source.values)).model_dump(mode="json")))
+        config = resolve(config_of(source.values))
+        if registry.get_algorithm_spec(config.algo).train_fn is registry.train:
+            require_trainable(config)
+    out.write(to_yaml(config.model_dump(mode="json")))
 
 
 def show_algorithms(out: TextIO) -> None:
@@ -163,13 +166,16 @@ def show_algorithms(out: TextIO) -> None:
 
 
 def doctor(out: TextIO, env_id: str, sets: list[str] | None) -> None:
-    from rl_training.analysis.doctor import examine
+    from rl_training.analysis.doctor import KEYS, examine
 
     source = ConfigSource("", {"algo": "any", "env_id": env_id})
     for assignment in sets or []:
         source.set(assignment)
-    findings = examine(with_environment_resolved(TrainConfig(**source.values), may_import=True))
+    config = config_of(source.values)
+    if idle := sorted(source.values.keys() - {"algo", *KEYS}):
+        warn(f"doctor checks the environment alone, so it ignores {', '.join(idle)}.")
+    findings = examine(with_environment_resolved(config, may_import=True))
     for finding in findings:
-        print(f"{finding.topic}={finding.verdict}: {finding.detail}", file=out)
+        print(f"{finding.topic}={finding.verdict}: {one_line(finding.detail)}", file=out)
     if any(finding.verdict == "error" for finding in findings):
         raise SystemExit(1)
