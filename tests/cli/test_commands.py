@@ -120,6 +120,38 @@ def test_bad_input_gets_one_message_and_no_folder(cli, arguments, advice):
     assert advice in message
 
 
+@pytest.mark.parametrize(
+    "assignment",
+    [
+        "wrappers=[RecordVideo]",
+        "wrappers=[TimeLimit]",
+        "env_kwargs.mass=3",
+        "algo=td3",
+        "algo_kwargs.encoder=nature",
+    ],
+)
+def test_config_and_a_study_refuse_what_train_refuses(cli, assignment):
+    arguments = ["dqn", "MountainCar-v0", "--set", assignment]
+    refusal = cli("train", *arguments)
+    assert refusal.status == 2
+    assert cli("config", *arguments) == cli("train", *arguments, "--seeds", 0) == refusal
+    assert os.listdir() == []
+
+
+def test_every_unknown_key_is_named_at_once_with_advice_that_fits(cli):
+    Path("c.yaml").write_text(
+        "algo: td3\nenv_id: Pendulum-v1\nn_envs: 2\nsede: 1\n"
+        "algo_kwargs:\n  entropy_decay: 1\n  gama: 1\n"
+    )
+    lines = cli("config", "--config", "c.yaml").err.splitlines()
+    assert [line.partition(" Choices")[0] for line in lines] == [
+        "error: c.yaml, line 3: n_envs is not a known key. Here it is 'num_envs'.",
+        "c.yaml, line 4: sede is not a known key. Did you mean 'seed'?",
+        "c.yaml, line 6: algo_kwargs.entropy_decay is not a known key.",
+        "c.yaml, line 7: algo_kwargs.gama is not a known key. Did you mean 'gamma'?",
+    ]
+
+
 def test_run_dir_starts_continues_and_refuses_another_config(cli):
     schedule = ["--set", "algo_kwargs.exploration_fraction=0.5"]
     first = [*DQN, *schedule, "--run-dir", "job", "--total-timesteps"]

@@ -16,6 +16,7 @@ class Gated(CartPoleEnv):
     def step(self, action):
         self.steps += 1
         if self.steps == 90 and not self.gate.exists():
+            self.gate.with_name("gpus").write_text(os.getenv("CUDA_VISIBLE_DEVICES", "all"))
             self.gate.with_name(f"waiting-{os.getpid()}").write_text(os.getenv("TEST_NODE", ""))
             while not self.gate.exists():
                 time.sleep(0.01)

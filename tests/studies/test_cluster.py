@@ -40,6 +40,7 @@ def test_runs_on_ray_survive_a_lost_node_and_a_killed_driver(cli):
     assert "goes on from its last checkpoint" in log
     assert Path("runs/search/best.yaml").exists()
     assert not list(scratch.glob("rl-training-node-*"))
+    assert Path("gpus").read_text() == "-1"
     assert Path("died").exists()
     assert same_run("single", cli("train", "--config", "fragile.json").values["run_dir"])
     for seed in (0, 1):

@@ -1,16 +1,26 @@
+import contextlib
+import errno
 import json
+import os
 import shutil
 import signal
 import subprocess
 import sys
+import threading
+import types
 from pathlib import Path
 
 import pytest
 
-from rl_training.config.reading import read_config
+from rl_training.config.reading import ConfigSource, read_config
 from rl_training.config.study import TuneConfig
+from rl_training.runtime.callbacks import Callbacks
 from rl_training.runtime.folder import sole_writer
-from rl_training.studies.planning import plan_study
+from rl_training.runtime.opening import run_at
+from rl_training.runtime.training import Training
+from rl_training.studies import running, scheduler, tuned
+from rl_training.studies.jobs import Outcome
+from rl_training.studies.planning import plan_seeds, plan_study
 from rl_training.studies.space import Space
 from tests.helpers import ROOT, same_run, wait_until
 
@@ -28,6 +38,97 @@ def gated_config():
     shutil.copy(ROOT / "tests/studies/gated.py", ".")
     task = {"algo": "dqn", "env_id": "gated:Gated-v0"}
     return written("run.json", BASE | task | {"env_kwargs": {"gate": str(Path("gate").absolute())}})
+
+
+class InProcess:
+    """A pool that starts no process. It is killed once for each entry of `losses`."""
+
+    losses = ()
+
+    def __init__(self, imports):
+        self._losses = list(self.losses)
+
+    def cores(self):
+        return 1
+
+    def run(self, job, stop):
+        total = self._losses.pop(0) if (killed := bool(self._losses)) else None
+        with contextlib.closing(run_at(job.folder, job.config).with_replay()) as run:
+            Training(run, total or job.config.total_timesteps, Callbacks(run, None))()
+        return Outcome("Its process ended by signal 9.", killed=True) if killed else Outcome()
+
+    def close(self):
+        pass
+
+
+def ship(monkeypatch, **algo_kwargs):
+    """As a release with this tuned config for every task would."""
+
+    def shipped_config(algo, env_id):
+        values = BASE | {"algo": algo, "env_id": env_id, "backend": "torch", "total_timesteps": 24}
+        return ConfigSource("shipped", values | {"algo_kwargs": SETTINGS | algo_kwargs})
+
+    monkeypatch.setattr(tuned, "shipped_config", shipped_config)
+    monkeypatch.setattr(scheduler, "LocalPool", InProcess)
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_a_study_keeps_the_tuned_config_that_it_began_with(cli, monkeypatch, recorded):
+    values = {"algos": ["dqn"], "envs": ["CartPole-v1"], "base": {"algo_kwargs": {"n_step": 2}}}
+    command = ["study", "--config", written("s.json", values), "--seeds"]
+    ship(monkeypatch, gamma=0.5)
+    assert cli(*command, 0).status == 0
+    if not recorded:
+        Path("runs/s", tuned.FILE).unlink()
+    ship(monkeypatch, gamma=0.9, double=True)
+    outcome = cli(*command, "0,1")
+    assert (outcome.status, "1 are finished already" in outcome.err) == (0, True), outcome.err
+    added = read_config(Path("runs/s/dqn/CartPole-v1/seed1/config.yaml")).values["algo_kwargs"]
+    assert (added["gamma"], added["double"]) == (0.5, False)
+    written("s.json", values | {"base": {"algo_kwargs": {"n_step": 3}}})
+    assert "n_step is 2, not 3" in cli(*command, 0).err
+
+
+def test_seeds_find_their_folder_when_a_release_has_other_keys(cli, monkeypatch):
+    ship(monkeypatch)
+    file = written("run.json", tuned.shipped_config("dqn", "CartPole-v1").values)
+    first = Path(cli("train", "--config", file, "--seeds", 0).values["study_dir"])
+    older = first.rename(first.with_name("dqn-CartPole-v1-01234567"))
+    source = read_config(Path(file))
+    assert plan_seeds(source, (0, 1), None).folder == older
+    source.set("algo_kwargs.gamma=0.5")
+    assert plan_seeds(source, (0, 1), None).folder != older
+
+
+def test_a_full_disk_ends_a_study_with_one_message(cli, monkeypatch):
+    def full(path, text):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(running, "write_text", full)
+    outcome = cli("train", "dqn", "CartPole-v1", "--seeds", 0)
+    assert (outcome.status, os.strerror(errno.ENOSPC) in outcome.err) == (1, True)
+
+
+def test_runs_wait_in_the_queue_of_a_cluster_where_its_autoscaler_sees_them(monkeypatch):
+    source = ConfigSource("", {"algo": "dqn", "env_id": "CartPole-v1"})
+    jobs = plan_seeds(source, (0, 1, 2), None).jobs
+    all_asked = threading.Barrier(len(jobs) + 1)
+
+    class OneCore(InProcess):
+        def __init__(self, address, imports, root):
+            pass
+
+        def run(self, job, stop):
+            all_asked.wait(60)
+            return Outcome()
+
+    module = types.SimpleNamespace(RayPool=OneCore)
+    monkeypatch.setitem(sys.modules, "rl_training.studies.cluster", module)
+    with scheduler.Scheduler([], "somewhere", None) as on_ray:
+        for job in jobs:
+            on_ray.submit(job)
+        all_asked.wait(60)
+        assert not on_ray.idle()
 
 
 def test_seeds_are_the_runs_that_train_gives_and_are_not_repeated(cli):

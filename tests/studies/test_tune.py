@@ -5,15 +5,17 @@ from pathlib import Path
 import optuna
 import pytest
 
+import rl_training
 from rl_training import TrainConfig
 from rl_training.config.reading import read_config
 from rl_training.config.study import TuneConfig
+from rl_training.studies import tuned
 from rl_training.studies.jobs import Outcome
 from rl_training.studies.scheduler import Scheduler
 from rl_training.studies.space import Space
 from rl_training.studies.tuning import Search
 from tests.helpers import append_metrics, same_run, wait_until
-from tests.studies.test_study import BASE, gated_config, written
+from tests.studies.test_study import BASE, InProcess, gated_config, ship, written
 
 CARTPOLE = BASE | {"algo": "dqn", "env_id": "CartPole-v1"}
 
@@ -51,6 +53,37 @@ def test_a_killed_search_goes_on_and_its_winner_is_ready_to_train(cli):
     assert cli(*command).out == outcome.out
     written("t.json", values | {"seeds": [1]})
     assert "another seeds" in cli(*command).err
+
+
+def small_search(**changes):
+    values = {"base": {"algo": "dqn", "env_id": "CartPole-v1"}, "trials": 1}
+    values |= {"space": {"algo_kwargs.n_step": [1, 3]}, "seeds": [0], "check_seeds": [1]}
+    return ["tune", "--config", written("t.json", values | changes)]
+
+
+def test_a_trial_outlasts_its_workers_being_killed(cli, monkeypatch):
+    ship(monkeypatch)
+    monkeypatch.setattr(InProcess, "losses", [2, 4, 6, 8, 10])
+    given_up = cli(*small_search())
+    assert (given_up.status, "Trial 0 is left unfinished" in given_up.err) == (1, True)
+    assert rl_training.load("runs/t/trials/trial0/seed0").total_steps == 10
+    monkeypatch.setattr(InProcess, "losses", [12])
+    outcome = cli(*small_search())
+    assert (outcome.status, "goes on from its last checkpoint" in outcome.err) == (0, True)
+    assert [trial.state.name for trial in trials("runs/t")] == ["COMPLETE"]
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_a_search_keeps_its_tuned_config_and_its_database_in_any_folder(cli, monkeypatch, recorded):
+    folder = Path("my%20runs #1" + "?" * (sys.platform != "win32"))
+    ship(monkeypatch, gamma=0.5)
+    first = cli(*small_search(), "--run-dir", folder)
+    assert (first.status, (folder / "optuna.sqlite").exists()) == (0, True), first.err
+    assert set(Path().iterdir()) == {folder, Path("t.json")}
+    if not recorded:
+        (folder / tuned.FILE).unlink()
+    ship(monkeypatch, gamma=0.9)
+    assert cli(*small_search(), "--run-dir", folder).out == first.out
 
 
 class Formula:

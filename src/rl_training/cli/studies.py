@@ -10,15 +10,16 @@ from typing import TextIO
 
 from rl_training.analysis.comparison import Comparison
 from rl_training.analysis.results import load_results
-from rl_training.cli.terminal import FAILED, say, show_run, show_table
+from rl_training.cli.terminal import FAILED, one_line, say, show_run, show_table
 from rl_training.config.reading import ConfigSource, read_config
 from rl_training.config.study import MOST_RUNS, TuneConfig
-from rl_training.errors import InputError, require_extra
+from rl_training.errors import InputError, TrainingError, require_extra
 from rl_training.runtime.folder import sole_writer
 from rl_training.studies.planning import Study, folder_of, plan_seeds, plan_study
 from rl_training.studies.running import jobs_to_run, run_study
 from rl_training.studies.scheduler import Scheduler
 from rl_training.studies.space import Space
+from rl_training.studies.tuned import TunedConfigs
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,11 @@ class Resources:
         except (KeyboardInterrupt, SystemExit):
             say("Stopped. The same command goes on from here.")
             raise
+        except OSError as error:
+            raise TrainingError(
+                f"Cannot go on in {folder}: {error.strerror or error}. "
+                "Once that is mended, the same command goes on from here."
+            ) from None
 
 
 def seeds_in(text: str) -> tuple[int, ...]:
@@ -79,7 +85,7 @@ def _run(out: TextIO, study: Study, resources: Resources) -> None:
     for job in study.jobs:
         folder = job.folder
         if job in errors:
-            print(f"run_dir={folder.path}\nerror={' '.join(errors[job].splitlines())}", file=out)
+            print(f"run_dir={folder.path}\nerror={one_line(errors[job])}", file=out)
             continue
         backend = json.loads(folder.metadata.read_bytes())["backend"]
         best = folder.best if folder.best.exists() else None
@@ -102,12 +108,12 @@ def tune(
     source = read_config(file)
     with source.locating_errors():
         config = TuneConfig(**source.values)
-        space = Space(source, config)
-    folder = (folder or folder_of(source, config.name, parent or config.output_dir)).absolute()
+        folder = (folder or folder_of(source, config.name, parent or config.output_dir)).absolute()
+        space = Space(source, config, TunedConfigs(folder))
 
-    from rl_training.studies.tuning import Search
+    from rl_training.studies.tuning import Search, database_errors
 
-    with resources.scheduler_for(folder) as scheduler:
+    with resources.scheduler_for(folder) as scheduler, database_errors(folder):
         search = Search(config, space, folder)
         print(f"study_dir={folder}\ndatabase_path={search.database}", file=out, flush=True)
         search.run(scheduler)

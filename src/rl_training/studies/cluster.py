@@ -17,7 +17,6 @@ from rl_training.storage.atomic import replacing
 from rl_training.studies.jobs import Job, Outcome
 from rl_training.studies.node import CODE, PIECE, RUN, Node, travelling
 
-_LOSSES = 5  # of its node or its process, after which a run counts as failed
 _SYNC_SECONDS, _LONGEST_SYNC_SECONDS = 0.3, 30.0
 
 _log = logging.getLogger(__name__)
@@ -30,6 +29,7 @@ class RayPool:
         self._imports, self._sources = imports, own_sources(root)
         connect(address)
         self._node: Any = ray.remote(Node)
+        self._said: dict[str, Job] = {}
         _log.info("The Ray cluster has %d cores.", self.cores())
 
     def cores(self) -> int:
@@ -39,43 +39,48 @@ class RayPool:
         ray.shutdown()
 
     def run(self, job: Job, stop: threading.Event) -> Outcome:
-        needs = {"CPU": job.config.threads or 1, "GPU": int(job.config.device.startswith("cuda"))}
-        offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        cpus, gpus = job.config.threads or 1, int(job.config.device.startswith("cuda"))
+        self._remark_on(job, {"CPU": cpus, "GPU": gpus})
+        node = self._node.options(num_cpus=cpus, num_gpus=gpus).remote(has_gpu=bool(gpus))
+        try:
+            placed = node.changes.remote()
+            while not ray.wait([placed], timeout=_SYNC_SECONDS)[0]:
+                if stop.is_set():
+                    return Outcome()
+            with job.folder.writing():
+                outcome = self._run_on(node, job, stop)
+                if job.config.tensorboard:
+                    TensorBoardLog(job.folder).close()
+            return outcome
+        except ray.exceptions.RayTaskError as error:
+            return Outcome(f"Its node could not run it. {describe(error.cause)}")
+        except ray.exceptions.RayError as error:
+            cause = describe(error).partition("\n")[0]
+            return Outcome(f"Its node was lost. {cause}", killed=True)
+        finally:
+            ray.kill(node)
+
+    def _remark_on(self, job: Job, needs: dict[str, int]) -> None:
+        offers, remarks = [node["Resources"] for node in ray.nodes() if node["Alive"]], []
         if not any(all(offer.get(k, 0) >= n for k, n in needs.items()) for offer in offers):
-            _log.info("%s waits for a node that has %s.", job.name, needs)
-        with job.folder.writing():
-            for _ in range(_LOSSES):
-                node = self._node.options(num_cpus=needs["CPU"], num_gpus=needs["GPU"]).remote()
-                try:
-                    outcome = self._run_on(node, job, stop)
-                except ray.exceptions.RayError as error:
-                    if isinstance(error, ray.exceptions.RayTaskError):
-                        return Outcome(f"Its node could not run it. {describe(error.cause)}")
-                    outcome = Outcome(f"Its node was lost. {describe(error)}", killed=True)
-                finally:
-                    ray.kill(node)
-                if not outcome.killed or stop.is_set():
-                    break
-                _log.info("%s lost its node, and goes on from its last checkpoint.", job.name)
-            if job.config.tensorboard:
-                TensorBoardLog(job.folder).close()
-        return outcome
+            remarks.append(f"Runs wait for a node that has {needs}.")
+        if job.config.device == "auto" and any(offer.get("GPU") for offer in offers):
+            remarks.append("With device: auto, runs reserve no GPU and use none. cuda takes one.")
+        for remark in remarks:
+            if self._said.setdefault(remark, job) is job:
+                _log.info("%s", remark)
 
     def _run_on(self, node: Any, job: Job, stop: threading.Event) -> Outcome:
-        placed = node.changes.remote()
-        while not ray.wait([placed], timeout=_SYNC_SECONDS)[0]:
-            if stop.is_set():
-                return Outcome()
         try:
             self._send(node, job.folder)
             ray.get(node.start.remote(job.written(), self._imports))
             while True:
-                began = time.monotonic()
+                began = time.perf_counter()
                 if stop.is_set():
                     ray.get(node.stop.remote())
                 if (outcome := self._fetch(node, job.folder)) is not None:
                     return outcome
-                rest = min(_SYNC_SECONDS + 5 * (time.monotonic() - began), _LONGEST_SYNC_SECONDS)
+                rest = min(_SYNC_SECONDS + 5 * (time.perf_counter() - began), _LONGEST_SYNC_SECONDS)
                 time.sleep(_SYNC_SECONDS) if stop.is_set() else stop.wait(rest)
         finally:
             with contextlib.suppress(ray.exceptions.RayError):

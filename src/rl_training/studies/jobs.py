@@ -13,6 +13,14 @@ from rl_training.storage.file import read_checkpoint
 from rl_training.storage.tree import checkpoint_errors
 
 
+def saved_run(folder: RunFolder) -> tuple[TrainConfig, dict[str, Any]] | None:
+    """The config and the progress in the latest checkpoint, if it can be read."""
+    with contextlib.suppress(CheckpointError), checkpoint_errors(folder.latest):
+        run = read_checkpoint(folder.latest).tree["run"]
+        return TrainConfig(**run["config"]), run["progress"]
+    return None
+
+
 @dataclass(frozen=True, eq=False)
 class Job:
     variant: str
@@ -29,12 +37,9 @@ class Job:
 
     def finished(self) -> Metrics | None:
         """The last metrics if the run is complete. A folder with another run is refused."""
-        saved: Any = None
-        with contextlib.suppress(CheckpointError), checkpoint_errors(self.folder.latest):
-            run = read_checkpoint(self.folder.latest).tree["run"]
-            saved, progress = TrainConfig(**run["config"]), run["progress"]
-        if saved is None:  # the run itself falls back to its previous checkpoint, or says why not
-            return None
+        if (run := saved_run(self.folder)) is None:
+            return None  # the run itself falls back to its previous checkpoint, or says why not
+        saved, progress = run
         require_same_run(self.folder.path, saved, progress["planned_timesteps"], self.config)
         total, best = self.config.total_timesteps, progress["best_return"]
         at_goal = progress["reached_goal"] and total <= saved.total_timesteps

@@ -40,7 +40,9 @@ def remove_abandoned_scratch() -> None:
 
 
 class Node:
-    def __init__(self) -> None:
+    def __init__(self, has_gpu: bool) -> None:
+        if not has_gpu:  # Ray hides other actors' GPUs only from an actor that reserved one
+            os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
         remove_abandoned_scratch()
         self._scratch = Path(tempfile.mkdtemp(prefix=_PREFIX))
         self._claim = contextlib.ExitStack()

@@ -9,78 +9,88 @@ from pathlib import Path
 from typing import Any
 
 from rl_training.algorithms import registry
-from rl_training.config.fields import by_name
+from rl_training.config.fields import by_name, reworded
 from rl_training.config.reading import ConfigSource, merged, read_config
-from rl_training.config.shipped import shipped_config
 from rl_training.config.study import StudyConfig
 from rl_training.config.train import TrainConfig
-from rl_training.envs.actions import Actions, actions_for
-from rl_training.envs.making import EnvMaker, resolve_env_id, spaces_of
-from rl_training.errors import ConfigError
+from rl_training.envs.actions import Actions
+from rl_training.envs.making import EnvMaker, resolve_env_id
+from rl_training.errors import ConfigError, InputError, warn
+from rl_training.runtime.checking import config_of, require_trainable, supported_spaces
 from rl_training.runtime.folder import RunFolder, folder_name, task_name
-from rl_training.runtime.resolving import require_fit, resolve
-from rl_training.studies.jobs import Job
+from rl_training.runtime.resolving import require_fit, require_same_run, resolve
+from rl_training.studies.jobs import Job, saved_run
+from rl_training.studies.tuned import TunedConfigs
 
 Layers = dict[tuple[str, ...], Mapping[str, Any]]  # by their place in the file, the lowest first
 
 _SET_ELSEWHERE = {"seed": "Use seeds.", "output_dir": "Set it at the top of the file."}
+_TASK = {"env_id", "env_kwargs", "wrappers", "atari", "vectorized"}
 
 
 @dataclass(frozen=True)
 class Study:
     folder: Path
     jobs: list[Job]
+    tuned: TunedConfigs | None = None
 
 
 class Planner:
     """Makes checked configs from the layers of one file."""
 
-    def __init__(self, source: ConfigSource, tuned: bool) -> None:
+    def __init__(self, source: ConfigSource, tuned: TunedConfigs | None) -> None:
         self._source, self._tuned = source, tuned
         self._actions: dict[str, Actions] = {}
+        self._built: set[object] = set()
 
-    def config(self, layers: Layers, what: str) -> TrainConfig:
+    def config(self, layers: Layers, what: str, variant: str | None = None) -> TrainConfig:
         with self._locating(layers, what):
             values = merged(*layers.values())
             for key in values.keys() & _SET_ELSEWHERE.keys():
                 raise ConfigError(f"{key} cannot be set for one run. {_SET_ELSEWHERE[key]}", (key,))
-            start = self._start(values)
+            start = self._start(values, variant)
             values.pop("config", None)
-            return self.checked(TrainConfig(**merged(start, values)))
+            return self.checked(config_of(merged(start, values)))
 
-    def _start(self, values: dict[str, Any]) -> dict[str, Any]:
+    def _start(self, values: dict[str, Any], variant: str | None) -> dict[str, Any]:
         """The file that `config` names, or else the config that `train ALGO ENV_ID` would take."""
         if values.get("config") is not None:
             return read_config(Path(self._source.name).parent / str(values["config"])).values
         named = TrainConfig(**{key: values[key] for key in ("algo", "env_id") if key in values})
-        if not self._tuned or not named.env_id:
+        if self._tuned is None or not named.env_id:
             return {}
-        shipped = shipped_config(named.algo, resolve_env_id(named.env_id, may_import=True))
-        return shipped.values if shipped else {}
+        return self._tuned.get(named.algo, resolve_env_id(named.env_id, may_import=True), variant)
 
     def checked(self, config: TrainConfig) -> TrainConfig:
         """One thread unless it asks for more, so that no result depends on the machine's cores."""
         resolved = resolve(config)
         if registry.get_algorithm_spec(config.algo).train_fn is not registry.train:
             raise ConfigError(f"algo: {config.algo} has its own train_fn, which cannot resume.")
-        task = resolved.model_dump_json(include={"env_id", "env_kwargs", "wrappers", "atari"})
+        task = resolved.model_dump_json(include=_TASK)
         if task not in self._actions:
             with contextlib.closing(EnvMaker(resolved)()) as env:
-                self._actions[task] = actions_for(spaces_of(env)[1])
+                self._actions[task] = supported_spaces(env)[1]
         require_fit(resolved, self._actions[task])
+        inputs = tuple(map(resolved.algo_kwargs.get, ("encoder", "normalize_obs")))
+        if inputs != ("auto", False) and (task, inputs) not in self._built:  # this needs torch
+            require_trainable(resolved)
+            self._built.add((task, inputs))
         return config.replace(env_id=resolved.env_id, threads=config.threads or 1)
 
     @contextlib.contextmanager
     def _locating(self, layers: Layers, what: str) -> Iterator[None]:
-        try:
-            yield
-        except ConfigError as error:
+        def located(error: ConfigError) -> ConfigError:
             at = next((at for at in reversed(layers) if _holds(layers[at], error.key)), ())
             places = (
                 (*at, *error.key)[:length] for length in range(len(at) + len(error.key), 0, -1)
             )
             key = next((place for place in places if place in self._source.lines), error.key)
-            raise type(error)(f"{what}: {error}", key) from None
+            return type(error)(f"{what}: {error}", key)
+
+        try:
+            yield
+        except ConfigError as error:
+            raise reworded(error, located) from None
 
 
 def _holds(layer: Mapping[str, Any], key: tuple[str, ...]) -> bool:
@@ -103,8 +113,9 @@ def folder_of(source: ConfigSource, name: str | None, parent: str | Path) -> Pat
 def plan_study(source: ConfigSource, parent: Path | None, folder: Path | None) -> Study:
     with source.locating_errors():
         study = StudyConfig(**source.values)
-        planner, jobs = Planner(source, study.tuned), []
         folder = folder or folder_of(source, study.name, parent or study.output_dir)
+        tuned = TunedConfigs(folder) if study.tuned else None
+        planner, jobs = Planner(source, tuned), []
         variants = {("algos", name): {"algo": name, **keys} for name, keys in study.algos.items()}
         variants |= {("variants", name): keys for name, keys in study.variants.items()}
         for (section, name), keys in variants.items():
@@ -113,14 +124,36 @@ def plan_study(source: ConfigSource, parent: Path | None, folder: Path | None) -
             for env, env_keys in study.envs.items():
                 layers: Layers = {("base",): study.base, ("envs", env): {"env_id": env, **env_keys}}
                 layers |= {(section, name): keys, (section, name, "envs", env): by_env.get(env, {})}
-                config = planner.config(layers, f"{name} on {env}")
-                at = folder / folder_name(name) / task_name(env)
+                what, at = f"{name} on {env}", folder / folder_name(name) / task_name(env)
+                config = planner.config(layers, what, name)
+                if tuned and not tuned.recorded and (begun := _other_run(at, config)):
+                    tuned.adopt(begun.model_dump(mode="json"), name)
+                    config = planner.config(layers, what, name)
+                    if not _other_run(at, config):
+                        warn(f"{what} began with other tuned settings, and keeps them.")
                 jobs += seeded_jobs(name, config, study.seeds, at)
     taken: dict[str, Job] = {}
     for job in jobs:
         if (other := taken.setdefault(str(job.folder.path).lower(), job)) is not job:
             raise ConfigError(f"{other.name} and {job.name} would share a folder. Rename one.")
-    return Study(folder.absolute(), jobs)
+    return Study(folder.absolute(), jobs, tuned)
+
+
+def _first_run(at: Path) -> tuple[TrainConfig, dict[str, Any]] | None:
+    return next(filter(None, (saved_run(RunFolder(p)) for p in sorted(at.glob("seed*")))), None)
+
+
+def _other_run(at: Path, config: TrainConfig) -> TrainConfig | None:
+    """The config of the seeds under `at`, if they have begun with another than `config`."""
+    if run := _first_run(at):
+        saved, progress = run
+        try:
+            require_same_run(
+                at, saved, progress["planned_timesteps"], config.replace(seed=saved.seed)
+            )
+        except InputError:
+            return saved
+    return None
 
 
 def _by_env(layers: Any, study: StudyConfig, key: tuple[str, ...]) -> dict[str, Any]:
@@ -137,10 +170,19 @@ def _by_env(layers: Any, study: StudyConfig, key: tuple[str, ...]) -> dict[str, 
 def plan_seeds(source: ConfigSource, seeds: tuple[int, ...], folder: Path | None) -> Study:
     """Without a `folder`, its name follows from the config, so the same command finds it again."""
     with source.locating_errors():
-        config = Planner(source, tuned=False).checked(TrainConfig(**source.values))
+        config = Planner(source, None).checked(config_of(source.values))
     if folder is None:
         values = resolve(config).model_dump(mode="json", exclude={"seed", "output_dir"})
         digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:8]
-        name = f"{config.algo}-{task_name(config.env_id)}-{digest}"
-        folder = folder_of(source, name, config.output_dir)
+        name = f"{config.algo}-{task_name(config.env_id)}-"
+        folder = folder_of(source, name + digest, config.output_dir)
+        if not folder.exists():  # a release with other keys gave the same config another digest
+            namesakes = sorted(folder.parent.glob(name + "?" * len(digest)))
+            folder = next((other for other in namesakes if _is_for(other, config)), folder)
     return Study(folder.absolute(), seeded_jobs(config.algo, config, seeds, folder))
+
+
+def _is_for(folder: Path, config: TrainConfig) -> bool:
+    run = _first_run(folder)
+    same_length = run is not None and run[0].total_timesteps == config.total_timesteps
+    return same_length and not _other_run(folder, config)

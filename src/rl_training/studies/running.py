@@ -59,6 +59,8 @@ def run_study(study: Study, scheduler: Scheduler) -> dict[Job, str]:
         manifest = {"format": FORMAT, "format_version": VERSION, "runs": runs}
         write_text(study.folder / MANIFEST, json.dumps(manifest, indent=1) + "\n")
 
+    if study.tuned is not None:
+        study.tuned.save(study.folder)
     record(study.jobs)
     done, warned = len(study.jobs) - len(unfinished), set()
     _log.info("%d runs in %s. %d are finished already.", len(study.jobs), study.folder, done)
@@ -71,7 +73,10 @@ def run_study(study: Study, scheduler: Scheduler) -> dict[Job, str]:
         done += 1
         if outcome.error is not None:
             errors[job] = outcome.error
-            record([job])
+            try:
+                record([job])
+            except OSError as error:  # the other runs may still be able to go on
+                warn(f"Cannot write {study.folder / MANIFEST}: {error.strerror}.")
         _log.info("[%d/%d] %s: %s", done, len(study.jobs), job.name, _news(job, outcome.error))
         if outcome.warnings and (job.variant, job.config.env_id) not in warned:
             warned.add((job.variant, job.config.env_id))

@@ -1,5 +1,6 @@
 """Keeping a pool's cores busy with jobs."""
 
+import logging
 import queue
 import threading
 from collections import deque
@@ -9,6 +10,11 @@ from typing import Protocol
 from rl_training.errors import InputError, describe, require_extra
 from rl_training.studies.jobs import Job, Outcome
 from rl_training.studies.local import LocalPool
+
+_LOSSES = 5  # of its node or its process, after which a run is given up for now
+_RAY_BACKLOG = 128  # cores' worth of runs that wait in Ray's queue, where its autoscaler sees them
+
+_log = logging.getLogger(__name__)
 
 
 class Pool(Protocol):
@@ -25,11 +31,12 @@ class Scheduler:
 
     def __init__(self, imports: list[str], ray: str | None, workers: int | None) -> None:
         self._pool: Pool = LocalPool(imports)
+        self._backlog = 0
         if ray is not None:
             require_extra("--ray", "ray", "ray")
             from rl_training.studies.cluster import RayPool
 
-            self._pool = RayPool(ray, imports, Path.cwd())
+            self._pool, self._backlog = RayPool(ray, imports, Path.cwd()), _RAY_BACKLOG
         self._workers = workers
         self._waiting: deque[Job] = deque()
         self._running: dict[Job, tuple[threading.Thread, threading.Event]] = {}
@@ -48,15 +55,15 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._waiting or self._running)
 
-    def has_room(self, threads: int = 1) -> bool:
+    def _has_room(self, threads: int, backlog: int) -> bool:
         if self._workers:
             return len(self._running) < self._workers
         used = sum(job.config.threads or 1 for job in self._running)
-        return not used or used + threads <= self._pool.cores()
+        return not used or used + threads <= self._pool.cores() + backlog
 
     def idle(self) -> bool:
-        """Whether another job would start at once."""
-        return not self._waiting and self.has_room()
+        """Whether another job would start at once, or on Ray be the only one to wait."""
+        return not self._waiting and self._has_room(1, min(self._backlog, 1))
 
     def submit(self, job: Job) -> None:
         self._waiting.append(job)
@@ -80,15 +87,24 @@ class Scheduler:
         return job, outcome
 
     def _start_what_fits(self) -> None:
-        while self._waiting and self.has_room(self._waiting[0].config.threads or 1):
+        while self._waiting and self._has_room(self._waiting[0].config.threads or 1, self._backlog):
             job, stop = self._waiting.popleft(), threading.Event()
             thread = threading.Thread(target=self._run, args=(job, stop), daemon=True)
             thread.start()
             self._running[job] = thread, stop
 
+    def _outlasting_losses(self, job: Job, stop: threading.Event) -> Outcome:
+        outcome = self._pool.run(job, stop)
+        for _ in range(_LOSSES - 1):
+            if not outcome.killed or stop.is_set():
+                break
+            _log.info("%s goes on from its last checkpoint. %s", job.name, outcome.error)
+            outcome = self._pool.run(job, stop)
+        return outcome
+
     def _run(self, job: Job, stop: threading.Event) -> None:
         try:
-            outcome = self._pool.run(job, stop)
+            outcome = self._outlasting_losses(job, stop)
             if outcome.error is None and job.finished() is None:
                 outcome = Outcome("It was stopped before its end.", outcome.warnings)
         except Exception as error:

@@ -9,6 +9,7 @@ from rl_training.config.study import Range, TuneConfig
 from rl_training.config.train import TrainConfig
 from rl_training.errors import ConfigError, IgnoredKeyError
 from rl_training.studies.planning import Layers, Planner
+from rl_training.studies.tuned import TunedConfigs
 
 Point = dict[str, Any]  # a value for each dotted key
 
@@ -24,10 +25,19 @@ def _extremes(values: Range | list[Any]) -> list[Any]:
 
 
 class Space:
-    def __init__(self, source: ConfigSource, tune: TuneConfig) -> None:
-        self._tune, self._planner = tune, Planner(source, tune.tuned)
+    def __init__(
+        self, source: ConfigSource, tune: TuneConfig, tuned: TunedConfigs | None = None
+    ) -> None:
+        self.tuned = (tuned or TunedConfigs()) if tune.tuned else None
+        self._tune, self._planner = tune, Planner(source, self.tuned)
         self.base = self._config({})
         self._check()
+
+    def adopt(self, base: dict[str, Any]) -> None:
+        """Start from the base that a search began with, if its tuned config is not on record."""
+        if self.tuned and not self.tuned.recorded:
+            self.tuned.adopt(base)
+            self.base = self._config({})
 
     def _check(self) -> None:
         """Try each key's choices or ends, so that a mistake shows before the search."""

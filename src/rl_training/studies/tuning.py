@@ -1,20 +1,24 @@
 """A search with Optuna. A trial is one config, trained on each of the search's seeds."""
 
+import contextlib
 import json
 import logging
 import shutil
+import sqlite3
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import optuna
 from optuna.trial import TrialState
+from sqlalchemy.exc import DBAPIError
 
 from rl_training.config.reading import to_yaml
 from rl_training.config.study import Range, TuneConfig
 from rl_training.config.train import TrainConfig
-from rl_training.errors import ConfigError, InputError, TrainingError, describe
+from rl_training.errors import ConfigError, InputError, TrainingError, describe, warn
 from rl_training.storage.atomic import write_text
 from rl_training.studies.jobs import Job
 from rl_training.studies.planning import Study, seeded_jobs
@@ -23,10 +27,29 @@ from rl_training.studies.scheduler import Scheduler
 from rl_training.studies.space import Point, Space
 
 VERSION = 1  # of what the database's attributes mean
+DATABASE = "optuna.sqlite"
 _RANDOM_TRIALS = 8  # before the sampler follows the results
 _UNPRUNED_TRIALS = 4
 
 _log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def database_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (DBAPIError, optuna.exceptions.StorageInternalError) as error:
+        cause = describe(error.__cause__ or error).partition("\n")[0]
+        raise TrainingError(
+            f"Cannot write to {folder / DATABASE}. {cause}. "
+            "Once that is mended, the same command goes on from here."
+        ) from None
+
+
+def _storage(path: Path) -> optuna.storages.RDBStorage:
+    """The path stays out of the URL, where `?`, `%` and braces have meanings."""
+    options = {"creator": lambda: sqlite3.connect(path, check_same_thread=False)}
+    return optuna.storages.RDBStorage("sqlite://", engine_kwargs=options)
 
 
 def _evaluations(config: TrainConfig) -> int:
@@ -57,6 +80,7 @@ class _Trial:
     reported: int = 0
     verdict: TrialState | None = None  # once it is known to end early
     error: str = ""
+    interrupted: bool = False  # a run of it kept being killed, which says nothing of its settings
 
     def should_prune(self) -> bool:
         """Report the mean of the evaluations so far, taking the seeds one after another."""
@@ -93,10 +117,14 @@ class Search:
     def __init__(self, tune: TuneConfig, space: Space, folder: Path) -> None:
         self._tune, self._space, self._folder = tune, space, folder
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self.database = folder / "optuna.sqlite"
+        self.database = folder / DATABASE
+        if (folder / "trials").exists() and not self.database.exists():
+            raise InputError(
+                f"{folder} has trials, but no {DATABASE}. Put it back, or choose another folder."
+            )
         warm_up = _evaluations(space.base) // 2
         try:
-            self._storage = optuna.storages.RDBStorage(f"sqlite:///{self.database}")
+            self._storage = _storage(self.database)
             self._study = optuna.create_study(
                 storage=self._storage,
                 study_name="search",
@@ -108,6 +136,8 @@ class Search:
             cause = describe(error).partition("\n")[0]
             raise InputError(f"Cannot open the search in {self.database}. {cause}") from None
         self._require_same_search()
+        if space.tuned is not None:
+            space.tuned.save(folder)
         seed = tune.sampler_seed + len(self._study.trials)  # or a resumed one would draw repeats
         self._study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
         self._active: list[_Trial] = []
@@ -115,7 +145,11 @@ class Search:
     def _require_same_search(self) -> None:
         tune, saved = self._tune, self._study.user_attrs.get("search")
         space = {k: v.model_dump() if isinstance(v, Range) else v for k, v in tune.space.items()}
-        search = {"base": self._space.base.model_dump(mode="json", exclude_unset=True)}
+        if saved is not None and saved["base"] != _written(self._space.base):
+            self._space.adopt(saved["base"])
+            if saved["base"] == _written(self._space.base):
+                warn("The search began with other tuned settings, and keeps them.")
+        search = {"base": _written(self._space.base)}
         search |= json.loads(json.dumps({"space": space, "seeds": tune.seeds}))
         search |= {"objective": tune.objective, "format_version": VERSION}  # type: ignore[dict-item]
         if saved is None:
@@ -159,7 +193,9 @@ class Search:
         for active in list(self._active):
             if outcome is not None and job in active.running:
                 active.running.remove(job)
-                if outcome.error is not None and active.verdict is None:
+                if outcome.killed:
+                    active.interrupted, active.error = True, outcome.error or ""
+                elif outcome.error is not None and active.verdict is None:
                     active.error = outcome.error
                     active.end_early(TrialState.FAIL, scheduler)
             judged = active.verdict is None and self._tune.pruning
@@ -167,26 +203,34 @@ class Search:
                 active.end_early(TrialState.PRUNED, scheduler)
             if not active.running:
                 self._active.remove(active)
-                self._tell(active)
+                if active.interrupted and active.verdict is None:
+                    warn(
+                        f"Trial {active.trial.number} is left unfinished. {active.error} "
+                        "The same command goes on with it from its checkpoints."
+                    )
+                else:
+                    self._tell(active)
 
     def _tell(self, ended: _Trial) -> None:
         score = None if ended.verdict else _score(ended.jobs, self._tune.objective)
         self._study.tell(ended.trial, score, ended.verdict)
         for job in ended.jobs:  # replay is large, and the winner is trained anew
             shutil.rmtree(job.folder.latest.parent, ignore_errors=True)
-        news = f"failed. {ended.error}" if ended.error else "pruned"
+        news = f"failed. {ended.error}" if ended.verdict == TrialState.FAIL else "pruned"
         news = news if score is None else f"{score:.5g}"
         _log.info("Trial %d (%s): %s", ended.trial.number, _shown(ended.point), news)
 
     def check_winner(self, scheduler: Scheduler) -> Winner:
         """Write the best trial's config, and train it beside the base on seeds new to both."""
         if not self._study.get_trials(states=[TrialState.COMPLETE]):
-            raise TrainingError(f"Every trial failed. Their logs are in {self._folder / 'trials'}.")
+            raise TrainingError(
+                f"No trial was completed. Their logs are in {self._folder / 'trials'}."
+            )
         best, tune, folder = self._study.best_trial, self._tune, self._folder / "check"
         point: Point = best.user_attrs["point"]
         config, name = self._space.at(point)[0], f"trial{best.number}"
         path = self._folder / "best.yaml"
-        write_text(path, _as_yaml(config))
+        write_text(path, to_yaml(_written(config)))
         _log.info("Checking trial %d (%s) on fresh seeds.", best.number, _shown(point))
         winner = seeded_jobs(name, config, tune.check_seeds, folder / name)
         base = seeded_jobs("base", self._space.base, tune.check_seeds, folder / "base")
@@ -205,5 +249,5 @@ def _shown(point: Point) -> str:
     return ", ".join(f"{key.rpartition('.')[2]}={text(value)}" for key, value in point.items())
 
 
-def _as_yaml(config: TrainConfig) -> str:
-    return to_yaml(config.model_dump(mode="json", exclude_unset=True))
+def _written(config: TrainConfig) -> dict[str, Any]:
+    return config.model_dump(mode="json", exclude_unset=True)
