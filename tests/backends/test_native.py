@@ -2,10 +2,13 @@
 
 import os
 import platform
+import re
 
 import pytest
 import torch
+from llvmlite import binding
 
+from rl_training.native.loading import _machine
 from rl_training.native.target import target
 from tests.backends.compiling import check
 from tests.helpers import python
@@ -38,6 +41,36 @@ def test_another_vector_width_without_a_writable_cache(tmp_path, features, lanes
     environment = os.environ | narrow | {"RL_TRAINING_CACHE_DIR": str(tmp_path / "file")}
     result = python("-c", _ON_ANOTHER_CPU, env=environment)
     assert (result.returncode, result.stdout) == (0, f"{lanes}\n"), result.stderr
+
+
+def innermost_loops(source):
+    """The instructions of each loop without branches in a kernel's assembly."""
+    assembly = _machine().emit_assembly(binding.parse_assembly(source))
+    return [body for _, body in re.findall(r"(\.?LBB\w+):\n((?:\t.*\n)+?)\tb\.\w+\t\1\n", assembly)]
+
+
+@pytest.mark.skipif(not target().neon, reason="reads Arm's instructions")
+def test_neon_multiplies_by_the_lanes_of_whole_loads_in_registers(tmp_path, monkeypatch):
+    monkeypatch.setenv("RL_TRAINING_PRINT_PASSES", str(tmp_path))
+    layer = torch.nn.Linear(64, 48, bias=False)
+    check(
+        lambda x: layer(x.tanh()).square(), torch.randn(32, 64, requires_grad=True), modules=[layer]
+    )
+    kernels = next(tmp_path.glob("*/7-emit.ll")).read_text().split("; tile")[1:]
+    loops = [loop for kernel in kernels for loop in innermost_loops(f";{kernel}") if "fmla" in loop]
+    assert len(loops) == 3  # the result, and the gradients of the weight and of the input
+    for loop in loops:
+        lanes = re.findall(r"fmla\tv\d+\.4s, v\d+\.4s, v\d+\.s\[(\d)\]", loop)
+        assert (len(lanes), set(lanes)) == (loop.count("fmla"), set("0123"))
+        assert len(set(re.findall(r"fmla\t(v\d+)", loop))) >= 16
+        assert not re.search(r"\[sp|ld1r|dup|ld\w+\ts\d", loop)
+
+
+@pytest.mark.parametrize("sizes", [(20, 12, 13), (7, 10, 23), (8, 4, 5), (3, 16, 4)], ids=str)
+def test_products_whose_sides_end_within_a_vector_or_a_tile(sizes):
+    samples, inputs, outputs = sizes
+    layer = torch.nn.Linear(inputs, outputs)
+    check(layer, torch.randn(samples, inputs, requires_grad=True), modules=[layer], threads=2)
 
 
 def test_a_feature_that_the_cpu_lacks_is_refused():

@@ -56,11 +56,36 @@ def sequence(values: Sequence[int], kind: str = I32) -> Register:
     return Register(f"<{', '.join(f'{kind} {value}' for value in values)}>", kind, len(values))
 
 
+class Branch(NamedTuple):
+    """One of two instructions with the same type of result."""
+
+    condition: Register
+    yes: str
+    no: str
+
+
+Instruction = str | Branch
+
+
 @dataclass
 class _Scope:
     block: str
     lines: list[str] = field(default_factory=list)
-    known: dict[str, Register] = field(default_factory=dict)
+    known: dict[Instruction, Register] = field(default_factory=dict)
+
+    def write(self, result: Register, text: Instruction) -> None:
+        if isinstance(text, str):
+            self.lines.append(text if result.kind == "void" else f"{result.name} = {text}")
+            return
+        yes, no, self.block = (f"{word}_{result.name[1:]}" for word in ("yes", "no", "after"))
+        self.lines.append(f"br {text.condition}, label %{yes}, label %{no}")
+        for label, side in ((yes, text.yes), (no, text.no)):
+            self.lines.append(f"{label}:")
+            self.write(result._replace(name=f"%{label}.value"), side)
+            self.lines.append(f"br label %{self.block}")
+        self.lines.append(f"{self.block}:")
+        if result.kind != "void":
+            self.write(result, f"phi {result.type} [%{yes}.value, %{yes}], [%{no}.value, %{no}]")
 
 
 class Builder:
@@ -69,18 +94,18 @@ class Builder:
         self._numbers = itertools.count()
         self._declarations: dict[str, None] = {}
 
-    def pure(self, text: str, kind: str, lanes: int, *operands: Register) -> Register:
+    def pure(self, text: Instruction, kind: str, lanes: int, *operands: Register) -> Register:
         depth = max([operand.depth for operand in operands], default=0)
         scope = self._scopes[depth]
         if text not in scope.known:
             scope.known[text] = result = Register(f"%r{next(self._numbers)}", kind, lanes, depth)
-            scope.lines.append(f"{result.name} = {text}")
+            scope.write(result, text)
         return scope.known[text]
 
-    def in_order(self, text: str, kind: str = "void", lanes: int = 0) -> Register:
+    def in_order(self, text: Instruction, kind: str = "void", lanes: int = 0) -> Register:
         """An instruction that stays where it is written."""
         result = Register(f"%r{next(self._numbers)}", kind, lanes, len(self._scopes) - 1)
-        self._scopes[-1].lines.append(text if kind == "void" else f"{result.name} = {text}")
+        self._scopes[-1].write(result, text)
         return result
 
     def loop(

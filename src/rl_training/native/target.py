@@ -20,6 +20,15 @@ class Target(NamedTuple):
     def x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def neon(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def masks(self) -> bool:
+        """Whether a load or a store can leave lanes out. NEON's and SSE's cannot."""
+        return self.lanes > 4
+
 
 def _setting(name: str) -> str | None:
     return os.environ.get(f"RL_TRAINING_{name}", os.environ.get(f"NUMBA_{name}"))

@@ -13,7 +13,9 @@ from rl_training.native.builder import (
     I64,
     POINTER,
     U8,
+    Branch,
     Builder,
+    Instruction,
     Register,
     constant,
     sequence,
@@ -138,23 +140,31 @@ class Memory:
             value = self._read(start, access, point)
         return b.binary("icmp ne", value, 0) if access.buffer.kind == BOOL else value
 
+    def load_from(self, access: Access, point: Point) -> Register:
+        """The vector that begins at a scalar. All its lanes must be within the buffer."""
+        pointer, kind = self._pointer(self._arguments[access], access, point), access.buffer.kind
+        return self._loaded(access, _plain_load(pointer, kind, self._lanes), self._lanes, [pointer])
+
     def _read(self, start: Register, access: Access, point: Point, shift: int = 0) -> Register:
         b, kind, how = self._b, _in_memory(access.buffer.kind), pattern(access, point.vector)
         lanes = 0 if how is Pattern.UNIFORM else self._lanes
         pointer, mask = self._place(start, access, point, how, shift)
-        if mask is None:
-            text, operands = (
-                f"load {type_of(kind, lanes)}, {pointer}, align {BYTES[kind]}",
-                [pointer],
-            )
-        else:
+        plain, operands = _plain_load(pointer, kind, lanes), [pointer]
+        text: Instruction = plain
+        if mask is not None:
             zeros = constant(0, kind, lanes)
             name = f"masked.{'gather' if pointer.lanes else 'load'}.{zeros.suffix}.{pointer.suffix}"
             operands = [pointer, constant(BYTES[kind], I32), mask, zeros]
-            text = b.call_text(name, zeros.type, operands)
+            text = self._masked(b.call_text(name, zeros.type, operands), plain, point, how)
+        return self._loaded(access, text, lanes, operands)
+
+    def _loaded(
+        self, access: Access, text: Instruction, lanes: int, operands: list[Register]
+    ) -> Register:
+        kind = _in_memory(access.buffer.kind)
         if access.buffer in self._kernel.in_place:
-            return b.in_order(text, kind, lanes)
-        return b.pure(text, kind, lanes, *operands)
+            return self._b.in_order(text, kind, lanes)
+        return self._b.pure(text, kind, lanes, *operands)
 
     def _place(
         self, start: Register, access: Access, point: Point, how: Pattern, shift: int = 0
@@ -169,14 +179,27 @@ class Memory:
         value = b.convert("zext", value, U8) if value.kind == BOOL else value
         value = value if how is Pattern.UNIFORM else b.splat(value, self._lanes)
         pointer, mask = self._place(self._arguments[access], access, point, how)
+        plain = f"store {value}, {pointer}, align {BYTES[value.kind]}"
         if mask is None:
-            b.in_order(f"store {value}, {pointer}, align {BYTES[value.kind]}")
+            b.in_order(plain)
         else:
             name = (
                 f"masked.{'scatter' if pointer.lanes else 'store'}.{value.suffix}.{pointer.suffix}"
             )
             operands = [value, pointer, constant(BYTES[value.kind], I32), mask]
-            b.in_order(b.call_text(name, "void", operands))
+            b.in_order(self._masked(b.call_text(name, "void", operands), plain, point, how))
+
+    def _masked(self, masked: str, plain: str, point: Point, how: Pattern) -> Instruction:
+        """Without masked instructions, a mask costs a branch a lane. Only the last vector pays."""
+        variable = point.vector
+        if target().masks or how is not Pattern.ADJACENT or variable is None:
+            return masked
+        step = self._b.binary("add", *point.steps[variable])
+        return Branch(self._b.binary("icmp ult", step, variable.size // self._lanes), plain, masked)
+
+
+def _plain_load(pointer: Register, kind: str, lanes: int) -> str:
+    return f"load {type_of(kind, lanes)}, {pointer}, align {BYTES[kind]}"
 
 
 def _in_memory(kind: str) -> str:

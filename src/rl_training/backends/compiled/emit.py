@@ -14,7 +14,7 @@ from rl_training.backends.compiled.kernels import (
     Load,
     Position,
 )
-from rl_training.backends.compiled.tiling import Vectors, choose_tile, loop_order
+from rl_training.backends.compiled.tiling import Vectors, by_element, choose_tile, loop_order
 from rl_training.native import functions
 from rl_training.native.builder import (
     BOOL,
@@ -53,6 +53,7 @@ class _Emitter:
         self._lanes, self._order = target().lanes, loop_order(kernel, vectors)
         self._steps = {v: count if v == split else vectors.steps(v) for v in self._order}
         self._tile = choose_tile(kernel, vectors, self._steps)
+        self._by_element = by_element(kernel, vectors)
         self._memory = Memory(self._b, kernel, _ARGUMENTS, self._value)
 
     def source(self) -> str:
@@ -95,17 +96,21 @@ class _Emitter:
                 self._memory.store(access, value, point)
 
     def _fold(self, fold: Fold, cells: list[Steps]) -> list[Register]:
-        vector = self._vectors.computed
+        b, vector = self._b, self._vectors.computed
 
         def nest(loops: tuple[Variable, ...], steps: Steps, sums: list[Register]) -> list[Register]:
-            if loops:
-                return self._b.loop(
-                    self._vectors.steps(loops[0]),
-                    lambda k, carried: nest(loops[1:], steps | {loops[0]: Step(k)}, carried),
-                    sums,
-                )
-            points = (Point(cell | steps, vector) for cell in cells)
-            return [self._add_term(fold, *pair) for pair in zip(sums, points, strict=True)]
+            if not loops:
+                points = (Point(cell | steps, vector) for cell in cells)
+                return [self._add_term(fold, *pair) for pair in zip(sums, points, strict=True)]
+            unrolled = self._lanes if loops[0] in (self._by_element or ()) else 1
+
+            def body(counter: Register, carried: list[Register]) -> list[Register]:
+                start = b.binary("mul nuw nsw", counter, unrolled) if unrolled > 1 else counter
+                for shift in range(unrolled):
+                    carried = nest(loops[1:], steps | {loops[0]: Step(start, shift)}, carried)
+                return carried
+
+            return b.loop(self._vectors.steps(loops[0]) // unrolled, body, sums)
 
         start = constant(_neutral(fold.name, fold.kind), fold.kind, self._lanes if vector else 0)
         sums = nest(fold.over, {}, [start] * len(cells))
@@ -115,7 +120,7 @@ class _Emitter:
         b, body = self._b, fold.body
         mask = self._memory.mask(point) if self._vectors.across else None
         if fold.factors and fold.kind in FLOATS:
-            factors = [self._value(factor, point) for factor in fold.factors]
+            factors = [self._factor(factor, point) for factor in fold.factors]
             factors = [b.select(mask, x, 0) for x in factors] if mask else factors
             return b.intrinsic("fmuladd", *factors, total)
         if (
@@ -127,6 +132,19 @@ class _Emitter:
                 mask = b.binary("and", mask, wanted) if mask else wanted
         updated = self._combine(fold.name, total, self._value(body, point))
         return b.select(mask, updated, total) if mask else updated
+
+    def _factor(self, x: Expression, point: Point) -> Register:
+        """Where it can be, a lane of a vector that holds its value for neighbouring steps too."""
+        if self._by_element and x is self._by_element[0]:
+            lanes, (scalar, along) = self._lanes, self._by_element
+            unrolled = lanes if along.loop == 1 else self._tile.get(along, 1)
+            if unrolled >= lanes:
+                base, shift = point.steps[along]
+                first = min(shift - shift % lanes, unrolled - lanes)
+                start = Point(point.steps | {along: Step(base, first)}, point.vector)
+                loaded = self._memory.load_from(scalar.access, start)
+                return self._b.shuffle(loaded, loaded, [shift - first] * lanes)
+        return self._value(x, point)
 
     def _combine(self, name: str, a: Register, b: Register) -> Register:
         if a.kind == BOOL:

@@ -21,6 +21,7 @@ from rl_training.backends.compiled.kernels import (
     Store,
     walk,
 )
+from rl_training.native.builder import F32
 from rl_training.native.functions import cost
 from rl_training.native.target import target
 
@@ -147,6 +148,26 @@ def in_passes(kernel: Kernel) -> list[Kernel]:
     return [kernel]
 
 
+def by_element(kernel: Kernel, vectors: Vectors) -> tuple[Load, Variable] | None:
+    """A product's scalar factor, and the loop along which it is loaded a vector at a time.
+
+    NEON multiplies by any one lane of a register, so one load serves that many steps of the loop.
+    """
+    fold, lanes = kernel.fold, target().lanes
+    if not target().neon or not fold or not fold.factors or not vectors.computed or vectors.across:
+        return None
+    for x in fold.factors:
+        if isinstance(x, Load) and x.kind == F32 and vectors.computed not in x.variables:
+            for last in fold.over[-1:]:
+                side_by_side = pattern(x.access, last) in (Pattern.ADJACENT, Pattern.BLOCK)
+                if side_by_side and last.size % lanes == 0:
+                    return x, last
+            for variable in kernel.variables:
+                if pattern(x.access, variable) is Pattern.ADJACENT:
+                    return x, variable
+    return None
+
+
 def _tile_sizes(steps: int, most: int, exact: bool) -> list[int]:
     """The last tile overlaps the one before it, which only a plain store allows."""
     sizes = {-(-steps // -(-steps // size)) for size in range(1, min(steps, most) + 1)}
@@ -163,7 +184,7 @@ def choose_tile(
     kernel: Kernel, vectors: Vectors, steps: dict[Variable, int]
 ) -> dict[Variable, int]:
     """How many steps of up to two loops are taken together, with their sums in registers."""
-    fold, registers = kernel.fold, target().registers
+    fold, lanes, registers = kernel.fold, target().lanes, target().registers
     if fold is None:
         return {}
     inside = [x for x in walk([fold.body], into_folds=False) if x.variables]
@@ -171,14 +192,24 @@ def choose_tile(
     work = [x for x in inside if isinstance(x, Apply) and not (fold.factors and x is fold.body)]
     length, most = math.prod(map(vectors.steps, fold.over)), registers - 4
     most = most if fold.factors and not work else registers // 4
+    scalar, along = by_element(kernel, vectors) or (None, None)
 
     def cycles(tile: dict[Variable, int]) -> float:
         def copies(x: Expression) -> int:
             return math.prod(size for variable, size in tile.items() if variable in x.variables)
 
-        cells, counts = math.prod(tile.values()), [copies(x) for x in loads]
+        def share(x: Load) -> float:
+            """Of a load, for each of its copies."""
+            if x is not scalar or along is None:
+                return 1
+            size = lanes if along in fold.over else tile.get(along, 1)
+            return -(-size // lanes) / size if size >= lanes else 1
+
+        cells, counts = math.prod(tile.values()), [copies(x) * share(x) for x in loads]
         arithmetic = cells + sum(copies(x) * cost(x.name) for x in work)
         held = min(counts) if fold.factors and counts and min(counts) < cells else 1
+        if scalar:  # both factors stay in registers
+            held = sum(map(copies, loads)) if along in fold.over else sum(counts)
         if cells > 1 and (cells > most or cells + held + 1 > registers or arithmetic > 160):
             return math.inf
         crowded = max((_in_one_cache_set(x.access, tile) for x in loads), default=0) > _CACHE_WAYS
