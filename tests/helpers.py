@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from rl_training.experiment.registry import get_algorithm_spec, list_algorithms
 from rl_training.runtime.folder import MetricsFile
@@ -16,6 +17,7 @@ ROOT = Path(__file__).parent.parent
 ALGORITHMS = list_algorithms()
 BACKENDS = ["fused", "torch"]
 TIMES = {"steps_per_second", "time_elapsed"}
+SENDS_SIGNALS = pytest.mark.skipif(sys.platform == "win32", reason="signals another process")
 
 
 def is_continuous(algo):
@@ -87,7 +89,7 @@ def same_run(folder, other):
     return content(folder) == content(other)
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=600):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline

@@ -22,7 +22,7 @@ from rl_training.studies import running, scheduler, tuned
 from rl_training.studies.jobs import Outcome
 from rl_training.studies.planning import plan_seeds, plan_study
 from rl_training.studies.space import Space
-from tests.helpers import ROOT, same_run, wait_until
+from tests.helpers import ROOT, SENDS_SIGNALS, same_run, wait_until
 
 SETTINGS = {"hidden_sizes": [8], "batch_size": 8, "learning_starts": 20, "buffer_capacity": 500}
 BASE = {"total_timesteps": 200, "eval_interval": 50, "eval_episodes": 1, "checkpoint_interval": 40}
@@ -169,13 +169,20 @@ def test_a_failed_run_shows_and_stops_no_other(cli):
     assert "1 are finished already" in again.err
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
-def test_a_study_goes_on_after_its_driver_is_stopped(cli, number, status):
+@pytest.mark.parametrize(
+    ("stop", "status"),
+    [
+        (subprocess.Popen.kill, 1 if sys.platform == "win32" else -9),
+        pytest.param(lambda driver: driver.send_signal(signal.SIGINT), 130, marks=SENDS_SIGNALS),
+    ],
+    ids=["killed", "interrupted"],
+)
+def test_a_study_goes_on_after_its_driver_is_stopped(cli, stop, status):
     train = ["train", "--config", gated_config(), "--set=total_timesteps=3000"]
     seeds = [*train, "--seeds", "0,1", "--run-dir", "study"]
     with subprocess.Popen([sys.executable, "-m", "rl_training", *seeds]) as driver:
         wait_until(lambda: any(Path().glob("waiting-*")))
-        driver.send_signal(number)
+        stop(driver)
         Path("gate").touch()
     assert driver.returncode == status
     assert cli(*seeds).values["finished"] == "2"

@@ -33,7 +33,10 @@ class WorkerProcess:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 bufsize=0,
-                start_new_session=True,  # Ctrl-C is for the driver, which tells it to stop
+                env=os.environ | {"PYTHONIOENCODING": "utf-8:backslashreplace"},  # for its log
+                # Ctrl-C is for the driver, which tells it to stop. The flag is Windows' way.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
         self._input = cast(BinaryIO, self._process.stdin)
         with contextlib.suppress(OSError):  # its early death shows in the outcome

@@ -27,8 +27,20 @@ from rl_training.runtime.folder import RunFolder
 _SECONDS_TO_SAVE = 120  # after that, a run that was told to stop is taken to hang
 
 
-def _stop_on_input(runs: list[Any]) -> None:
-    os.read(0, 1)
+def _take_pipes() -> tuple[int, int]:
+    """The driver's input and output move out of reach of the user's code, whose prints are logged.
+
+    On Windows, a read that waits on the standard input would hold up every DLL that looks at it.
+    """
+    orders, answers = os.dup(0), os.dup(1)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)
+    return orders, answers
+
+
+def _stop_on_input(orders: int, runs: list[Any]) -> None:
+    os.read(orders, 1)
     deadline = time.monotonic() + _SECONDS_TO_SAVE
     while time.monotonic() < deadline:
         for run in runs:
@@ -55,14 +67,14 @@ def _train(order: dict[str, Any], runs: list[Any]) -> None:
 
 def main() -> None:
     collect_garbage_less()
-    with open(0, "rb", buffering=0, closefd=False) as unbuffered:  # reads nothing past the line
-        order, answer = json.loads(unbuffered.readline()), os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
+    orders, answers = _take_pipes()
+    with open(orders, "rb", buffering=0, closefd=False) as unbuffered:  # nothing past the line
+        order, answer = json.loads(unbuffered.readline()), os.fdopen(answers, "w")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("rl_training").setLevel(logging.INFO)
     runs: list[Any] = []
     error = None
-    threading.Thread(target=_stop_on_input, args=(runs,), daemon=True).start()
+    threading.Thread(target=_stop_on_input, args=(orders, runs), daemon=True).start()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", TrainingWarning)
         try:
