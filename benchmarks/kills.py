@@ -30,8 +30,11 @@ VECTOR = 64  # from this many environments on, they are the id's own vector envi
 _TIMES = ("steps_per_second", "time_elapsed")
 
 # Children are forked from a process that has imported torch, which saves seconds on every start.
-_processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["rl_training.api", "rl_training.agents", "torch._dynamo"])
+if sys.platform == "win32":
+    _processes = multiprocessing.get_context("spawn")
+else:
+    _processes = multiprocessing.get_context("forkserver")
+    _processes.set_forkserver_preload(["rl_training.api", "rl_training.agents", "torch._dynamo"])
 
 
 def _command(arguments: list[str], log: Path) -> None:

@@ -2,11 +2,13 @@
 
 import atexit
 import contextlib
+import ctypes
 import functools
 import gc
 import math
 import os
 import platform
+import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -56,8 +58,13 @@ def memory_limit() -> float:
     limits: list[float] = [math.inf]
     limits += _numbers_in(_CGROUP / "memory.max")
     limits += _numbers_in(_CGROUP / "memory/memory.limit_in_bytes")
-    with contextlib.suppress(AttributeError, OSError, ValueError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX: its own size, then physical memory
+        if ctypes.windll.kernel32.GlobalMemoryStatusEx(status):
+            limits.append(status[1])
+    else:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     return min(limits)
 
 

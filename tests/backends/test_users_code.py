@@ -116,6 +116,7 @@ HANDLED = {
     "schedule": lambda self, r: r * min(1.0, self.updates / 30) + 0.9**self.updates,
     "stages": lambda self, r: r * [1, 2, 5][self.updates // 20 % 3],
     "number as a tensor": lambda self, r: r * torch.tensor(self.updates / 9).cos(),
+    "number past 32 bits": lambda self, r: r * (torch.tensor(self.updates * 10**8) / 10**9),
     "number as a bound": lambda self, r: r.clamp(max=self.updates / 50),
     "numpy": lambda self, r: r * np.exp(-self.updates / np.float64(100)),
     "draws": lambda self, r: r + torch.randn_like(r),

@@ -1,5 +1,4 @@
 import errno
-import os
 import signal
 
 import numpy as np
@@ -101,7 +100,7 @@ def test_a_signal_saves_then_raises(small, number, raised, during):
     class Signalling(Drift):
         def step(self, action):
             if self.all_steps == 8:
-                os.kill(os.getpid(), number)
+                signal.raise_signal(number)
             return super().step(action)
 
     envs = (Signalling, Drift) if during == "training" else (Drift, Signalling)

@@ -79,12 +79,17 @@ def test_a_forked_process_reads_while_its_parent_is_halfway(monkeypatch):
     assert (number_in(loaded), statuses) == (5, [5])
 
 
-def test_a_writer_waits_for_another_program_to_close_the_file():
-    write(1)
-    with LATEST.open("rb") as file:
+@pytest.mark.parametrize(("held", "earlier"), [(LATEST, 1), (LATEST, 2), (PREVIOUS, 2)], ids=ascii)
+def test_a_writer_waits_for_another_program_to_close_the_file(held, earlier):
+    for number in range(earlier):
+        write(number)
+    with held.open("rb") as file:
         threading.Timer(0.2, file.close).start()
-        write(2)
-    assert number_in(read_checkpoint(LATEST)) == 2
+        write(earlier)
+    assert [number_in(read_checkpoint(path)) for path in (PREVIOUS, LATEST)] == [
+        earlier - 1,
+        earlier,
+    ]
 
 
 @pytest.mark.parametrize("killed", [False, True])

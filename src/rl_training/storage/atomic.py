@@ -28,11 +28,11 @@ def _replace(source: Path, target: Path, scratch: Path) -> None:
             os.replace(source, target)
             return
         except PermissionError:
-            if not target.is_file():
+            if target.is_dir():
                 raise
         try:
             os.replace(target, scratch / f"{_ASIDE}{target.name}")
-        except PermissionError:
+        except (PermissionError, FileNotFoundError):  # another program has one of the two open
             time.sleep(pause)
     os.replace(source, target)
 

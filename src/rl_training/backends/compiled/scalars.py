@@ -84,8 +84,10 @@ class Symbolic:
         return self.value
 
     def as_input(self, wide: bool) -> np.ndarray:
-        is_float = isinstance(self.value, float)
-        cell = np.array(self.value, np.float32 if is_float and not wide else None)
+        kind = np.int64 if type(self.value) is int else None  # NumPy 1 on Windows would take int32
+        cell = np.array(
+            self.value, np.float32 if isinstance(self.value, float) and not wide else kind
+        )
         self.uses.inputs.append((self.formula, cell))
         return cell
 
