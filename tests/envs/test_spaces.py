@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 import rl_training
+from rl_training.config.train import AgentOptions
 from rl_training.envs.observations import observations_for
 from rl_training.errors import CheckpointError, ConfigError, InputError
 from rl_training.networks import encoders, register_encoder
@@ -126,7 +128,7 @@ def test_an_observation_that_cannot_be_encoded_is_named(space, obs, cause):
 
 
 @pytest.mark.parametrize(
-    ("name", "size"), [("auto", 3136), ("nature", 3136), ("small", 576), ("wide", 25088)]
+    ("name", "size"), [("auto", 3136), ("nature", 3136), ("small", 1024), ("wide", 25088)]
 )
 def test_the_encoders_sizes_on_atari(name, size):
     layout = observations_for(spaces.Box(0, 255, (4, 84, 84), np.uint8)).layout
@@ -157,3 +159,43 @@ def test_a_registered_encoder_is_trained_and_saved_by_name(small, space, monkeyp
     encoders._REGISTERED.clear()
     with pytest.raises(CheckpointError, match="--import"):
         rl_training.load(path)
+
+
+@pytest.mark.parametrize("name", ["auto", "nature", "small"])
+def test_an_encoder_sees_every_pixel(name):
+    for side in (3, 24, 25, 32, 35, 36, 37, 40, 50, 64, 71, 84):
+        layout = observations_for(spaces.Box(0, 255, (1, side, side + 5), np.uint8)).layout
+        encoder = encoders.Encoder(layout, name)
+        for parameter in encoder.parameters():
+            torch.nn.init.constant_(parameter, 0.1)  # so that no ReLU hides a pixel
+        image = torch.ones(1, *layout.images[0].shape, requires_grad=True)
+        encoder([torch.zeros(1, 0), image]).sum().backward()
+        assert (image.grad > 0).all(), side
+
+
+def test_the_atari_network_has_no_padding():
+    layout = observations_for(spaces.Box(0, 255, (4, 84, 84), np.uint8)).layout
+    layers = encoders.Encoder(layout, "auto").parts[0][:-1:2]
+    assert [layer.padding for layer in layers] == [(0, 0)] * 3
+
+
+@pytest.mark.parametrize("shape", [(50, 40), (64, 64), (4, 50, 40)])
+def test_a_window_of_readings_is_not_rounded_unless_an_encoder_is_named(shape):
+    window = (space := spaces.Box(0, 1, shape)).sample()
+    np.testing.assert_array_equal(observations_for(space).encode(window), window.ravel())
+    agent = rl_training.DQNAgent(space, 2, encoder="nature", buffer_capacity=9, backend="torch")
+    assert agent.observations.layout.images
+
+
+def test_an_array_of_objects_is_taken_if_they_are_numbers():
+    observations = observations_for(spaces.Box(-9, 9, (3,)))
+    assert observations.encode(np.array([0.5, np.int64(2), True], object)).tolist() == [0.5, 2, 1]
+    for other in ("1", None):
+        with pytest.raises(InputError, match="must be numbers"):
+            observations.encode(np.array([0.5, 2, other], object))
+
+
+@pytest.mark.parametrize("mode", list(AutoresetMode))
+def test_an_agent_takes_gymnasiums_autoreset_mode(mode):
+    for given in (mode, mode.value):
+        assert AgentOptions(autoreset=given).autoreset == mode.name.lower()

@@ -3,10 +3,11 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
-from rl_training import SACAgent
+from rl_training import C51Agent, SACAgent
 from rl_training.export import graph
 from tests.helpers import ROOT, is_continuous, python
 from tests.tasks import Sampler
@@ -110,3 +111,23 @@ def test_the_example_plays_without_torch(cli, small):
     )
     expected = model.evaluate(num_episodes=1, seed=0)["eval_return_mean"]
     assert played.stdout == f"return={expected}\n", played.stderr
+
+
+def test_float_pixels_are_scaled_once_for_each_output():
+    space = spaces.Box(0, 1, (6, 6, 2), bool)
+    agent = C51Agent(space, 2, seed=0, hidden_sizes=[8], buffer_capacity=9, backend="torch")
+    policy, obs = graph.PolicyGraph(agent, masked=False), sampled(space, 5)
+    found = dict(zip(policy.output_names, policy(torch.from_numpy(obs).float()), strict=True))
+    expected = agent.return_distribution(obs)[1]
+    np.testing.assert_allclose(found["probabilities"].detach(), expected, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "mask", [spaces.MultiBinary(5), spaces.Tuple([spaces.MultiBinary(2), spaces.MultiBinary(3)])]
+)
+def test_the_graph_obeys_masks_for_each_entry(small, mask):
+    space, actions = spaces.Dict(action_mask=mask), spaces.MultiDiscrete([2, 3])
+    policy = graph.PolicyGraph(small(env=lambda: Sampler(space, actions)).agent, masked=False)
+    flags = torch.tensor([[0.0, 1, 1, 0, 0], [1, 0, 0, 0, 1]])
+    inputs = flags.split([2, 3], dim=1) if isinstance(mask, spaces.Tuple) else [flags]
+    assert policy(*inputs)[0].tolist() == [[1, 0], [0, 2]]

@@ -23,9 +23,9 @@ Shape = int | Sequence[int] | gymnasium.Space
 Initialiser = TypeVar("Initialiser", bound=Callable[..., None])
 
 
-def _observations(shape: Any, name: str) -> Observations:
+def _observations(shape: Any, name: str, actions: Actions, encoder: str) -> Observations:
     if isinstance(shape, gymnasium.Space):
-        return observations_for(shape)
+        return observations_for(shape, actions, encoder)
     sides = shape if isinstance(shape, Sequence) and not isinstance(shape, str) else [shape]
     return Observations({(): leaf_for_shape(tuple(positive_count(side, name) for side in sides))})
 
@@ -35,9 +35,9 @@ class _NamedAgent(Agent):
 
     _algo: ClassVar[str]
 
-    def _create(
-        self, settings: Settings, observations: Observations, actions: Actions, **options: Any
-    ) -> None:
+    def _create(self, settings: Settings, shape: Shape, actions: Actions, **options: Any) -> None:
+        name = "state_dim" if actions.continuous else "state_shape"
+        observations = _observations(shape, name, actions, settings.encoder)
         scheduled = settings.scheduled_for(None)
         Agent.__init__(
             self, BUILT_IN[self._algo], scheduled, AgentOptions(**options), observations, actions
@@ -60,7 +60,7 @@ class _DiscreteAgent(_NamedAgent):
     ) -> None:
         self._create(
             BUILT_IN[self._algo].settings(**settings),
-            _observations(state_shape, "state_shape"),
+            state_shape,
             DiscreteActions(positive_count(num_actions, "num_actions")),
             seed=seed,
             device=device,
@@ -87,7 +87,7 @@ class _ContinuousAgent(_NamedAgent):
     ) -> None:
         self._create(
             BUILT_IN[self._algo].settings(**settings),
-            _observations(state_dim, "state_dim"),
+            state_dim,
             _box(action_dim, action_low, action_high),
             seed=seed,
             device=device,
@@ -217,7 +217,7 @@ class TD3Agent(_NamedAgent):
         }
         self._create(
             _td3_settings(arguments, self._named, settings),
-            _observations(state_dim, "state_dim"),
+            state_dim,
             _box(action_dim, action_low, action_high),
             seed=seed,
             device=device,

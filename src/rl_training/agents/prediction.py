@@ -8,7 +8,7 @@ import numpy as np
 from rl_training.agents.exploration import Explorer, explorer_for
 from rl_training.backends.executor import Executor
 from rl_training.envs.actions import Actions
-from rl_training.envs.observations import MASK_KEY, Observations
+from rl_training.envs.observations import Observations
 from rl_training.envs.values import flags_of
 from rl_training.errors import InputError
 
@@ -54,7 +54,7 @@ class Predictor:
     def predict(self, state: Any, step: int | None, mask: Any, episode_start: Any) -> Any:
         (obs, is_batch, memory), actions = self._encode(state), self._actions
         if mask is None and self._observations.has_mask and not actions.continuous:
-            mask = state[MASK_KEY]
+            mask = state[self._observations.mask_key]
         if mask is None:
             allowed: Any = True
         elif is_batch:

@@ -9,6 +9,7 @@ from rl_training.algorithms.registry import BUILT_IN, AlgorithmSpec, get_algorit
 from rl_training.backends.choice import Placement, device_problem
 from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
+from rl_training.envs.observations import space_in
 from rl_training.errors import CheckpointError, InputError
 from rl_training.machine import cpu_name, versions
 from rl_training.storage.file import Checkpoint
@@ -52,6 +53,7 @@ def require_same_shape(
         raise CheckpointError(f"{path} holds a {saved['algo']} agent, but this one is {spec.name}.")
     architecture = kind(**saved["settings"]).architecture()
     pairs = {name: (saved[name], ours) for name, ours in spaces.items()}
+    pairs["observations"] = space_in(saved["observations"]), space_in(spaces["observations"])
     pairs |= {name: (value, getattr(settings, name)) for name, value in architecture.items()}
     for name, (theirs, ours) in pairs.items():
         if theirs != ours:

@@ -1,6 +1,7 @@
 """`TrainConfig`: everything that describes a run."""
 
 import copy
+import enum
 import os
 import re
 from collections.abc import Mapping
@@ -212,6 +213,17 @@ class TrainConfig(Section):
             return cls(**source.values)
 
 
+def _autoreset(value: Any) -> Any:
+    """Gymnasium's `AutoresetMode.NEXT_STEP`, or its value `NextStep`, as `next_step`."""
+    value = value.value if isinstance(value, enum.Enum) else value
+    return re.sub(r"(?<=[a-z])(?=Step)", "_", value) if isinstance(value, str) else value
+
+
+Autoreset = Annotated[
+    Literal["next_step", "same_step", "disabled"], IsName, BeforeValidator(_autoreset)
+]
+
+
 class AgentOptions(Section):
     """How a step-wise agent runs, apart from its algorithm's settings."""
 
@@ -219,7 +231,7 @@ class AgentOptions(Section):
     device: Device = "auto"
     backend: Backend = "auto"
     threads: Threads = None
-    autoreset: Annotated[Literal["next_step", "same_step", "disabled"], IsName] = "next_step"
+    autoreset: Autoreset = "next_step"
 
     if TYPE_CHECKING:  # it takes values as users write them
 

@@ -25,6 +25,14 @@ from rl_training.storage.tree import Tree
 MAX_COMBINATIONS = 1024  # of a MultiDiscrete space: each needs its own output
 
 
+def _or_all(allowed: np.ndarray, ended: np.ndarray) -> np.ndarray:
+    """An ended episode may allow nothing, which then counts as everything."""
+    nothing = np.count_nonzero(allowed, axis=1, keepdims=True) == 0
+    if (nothing[:, 0] & ~ended).any():
+        raise InputError("action_mask allows no action, but the episode has not ended.")
+    return allowed | nothing
+
+
 class DiscreteActions:
     """A Discrete space, or a MultiDiscrete one with each combination as one action."""
 
@@ -33,8 +41,8 @@ class DiscreteActions:
 
     def __init__(self, counts: Any, starts: Any = 0) -> None:
         self._counts, self._starts = np.array(counts, np.int64), np.array(starts, np.int64)
-        self._sides = self._counts.ravel().tolist()
-        self.size = math.prod(self._sides)
+        self.sides = self._counts.ravel().tolist()
+        self.size = math.prod(self.sides)
         if self._counts.ndim and self.size > MAX_COMBINATIONS:
             raise ConfigError(
                 f"MultiDiscrete actions {self._counts.tolist()} have {self.size:,} combinations. "
@@ -55,33 +63,59 @@ class DiscreteActions:
         numbers = actions.astype(np.int64).ravel()
         if self._start is not None:
             return numbers + self._start if self._start else numbers
-        digits = np.stack(np.unravel_index(numbers, self._sides), axis=-1)
+        digits = np.stack(np.unravel_index(numbers, self.sides), axis=-1)
         return digits.reshape(len(numbers), *self._counts.shape) + self._starts
 
     def encode_batch(self, actions: Any, rows: int, what: str) -> np.ndarray:
         array = require_shape(as_numbers(actions, what), (rows, *self._counts.shape), what)
         digits = indices_of(array, self._starts, self._counts, what).reshape(rows, -1)
-        return np.ravel_multi_index(tuple(digits.T), self._sides).astype(np.float32)[:, None]
+        return np.ravel_multi_index(tuple(digits.T), self.sides).astype(np.float32)[:, None]
+
+    @functools.cached_property
+    def joined_columns(self) -> np.ndarray:
+        """(size, entries): where each action's choices are in the entries' masks, end to end."""
+        digits = np.stack(np.unravel_index(np.arange(self.size), self.sides), axis=-1)
+        return digits + np.cumsum([0, *self.sides[:-1]])
+
+    def _combined(self, flags: np.ndarray, joined: bool) -> np.ndarray:
+        return flags[..., self.joined_columns].all(-1) if joined else flags
+
+    def _is_joined(self, length: int) -> bool:
+        """Whether a flat mask has a flag for each choice of each entry, not for each action."""
+        joined = len(self.sides) > 1 and length == sum(self.sides)
+        if joined and length == self.size:
+            raise InputError(
+                f"action_mask has {length} flags, which for MultiDiscrete({self.sides}) could be "
+                "one for each combination, or the entries' masks end to end. Give a tuple with a "
+                f"mask for each entry, or use Discrete({length}) to mask combinations."
+            )
+        return joined
 
     def _is_in_parts(self, mask: Any) -> bool:
-        return self._start is None and isinstance(mask, tuple) and len(mask) == len(self._sides)
+        if self._start is not None or not isinstance(mask, tuple | list | np.ndarray):
+            return False
+        return (
+            getattr(mask, "ndim", 1) > 0 and len(mask) == len(self.sides) and np.ndim(mask[0]) > 0
+        )
 
     def _flags(self, mask: Any) -> np.ndarray:
-        if not self._is_in_parts(mask):
+        if self._start is not None:
             return flags_of(mask, self.size, "action_mask")
-        pairs = zip(mask, self._sides, strict=True)
-        parts = [flags_of(part, side, "action_mask") for part, side in pairs]
-        return functools.reduce(np.logical_and.outer, parts).ravel()
+        if self._is_in_parts(mask):
+            pairs = zip(mask, self.sides, strict=True)
+            parts = [flags_of(part, side, "action_mask") for part, side in pairs]
+            return self._combined(np.concatenate(parts), True)
+        joined = self._is_joined(as_numbers(mask, "action_mask").size)
+        length = sum(self.sides) if joined else self.size
+        return self._combined(flags_of(mask, length, "action_mask"), joined)
 
     def allowed(self, mask: Any, ended: bool) -> np.ndarray:
-        """A checked mask. For MultiDiscrete actions it may be a tuple, with one for each entry."""
+        """A checked mask. For MultiDiscrete actions it may be one for each entry, apart or joined."""
         flags = self._flags(mask)
-        if np.count_nonzero(flags):
-            return flags
-        return self.allowed_batch(flags[None], np.array([ended]))[0]
+        return flags if np.count_nonzero(flags) else _or_all(flags[None], np.array([ended]))[0]
 
     def allowed_batch(self, masks: Any, ended: np.ndarray) -> np.ndarray:
-        """(N, size). An ended episode may allow nothing, which then counts as everything."""
+        """(N, size). In a list of masks, None allows everything."""
         rows = len(ended)
 
         def checked(mask: Any, size: int) -> np.ndarray:
@@ -90,19 +124,22 @@ class DiscreteActions:
                 raise InputError(f"action_mask has {len(array)} rows, but N is {rows}.")
             return as_flags(require_shape(array, (rows, size), "action_mask"), "action_mask")
 
-        if self._is_in_parts(masks):
-            allowed = functools.reduce(
-                lambda a, b: (a[:, :, None] & b[:, None]).reshape(rows, -1),
-                map(checked, masks, self._sides),
-            )
+        if isinstance(masks, tuple) and self._is_in_parts(masks):
+            allowed = self._combined(np.hstack(list(map(checked, masks, self.sides))), True)
         elif isinstance(masks, list) or getattr(masks, "dtype", None) == np.dtype(object):
-            allowed = checked(list(map(self._flags, masks)), self.size)
+            everything = np.ones(self.size, bool)
+            each = [everything if mask is None else self._flags(mask) for mask in masks]
+            allowed = checked(each, self.size)
         else:
-            allowed = checked(masks, self.size)
-        nothing = np.count_nonzero(allowed, axis=1, keepdims=True) == 0
-        if (nothing[:, 0] & ~ended).any():
-            raise InputError("action_mask allows no action, but the episode has not ended.")
-        return allowed | nothing
+            array = np.atleast_1d(as_numbers(masks, "action_mask"))
+            if array.ndim == 3 and len(array) and self._is_in_parts(array[0]):
+                array, joined = array.reshape(len(array), -1), True
+            else:
+                joined = self._is_joined(array.shape[-1])
+            allowed = self._combined(
+                checked(array, sum(self.sides) if joined else self.size), joined
+            )
+        return _or_all(allowed, ended)
 
     def require_valid(self, actions: np.ndarray) -> None:
         indices_of(actions, 0, self.size, "A stored action")

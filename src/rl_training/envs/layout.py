@@ -12,6 +12,7 @@ import numpy as np
 class Image(NamedTuple):
     shape: tuple[int, int, int]  # channels, height, width
     stack: int = 1  # frames in it, of which a step brings one; only used to foresee memory
+    padded: bool = True  # whether built-in convolutions pad it. Those of format 1 do not
 
 
 @dataclass(frozen=True)

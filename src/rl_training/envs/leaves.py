@@ -50,13 +50,13 @@ class Categories:
 class Pixels:
     """To channels-first uint8, where 255 stands for `high`. A stack's frames become channels."""
 
-    def __init__(self, shape: tuple[int, ...], high: int) -> None:
+    def __init__(self, shape: tuple[int, ...], high: int, padded: bool = True) -> None:
         self.shape, self.high = shape, high
         self.channels_last = _channels_last(shape)
         height, width = _sides(shape)
         channels = math.prod(shape) // (height * width)
         stacked = len(shape) == 4 or (len(shape) == 3 and not self.channels_last and channels != 3)
-        self.image = Image((channels, height, width), shape[0] if stacked else 1)
+        self.image = Image((channels, height, width), shape[0] if stacked else 1, padded)
 
     def encode(self, values: np.ndarray, what: str) -> np.ndarray:
         if values.dtype == bool:
@@ -77,7 +77,8 @@ class Pixels:
         return values.reshape(len(values), *self.image.shape)
 
     def describe(self) -> Tree:
-        return {"type": "Image", "shape": list(self.shape), "high": self.high}
+        padded = self.image.padded
+        return {"type": "Image", "shape": list(self.shape), "high": self.high, "padded": padded}
 
 
 Leaf = Numbers | Categories | Pixels
@@ -101,7 +102,15 @@ def leaf_for_shape(shape: tuple[int, ...]) -> Leaf:
     return Pixels(shape, 255) if is_image else Numbers(shape)
 
 
-def leaf_for(space: Space) -> Leaf:
+def _has_picture_shape(shape: tuple[int, ...]) -> bool:
+    """Grey or colour channels, or a stack of square frames. A window of readings has neither."""
+    height, width = _sides(shape)
+    channels = shape[-1 if _channels_last(shape) else -3] if len(shape) > 2 else None
+    return channels is not None and (channels in (1, 3) or height == width)
+
+
+def leaf_for(space: Space, expect_images: bool = False) -> Leaf:
+    """Pixels have 8 bits, so fractions are taken for an image only where one is likely."""
     if isinstance(space, spaces.Discrete):
         return Categories(space.n, space.start)
     if isinstance(space, spaces.MultiDiscrete):
@@ -118,7 +127,9 @@ def leaf_for(space: Space) -> Leaf:
         is_bytes = space.dtype in (np.uint8, bool)
         if is_bytes and len(space.shape) > 2 and side >= _SMALLEST_SIDE:
             return Pixels(space.shape, max(1, int(high)))
-        if side >= _SURE_SIDE and high in (1, 255):
+        fractions = space.dtype.kind == "f" and high == 1
+        likely = not fractions or expect_images or _has_picture_shape(space.shape)
+        if side >= _SURE_SIDE and high in (1, 255) and likely:
             return Pixels(space.shape, int(high))
     return Numbers(space.shape)
 
@@ -128,5 +139,5 @@ def leaf_from(description: Tree) -> Leaf:
         return Categories(description["n"], description["start"])
     shape = tuple(count(side) for side in description["shape"])
     if description["type"] == "Image":
-        return Pixels(shape, max(1, count(description["high"], 255)))
+        return Pixels(shape, max(1, count(description["high"], 255)), bool(description["padded"]))
     return Numbers(shape)

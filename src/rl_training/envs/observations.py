@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from rl_training.envs.actions import Actions, DiscreteActions
 from rl_training.envs.layout import ObsLayout
 from rl_training.envs.leaves import Leaf, Numbers, Pixels, leaf_for, leaf_from
 from rl_training.envs.values import as_numbers, require_finite, require_shape
@@ -16,6 +17,7 @@ from rl_training.storage.tree import Tree
 Place = tuple[str | int, ...]  # the keys that lead to a part of a Dict or Tuple observation
 
 MASK_KEY = "action_mask"
+_SHORT_MASK_KEY = "mask"  # Tianshou's. Other kinds of mask have this name too
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -23,14 +25,15 @@ _FLOAT32 = np.dtype(np.float32)
 class Observations:
     """Every encoded observation is checked. It may share memory with the input."""
 
-    def __init__(self, leaves: dict[Place, Leaf]) -> None:
+    def __init__(self, leaves: dict[Place, Leaf], mask_key: str = MASK_KEY) -> None:
         self.leaves = leaves
         images = tuple(leaf.image for leaf in leaves.values() if isinstance(leaf, Pixels))
         features = sum(leaf.size for leaf in leaves.values() if not isinstance(leaf, Pixels))
         if not images and features < 1:
             raise ConfigError("The observation space is empty, so there is nothing to learn from.")
         self.layout = ObsLayout(features, images)
-        self.has_mask = any(place[:1] == (MASK_KEY,) for place in leaves)
+        self.mask_key = mask_key
+        self.has_mask = any(place[:1] == (mask_key,) for place in leaves)
         whole = leaves.get(())
         self.is_vector = isinstance(whole, Numbers) and len(whole.shape) == 1
 
@@ -95,19 +98,51 @@ class Observations:
         return self.encode(obs)[None], False
 
     def describe(self) -> list[Tree]:
-        return [{"at": list(place), **leaf.describe()} for place, leaf in self.leaves.items()]
+        parts = [{"at": list(place), **leaf.describe()} for place, leaf in self.leaves.items()]
+        marked = [_SHORT_MASK_KEY] if self.mask_key == _SHORT_MASK_KEY else None
+        return [part | {"is_mask": True} if part["at"] == marked else part for part in parts]
 
 
-def _leaves_of(space: Space, place: Place = ()) -> dict[Place, Leaf]:
+def space_in(description: list[Tree]) -> list[Tree]:
+    """What a description says of the space itself, without the agent's choices of how to use it."""
+
+    def plain(part: Tree) -> Tree:
+        if part["type"] == "Image" and part["high"] == 1:
+            return {"at": part["at"], "type": "Box", "shape": part["shape"]}
+        return {key: value for key, value in part.items() if key not in ("padded", "is_mask")}
+
+    return list(map(plain, description))
+
+
+def _leaves_of(space: Space, expect_images: bool, place: Place = ()) -> dict[Place, Leaf]:
     if not isinstance(space, spaces.Dict | spaces.Tuple):
-        return {place: leaf_for(space)}
+        return {place: leaf_for(space, expect_images)}
     parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-    return {at: leaf for key, part in parts for at, leaf in _leaves_of(part, (*place, key)).items()}
+    found = (_leaves_of(part, expect_images, (*place, key)) for key, part in parts)
+    return {at: leaf for leaves in found for at, leaf in leaves.items()}
 
 
-def observations_for(space: Space) -> Observations:
-    return Observations(_leaves_of(space))
+def _mask_key(space: Space, actions: Actions | None) -> str:
+    """`mask` holds the allowed actions if it has a flag for each, and there is no `action_mask`."""
+    parts = space.spaces if isinstance(space, spaces.Dict) else {}
+    mask = parts.get(_SHORT_MASK_KEY)
+    if mask is None or MASK_KEY in parts or not isinstance(actions, DiscreteActions):
+        return MASK_KEY
+    flags = isinstance(mask, spaces.MultiBinary) or (
+        isinstance(mask, spaces.Box) and not mask.low.any() and (mask.high == 1).all()
+    )
+    fits = mask.shape in ((actions.size,), (sum(actions.sides),))
+    return _SHORT_MASK_KEY if flags and fits else MASK_KEY
+
+
+def observations_for(
+    space: Space, actions: Actions | None = None, encoder: str = "auto"
+) -> Observations:
+    """An encoder that is chosen by name takes whatever can be an image as one."""
+    return Observations(_leaves_of(space, encoder != "auto"), _mask_key(space, actions))
 
 
 def observations_from(description: list[Tree]) -> Observations:
-    return Observations({tuple(part["at"]): leaf_from(part) for part in description})
+    leaves = {tuple(part["at"]): leaf_from(part) for part in description}
+    marked = any(part.get("is_mask") for part in description)
+    return Observations(leaves, _SHORT_MASK_KEY if marked else MASK_KEY)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rl_training.envs.actions import Actions
-from rl_training.envs.observations import MASK_KEY, Observations
+from rl_training.envs.observations import Observations
 from rl_training.envs.values import FLOAT32_MAX, flags_of, one_flag, one_reward, rewards_of
 from rl_training.errors import InputError
 from rl_training.native.methods import compiled, vector_in
@@ -34,7 +34,7 @@ class Steps:
 
     def _mask(self, obs: Any, given: Any) -> Any:
         """The action mask that was given, or else the one inside a Dict observation, or None."""
-        return obs[MASK_KEY] if given is None and self._mask_in_obs else given
+        return obs[self._observations.mask_key] if given is None and self._mask_in_obs else given
 
     def put_obs(self, row: int, obs: Any, mask: Any, ended: bool, what: str) -> None:
         encoded = self._observations.encode(obs, what)

@@ -23,6 +23,8 @@ def as_numbers(value: Any, what: str) -> np.ndarray:
         value = [as_numbers(item, what) for item in value]
     try:
         array = np.asarray(value)
+        if array.dtype == object:  # such as a table's row, whose columns have several types
+            array = np.array(array.tolist())
     except (ValueError, TypeError, RuntimeError):
         array = None
     if array is None or array.dtype.kind not in "biuf":

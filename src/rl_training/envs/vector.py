@@ -108,8 +108,7 @@ class VectorEnvs(EnvBatch):
         masks, given = info[MASK_KEY], info.get(f"_{MASK_KEY}", True)
         if np.all(given):
             return masks
-        everything = np.ones(self._actions.size, bool)
-        return [mask if has else everything for mask, has in zip(masks, given, strict=True)]
+        return [mask if has else None for mask, has in zip(masks, given, strict=True)]
 
     def _reset(self, rows: np.ndarray, **arguments: Any) -> None:
         try:

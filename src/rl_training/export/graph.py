@@ -62,13 +62,22 @@ class PolicyGraph(nn.Module):
         self._learner: Any = agent.executor.learner
         self.networks = nn.ModuleList(part.online for part in self._learner.trainables.values())
         discrete, recurrent = not self._actions.continuous, bool(self._learner.memory_size)
-        in_obs = agent.observations.has_mask
-        self.mask_name = input_name((MASK_KEY,)) if in_obs else MASK_KEY if masked else None
+        in_obs, key = agent.observations.has_mask, agent.observations.mask_key
+        parts = [input_name(place) for place in self._leaves if place[:1] == (key,)]
+        self.mask_names = (parts or [MASK_KEY] * masked) if discrete else []
         self.input_names = list(map(input_name, self._leaves))
         self.input_names += [MASK_KEY] * (masked and not in_obs) + [MEMORY] * recurrent
         self.output_names = ["action"] + ["q_values"] * discrete
         self.output_names += ["support", "probabilities"] * self._learner.distributional
         self.output_names += ["next_memory"] * recurrent
+
+    def _forbidden(self, masks: list[Tensor]) -> Tensor:
+        """From a flag for each action, or for each choice of each entry of a MultiDiscrete one."""
+        assert isinstance(self._actions, DiscreteActions)
+        forbidden = torch.cat([(mask == 0).flatten(1).float() for mask in masks], dim=1)
+        if len(masks) > 1 or masks[0].shape[1:] != (self._actions.size,):
+            forbidden = forbidden[:, torch.from_numpy(self._actions.joined_columns)].sum(-1)
+        return forbidden > 0
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = dict(zip(self.input_names, tensors, strict=True))
@@ -86,7 +95,8 @@ class PolicyGraph(nn.Module):
         results = {"q_values": outputs, "next_memory": next_memory}
         if self._learner.distributional:
             results["support"], results["probabilities"] = self._learner.distribution(obs, memory)
-        if self.mask_name is not None and not self._actions.continuous:
-            outputs = outputs.masked_fill(inputs[self.mask_name].flatten(1) == 0, -torch.inf)
+        if self.mask_names:
+            forbidden = self._forbidden([inputs[name] for name in self.mask_names])
+            outputs = outputs.masked_fill(forbidden, -torch.inf)
         results["action"] = _decoded(self._actions, outputs)
         return tuple(results[name].clone() for name in self.output_names)

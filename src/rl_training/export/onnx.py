@@ -13,8 +13,8 @@ import onnxruntime
 import torch
 
 from rl_training.agents.agent import Agent
+from rl_training.envs.actions import DiscreteActions
 from rl_training.envs.leaves import Categories, Leaf, Pixels
-from rl_training.envs.observations import MASK_KEY
 from rl_training.errors import InputError, TrainingError, describe
 from rl_training.export.graph import MEMORY, PolicyGraph, input_dtype, input_name
 from rl_training.storage.atomic import replacing
@@ -36,6 +36,24 @@ def _made_up(leaf: Leaf, rng: np.random.Generator) -> np.ndarray:
     )
 
 
+def _add_masks(feed: Feed, agent: Agent, graph: PolicyGraph, rng: np.random.Generator) -> Any:
+    """Put random masks into `feed`, and return them as `predict` takes them."""
+    actions, names = agent.actions, graph.mask_names
+    if not names or not isinstance(actions, DiscreteActions):
+        return None
+    parts = [rng.random((ROWS, side)) < 0.6 for side in actions.sides]
+    for part in parts:
+        part[np.arange(ROWS), rng.integers(part.shape[1], size=ROWS)] = True
+    masks, joined = tuple(parts) if len(parts) > 1 else parts[0], np.hstack(parts)
+    combined = joined[:, actions.joined_columns].all(-1)
+    if len(names) == 1:
+        parts = [combined if feed.get(names[0], combined).shape == combined.shape else joined]
+    for name, part in zip(names, parts, strict=True):
+        like = feed.get(name, part)
+        feed[name] = part.reshape(like.shape).astype(like.dtype)
+    return masks
+
+
 def _feed(agent: Agent, graph: PolicyGraph, rng: np.random.Generator) -> Feed:
     """Random inputs. Numbers are spread like those of training, where that is known."""
     feed: Feed = {}
@@ -50,10 +68,6 @@ def _feed(agent: Agent, graph: PolicyGraph, rng: np.random.Generator) -> Feed:
                 values = values / scale + shift
             start += leaf.size
         feed[input_name(place)] = values.astype(input_dtype(leaf))
-    if graph.mask_name is not None and not agent.actions.continuous:
-        allowed = rng.random((ROWS, agent.actions.size)) < 0.6
-        allowed[np.arange(ROWS), rng.integers(agent.actions.size, size=ROWS)] = True
-        feed[graph.mask_name] = allowed.astype(feed.get(graph.mask_name, allowed).dtype)
     if MEMORY in graph.input_names:
         feed[MEMORY] = np.zeros((ROWS, agent.executor.learner.memory_size), np.float32)
     return feed
@@ -82,13 +96,14 @@ def _largest_difference(agent: Agent, graph: PolicyGraph, path: Path) -> float:
     rng, differences = np.random.default_rng(0), []
     for _ in range(ROUNDS):
         feed = _feed(agent, graph, rng) | carried
+        mask = _add_masks(feed, agent, graph, rng)
         found = dict(zip(graph.output_names, session.run(None, feed), strict=True))
         obs, expected = _observation(agent, feed), {}
         if "q_values" in found:
             expected["q_values"] = agent.q_values(obs)
         if "support" in found:
             expected["support"], expected["probabilities"] = agent.return_distribution(obs)
-        action = agent.predict(obs, action_mask=feed.get(MASK_KEY))
+        action = agent.predict(obs, action_mask=mask)
         if "q_values" in found:  # rounding may break a near tie the other way
             both = [
                 agent.actions.encode_batch(a, ROWS, "action")[:, 0]
@@ -122,7 +137,8 @@ def export(agent: Agent, output: Path, masked: bool) -> tuple[PolicyGraph, float
     if masked and agent.actions.continuous:
         raise InputError("--action-mask needs discrete actions, and these are continuous.")
     graph = PolicyGraph(agent, masked or agent.masked).eval()
-    feed = _feed(agent, graph, np.random.default_rng(0))
+    feed = _feed(agent, graph, rng := np.random.default_rng(0))
+    _add_masks(feed, agent, graph, rng)
     example = tuple(torch.from_numpy(feed[name]) for name in graph.input_names)
     batch = torch.export.Dim("batch")
     with replacing(output) as new:

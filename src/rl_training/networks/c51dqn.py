@@ -18,7 +18,7 @@ def _image_encoder(shape: tuple[int, ...], sizes: Sequence[int]) -> nn.Sequentia
             f"An image needs the shape (channels, height, width) with sides of at least "
             f"{NATURE_SMALLEST_SIDE}, and three encoder sizes. Got {shape} and {tuple(sizes)}."
         )
-    layers = convolutions(shape, sizes[:depth], NATURE_KERNELS)
+    layers = convolutions(shape, sizes[:depth], NATURE_KERNELS, pad=False)  # as DI-engine's
     features = layers(torch.zeros(1, *shape)).shape[1]
     return nn.Sequential(layers, Mlp([features, *(sizes[depth:] or sizes[-1:])]), nn.ReLU())
 

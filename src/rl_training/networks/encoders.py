@@ -1,5 +1,6 @@
 """From observations to feature vectors: convolutions for images, or the user's own module."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -17,39 +18,52 @@ NATURE_SMALLEST_SIDE = 36
 _KEY = ("algo_kwargs", "encoder")
 
 
+def _padding(side: int, size: int, stride: int) -> int:
+    """The fewest zeros at both ends with which a kernel's last position reaches the last input."""
+    return next(
+        zeros
+        for zeros in itertools.count()
+        if side + 2 * zeros >= size and (side + 2 * zeros - size) % stride <= zeros
+    )
+
+
 def convolutions(
-    shape: tuple[int, ...], widths: Sequence[int], kernels: Sequence[tuple[int, int]]
+    shape: tuple[int, ...], widths: Sequence[int], kernels: Sequence[tuple[int, int]], pad: bool
 ) -> nn.Sequential:
+    """Without `pad`, rows and columns that do not fill a stride are left out."""
     layers: list[nn.Module] = []
+    sides = list(shape[1:])
     for n_in, n_out, (size, stride) in zip([shape[0], *widths], widths, kernels, strict=False):
-        layers += [nn.Conv2d(n_in, n_out, size, stride), nn.ReLU(inplace=True)]
+        rows, columns = zeros = [_padding(side, size, stride) if pad else 0 for side in sides]
+        layers += [nn.Conv2d(n_in, n_out, size, stride, (rows, columns)), nn.ReLU(inplace=True)]
+        sides = [(side + 2 * n - size) // stride + 1 for side, n in zip(sides, zeros, strict=True)]
     return nn.Sequential(*layers, nn.Flatten())
 
 
-def _nature(shape: tuple[int, ...]) -> nn.Module:
-    return convolutions(shape, (32, 64, 64), NATURE_KERNELS)
+def _nature(shape: tuple[int, ...], pad: bool) -> nn.Module:
+    return convolutions(shape, (32, 64, 64), NATURE_KERNELS, pad)
 
 
-def _wide(shape: tuple[int, ...]) -> nn.Module:
-    return convolutions(shape, (128, 128, 512), NATURE_KERNELS)
+def _wide(shape: tuple[int, ...], pad: bool) -> nn.Module:
+    return convolutions(shape, (128, 128, 512), NATURE_KERNELS, pad)
 
 
-def _small(shape: tuple[int, ...]) -> nn.Module:
+def _small(shape: tuple[int, ...], pad: bool) -> nn.Module:
     if min(shape[1:]) >= 25:
-        return convolutions(shape, (32, 64), ((5, 5), (5, 5)))
-    return convolutions(shape, (16,), ((3, 1),))
+        return convolutions(shape, (32, 64), ((5, 5), (5, 5)), pad)
+    return convolutions(shape, (16,), ((3, 1),), pad)
 
 
-def _auto(shape: tuple[int, ...]) -> nn.Module:
-    return (_nature if min(shape[1:]) >= NATURE_SMALLEST_SIDE else _small)(shape)
+def _auto(shape: tuple[int, ...], pad: bool) -> nn.Module:
+    return (_nature if min(shape[1:]) >= NATURE_SMALLEST_SIDE else _small)(shape, pad)
 
 
-_FOR_IMAGES: dict[str, EncoderFactory] = {
+_FOR_IMAGES: dict[str, Callable[[tuple[int, ...], bool], nn.Module]] = {
     "auto": _auto,
     "nature": _nature,
     "small": _small,
     "wide": _wide,
-    "flatten": lambda shape: nn.Flatten(),
+    "flatten": lambda shape, pad: nn.Flatten(),
 }
 _REGISTERED: dict[str, EncoderFactory] = {}
 
@@ -72,10 +86,10 @@ class Encoder(nn.Module):
 
     def __init__(self, obs: ObsLayout, name: str) -> None:
         super().__init__()
-        factories = _FOR_IMAGES | _REGISTERED
-        if name not in factories:
+        names = [*_FOR_IMAGES, *_REGISTERED]
+        if name not in names:
             raise ConfigError(
-                f"algo_kwargs.encoder: there is no encoder {name!r}. {suggest(name, factories)} "
+                f"algo_kwargs.encoder: there is no encoder {name!r}. {suggest(name, names)} "
                 "If a module of yours registers it, add --import MODULE.",
                 _KEY,
             )
@@ -83,14 +97,15 @@ class Encoder(nn.Module):
             raise ConfigError(
                 f"algo_kwargs.encoder: {name} is for images, and there are none.", _KEY
             )
-        shapes: list[tuple[int, ...]] = [image.shape for image in obs.images]
+        inputs: list[tuple[tuple[int, ...], bool]] = [(x.shape, x.padded) for x in obs.images]
         self.built_in = name in _FOR_IMAGES
-        self._of_features = not shapes and not self.built_in
+        self._of_features = not inputs and not self.built_in
         self.size = 0 if self._of_features else obs.features
         self.parts = nn.ModuleList()
-        for shape in [(obs.features,)] if self._of_features else shapes:
+        for shape, pad in [((obs.features,), False)] if self._of_features else inputs:
             try:
-                self.parts.append(factories[name](shape).eval())
+                part = _FOR_IMAGES[name](shape, pad) if self.built_in else _REGISTERED[name](shape)
+                self.parts.append(part.eval())
                 with torch.no_grad():
                     self.size += self.parts[-1](torch.zeros(2, *shape)).flatten(1).shape[1]
             except Exception as error:
@@ -109,5 +124,7 @@ class Encoder(nn.Module):
             pixels = image.flatten(0, -4)
             if self.built_in:  # quicker, but a `view` in a user's module would not take it
                 pixels = pixels.contiguous(memory_format=torch.channels_last)
-            encoded.append(part(pixels.float().div_(255)).reshape(*leading, -1))
+            # `float()` copies bytes, but would return the caller's own floats.
+            pixels = pixels / 255 if pixels.is_floating_point() else pixels.float().div_(255)
+            encoded.append(part(pixels).reshape(*leading, -1))
         return encoded[0] if len(encoded) == 1 else torch.cat(encoded, dim=-1)

@@ -10,7 +10,7 @@ from gymnasium.vector import VectorEnv
 from rl_training.config.train import TrainConfig
 from rl_training.envs.actions import Actions, actions_for
 from rl_training.envs.making import AnyEnv, EnvFactory, EnvMaker, spaces_of
-from rl_training.envs.observations import Observations, observations_for
+from rl_training.envs.observations import Observations, observations_for, space_in
 from rl_training.envs.remote import RemoteEnv, SubprocessEnv
 from rl_training.errors import InputError
 
@@ -23,11 +23,12 @@ def _close_all(envs: list[AnyEnv]) -> None:
             envs.pop().close()
 
 
-def _spaces(env: AnyEnv) -> tuple[Observations, Actions]:
+def _spaces(env: AnyEnv, config: TrainConfig) -> tuple[Observations, Actions]:
     if isinstance(env, RemoteEnv):
         env.wait_until_made()
-    observations, actions = spaces_of(env)
-    return observations_for(observations), actions_for(actions)
+    observation_space, action_space = spaces_of(env)
+    actions, encoder = actions_for(action_space), config.algo_kwargs.get("encoder", "auto")
+    return observations_for(observation_space, actions, encoder), actions
 
 
 class Environments:
@@ -53,11 +54,19 @@ class Environments:
         self.spaces: tuple[Observations, Actions]
         weakref.finalize(self, _close_all, self._open)
 
+    def _advice_for_one_environment(self) -> str:
+        config = self.config
+        changes = ["num_envs=1"] * (config.num_envs > 1 and not config.vectorized)
+        changes += ["eval_interval=0"] * (config.eval_interval > 0)
+        if changes:
+            return f"use {' and '.join(changes)}"
+        return "call model.close() between learn and evaluate, so that they take turns"
+
     def _keep(self, env: AnyEnv) -> AnyEnv:
         if any(env.unwrapped is other.unwrapped for other in self._open):
             raise InputError(
                 "The env function returned the same environment twice, so episodes would disturb "
-                "each other. Make a new one on each call, or use num_envs=1 and eval_interval=0."
+                f"each other. Make a new one on each call, or {self._advice_for_one_environment()}."
             )
         self._open.append(env)
         return env
@@ -69,19 +78,20 @@ class Environments:
     def discover(self) -> None:
         """Take the spaces from the first training environment, and a vector one's size."""
         self._spares = [env := self._new_for_training()]
-        self.spaces, config = _spaces(env), self.config
+        self.spaces, config = _spaces(env, self.config), self.config
         if isinstance(env, VectorEnv) and config.num_envs in (1, env.num_envs):
             self.config = config.replace(vectorized=True, num_envs=int(env.num_envs))
         self._require_fit(env, "training")
 
     def _require_fit(self, env: AnyEnv, role: str) -> None:
-        for what, ours, theirs in zip(
-            ("observations", "actions"), self.spaces, _spaces(env), strict=True
-        ):
-            if ours.describe() != theirs.describe():
+        described = (
+            (space_in(observations.describe()), actions.describe())
+            for observations, actions in (self.spaces, _spaces(env, self.config))
+        )
+        for what, ours, theirs in zip(("observations", "actions"), *described, strict=True):
+            if ours != theirs:
                 raise InputError(
-                    f"The {role} environment has {what} {theirs.describe()}, "
-                    f"but the model has {ours.describe()}."
+                    f"The {role} environment has {what} {theirs}, but the model has {ours}."
                 )
         config, copies = self.config, env.num_envs if isinstance(env, VectorEnv) else None
         if role == "training" and copies != (config.num_envs if config.vectorized else None):

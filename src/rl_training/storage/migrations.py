@@ -55,6 +55,9 @@ def _records(episodes: list[Tree], actions: Tree) -> Tree:
 
 
 def _from_1(tree: Tree) -> None:
+    for part in tree["agent"]["observations"]:
+        if part["type"] == "Image":
+            part["padded"] = False
     if experience := tree["agent"]["core"]["experience"]:
         experience["episodes"] = _episodes(experience.pop("rows"))
         for store in experience["replay"]["images"]:
