@@ -1,6 +1,10 @@
 """Tiny environments whose true values are known, and ones that misbehave on demand."""
 
 import copy
+import multiprocessing
+import os
+import sys
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -169,6 +173,36 @@ class Unseeded(Drift):
         return super().reset(seed=int(np.random.default_rng().integers(2**30)))
 
 
+class Wearing(Drift):
+    """Its rewards shrink with all the steps that it has ever taken."""
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, reward / self.all_steps, *rest
+
+
+class Crashing(Drift):
+    """It starts a process of its own, as a simulator may."""
+
+    def __init__(self):
+        super().__init__()
+        multiprocessing.get_context("spawn").Process(target=int, daemon=True).start()
+
+    def step(self, action):
+        os._exit(1)
+
+
+class Quitting(Drift):
+    def step(self, action):
+        sys.exit()
+
+
+class Hanging(Drift):
+    def step(self, action):
+        print("hanging", flush=True)
+        time.sleep(200)
+
+
 class Sloppy(Drift):
     """Leaves its declared space, on a large scale, with tiny rewards."""
 
@@ -195,6 +229,6 @@ class Painted(Drift):
         return frame
 
 
-for kind in (Drift, Unseeded, Sloppy, Painted):
+for kind in (Drift, Unseeded, Wearing, Sloppy, Painted):
     if f"{kind.__name__}-v0" not in gym.registry:
         gym.register(f"{kind.__name__}-v0", kind)

@@ -25,7 +25,7 @@ def test_a_sound_environment_passes(cli, env_id, fitting):
     [
         (["Drift-v0"], set()),
         (["Unseeded-v0"], {"seeding", "exact_resume"}),
-        (["Drift-v0", "--set", "wrappers=[NormalizeReward]"], {"exact_resume"}),
+        (["Wearing-v0"], {"exact_resume"}),
         (["Sloppy-v0"], {"observations", "observation_scale", "reward_scale"}),
     ],
 )

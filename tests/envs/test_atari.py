@@ -1,10 +1,12 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from rl_training import Callback, TrainConfig
 from rl_training.envs.making import EnvMaker, time_limit
 from rl_training.errors import ConfigError
-from rl_training.runtime.resolving import resolve
+from rl_training.runtime.resolving import require_same_run, resolve
 from tests.helpers import stored
 
 
@@ -84,3 +86,32 @@ def test_training_sees_lives_and_signs_but_scores_are_raw_and_for_whole_games(sm
     assert games[0]["episode_length"] == len(replay["dones"])
     assert (replay["dones"].sum(), set(replay["rewards"])) == (4, {0, 1})
     assert games[0]["episode_return"] >= 25 * replay["rewards"].sum()
+
+
+@pytest.mark.parametrize("fire", [None, False])
+def test_a_player_who_never_serves_loses_breakout_unless_fire_is_off(fire):
+    env = game("ALE/Breakout-v5", fire_after_life_loss=fire, screen_size=8)
+    env.reset(seed=0)
+    assert any(env.step(0)[2] for _ in range(300)) == (fire is None)
+    assert env.unwrapped.ale.lives() == (0 if fire is None else 4)
+
+
+def test_a_run_from_before_fire_was_pressed_is_still_the_run_of_its_config():
+    config = TrainConfig(algo="dqn", env_id="ALE/Breakout-v5")
+    saved = resolve(config).model_dump()
+    assert saved["atari"].pop("fire_after_life_loss") is True
+    old = TrainConfig(**saved)
+    assert not old.atari.fire_after_life_loss
+    require_same_run(Path("run"), old, config.total_timesteps, config)
+
+
+def test_a_game_seen_through_its_ram_repeats_without_loading_its_rom(monkeypatch):
+    def play(seed):
+        env.reset(seed=seed)
+        return [env.step(t % 4)[0].tobytes() for t in range(40)]
+
+    config = TrainConfig(algo="dqn", env_id="ALE/Breakout-v5", env_kwargs={"obs_type": "ram"})
+    env = EnvMaker(resolve(config))()
+    monkeypatch.setattr(env.unwrapped, "load_game", pytest.fail)
+    assert play(1) != play(2) == play(2)
+    assert (env.unwrapped.ale.getEpisodeFrameNumber(), time_limit(env)) == (160, 27_000)

@@ -2,7 +2,6 @@ import shutil
 import tracemalloc
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -15,7 +14,7 @@ from rl_training.runtime import training
 from rl_training.storage.file import read_checkpoint, write_checkpoint
 from rl_training.storage.tree import StoredArray, read
 from tests.helpers import metric_lines, parameters, stored, stored_arrays
-from tests.tasks import Drift, Unseeded
+from tests.tasks import Drift, Unseeded, Wearing
 
 
 class At(Callback):
@@ -81,7 +80,7 @@ def test_raising_the_total_keeps_the_schedule():
     assert rl_training.load(result.run_dir).config.total_timesteps == 80
 
 
-@pytest.mark.parametrize("env", [Unseeded, lambda: gym.wrappers.NormalizeReward(Drift())])
+@pytest.mark.parametrize("env", [Unseeded, Wearing])
 @pytest.mark.parametrize("step", [50, 52])
 def test_an_environment_that_cannot_be_replayed_is_truncated_with_one_warning(small, env, step):
     first = small(env=env, num_envs=2, algo_kwargs={"buffer_capacity": 200})

@@ -13,7 +13,8 @@ from gymnasium.vector import VectorEnv
 
 from rl_training.config.train import TrainConfig
 from rl_training.envs.actions import Actions
-from rl_training.envs.episode import EnvironmentFault, Episode
+from rl_training.envs.episode import Episode
+from rl_training.envs.faults import EnvironmentFault
 from rl_training.envs.leaves import Pixels
 from rl_training.envs.making import EnvMaker, time_limit
 from rl_training.envs.observations import Observations

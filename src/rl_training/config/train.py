@@ -118,6 +118,8 @@ class AtariSettings(Section):
     """Makes each frame's commonest grey black. A bright background can kill most filters."""
     fire_on_reset: bool = True
     """Presses fire at the start, if the game has it."""
+    fire_after_life_loss: bool | None = None
+    """Presses fire after a lost life, so that a ball is served. By default, as `fire_on_reset`."""
     sticky_actions: Fraction | None = None
     """The chance that a frame repeats the last action. By default, what the id says."""
     terminal_on_life_loss: bool = True

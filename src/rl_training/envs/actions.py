@@ -78,7 +78,7 @@ class DiscreteActions:
         return digits + np.cumsum([0, *self.sides[:-1]])
 
     def _combined(self, flags: np.ndarray, joined: bool) -> np.ndarray:
-        return flags[..., self.joined_columns].all(-1) if joined else flags
+        return np.asarray(flags[..., self.joined_columns].all(-1)) if joined else flags
 
     def _is_joined(self, length: int) -> bool:
         """Whether a flat mask has a flag for each choice of each entry, not for each action."""
@@ -94,9 +94,8 @@ class DiscreteActions:
     def _is_in_parts(self, mask: Any) -> bool:
         if self._start is not None or not isinstance(mask, tuple | list | np.ndarray):
             return False
-        return (
-            getattr(mask, "ndim", 1) > 0 and len(mask) == len(self.sides) and np.ndim(mask[0]) > 0
-        )
+        is_sequence = getattr(mask, "ndim", 1) > 0
+        return is_sequence and len(mask) == len(self.sides) and np.ndim(mask[0]) > 0
 
     def _flags(self, mask: Any) -> np.ndarray:
         if self._start is not None:
@@ -110,7 +109,7 @@ class DiscreteActions:
         return self._combined(flags_of(mask, length, "action_mask"), joined)
 
     def allowed(self, mask: Any, ended: bool) -> np.ndarray:
-        """A checked mask. For MultiDiscrete actions it may be one for each entry, apart or joined."""
+        """A checked mask. MultiDiscrete actions may have one for each entry, apart or joined."""
         flags = self._flags(mask)
         return flags if np.count_nonzero(flags) else _or_all(flags[None], np.array([ended]))[0]
 

@@ -14,7 +14,7 @@ import gymnasium
 import ray
 
 from rl_training.cluster import connect, own_sources
-from rl_training.envs.episode import EnvironmentLost
+from rl_training.envs.faults import EnvironmentLost
 from rl_training.envs.making import import_module
 from rl_training.envs.remote import Answer, RemoteEnv, Server
 from rl_training.errors import describe
@@ -49,11 +49,12 @@ class _Actor(Server):
 
 
 class _ActorEnv(RemoteEnv):
-    _failure = "Cannot make the environment on the Ray cluster: {}"
-
     def __init__(self, actor: Any, make: Callable[[], gymnasium.Env]) -> None:
         self._actor = actor
         self._send("make", make)
+
+    def _not_made(self, cause: str) -> str:
+        return f"Cannot make the environment on the Ray cluster: {cause}"
 
     def _send(self, method: str, argument: Any) -> None:
         self._answer = self._actor.answer.remote(method, argument)

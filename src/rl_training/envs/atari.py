@@ -27,9 +27,9 @@ class AtariGame(gymnasium.Wrapper):
         meanings = game.get_action_meanings()
         legal = {button.name: button for button in game.ale.getLegalActionSet()}
         self._buttons = [legal[meaning] for meaning in meanings]
-        self._fire = (
-            meanings.index("FIRE") if settings.fire_on_reset and "FIRE" in meanings else None
-        )
+        fire = meanings.index("FIRE") if "FIRE" in meanings else None
+        self._fire = fire if settings.fire_on_reset else None
+        self._serve = fire if settings.fire_after_life_loss else None
         frames = game.ale.getInt("max_num_frames_per_episode")
         self.max_episode_steps = -(-frames // settings.frame_skip) if frames > 0 else None
         height, width = game.ale.getScreenDims()
@@ -67,6 +67,7 @@ class AtariGame(gymnasium.Wrapper):
         self._ale.getScreenGrayscale(self._screens[0])
         self._screens[1] = self._screens[0]
         if press is not None:
+            self._held = 0 if self._serve is None else press  # a sticky no-op must not swallow it
             self._play(press)
 
     def _play(self, action: int) -> float:
@@ -93,6 +94,9 @@ class AtariGame(gymnasium.Wrapper):
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
         reward, ale = self._play(int(action)), self._ale
+        if self._serve is not None and ale.lives() < self._lives and not ale.game_over():
+            self._held = self._serve
+            reward += self._play(self._serve)
         self._stack = np.concatenate([self._stack[1:], self._frame()[None]])
         before, self._lives = self._lives, ale.lives()
         info = {"lives": self._lives, LIFE_LOST: self._lives < before}

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rl_training.envs.statistics import Statistics
 from rl_training.envs.steps import Steps
 from rl_training.storage.tree import Tree
 
@@ -63,6 +64,14 @@ class EnvBatch(ABC):
     @abstractmethod
     def abandon(self) -> None:
         """Give up every episode, so that the next round begins new ones."""
+
+    @abstractmethod
+    def statistics(self) -> list[Statistics | None]:
+        """The running statistics of each environment's wrappers. A vector environment is one."""
+
+    @abstractmethod
+    def take_statistics(self, each: list[Statistics | None]) -> None:
+        """For the next episodes of environments that are not open yet."""
 
     @abstractmethod
     def state(self) -> Tree: ...

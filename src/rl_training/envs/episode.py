@@ -10,46 +10,34 @@ import numpy as np
 
 from rl_training.config.train import AtariSettings
 from rl_training.envs.actions import Actions
+from rl_training.envs.faults import RAISED, EnvironmentFault, EnvironmentLost, bad_data, fault_in
+from rl_training.envs.monitor import (
+    FIRST_STATISTICS,
+    RAW_REWARD,
+    STATISTICS,
+    Monitor,
+    reset_options,
+)
 from rl_training.envs.observations import MASK_KEY
+from rl_training.envs.statistics import Statistics
 from rl_training.envs.steps import Steps
-from rl_training.errors import InputError, TrainingError, describe
+from rl_training.envs.values import one_reward
+from rl_training.errors import InputError
 
 # Past this, an episode is not recorded, so that memory stays flat when episodes never end.
 MAX_RECORDED_STEPS = 200_000
 
 LIFE_LOST = "life_lost"  # a key of `info` in Atari games
 
-RESULTS = {
-    "reset": "(observation, info)",
-    "step": "(observation, reward, terminated, truncated, info)",
-}
 _OBSERVATION = "The observation"
-
-
-class EnvironmentFault(TrainingError):
-    """The environment raised an exception or returned something unusable."""
-
-
-class EnvironmentLost(EnvironmentFault):
-    """The machine that it was on has gone, and another can take its place."""
-
-
-def fault_in(method: str, error: Exception) -> EnvironmentFault:
-    if isinstance(error, EnvironmentLost):
-        return error
-    return EnvironmentFault(f"the environment's {method} raised {describe(error)}")
-
-
-def bad_data(method: str, error: InputError | None = None) -> EnvironmentFault:
-    problem = f"gave bad data. {error}" if error else f"must return {RESULTS[method]}."
-    return EnvironmentFault(f"the environment's {method} {problem}")
 
 
 class Episode:
     """The current episode of `env`, which writes to one row of `steps`.
 
     `ended` is true before the first `reset`. With `atari`, the agent is told of lost lives and of
-    clipped rewards, and `total_reward` stays raw.
+    clipped rewards, and `total_reward` stays raw. With `frozen`, the wrappers' running statistics
+    stay at those values, as evaluation needs.
     """
 
     def __init__(
@@ -60,6 +48,7 @@ class Episode:
         *,
         record: bool = False,
         atari: AtariSettings | None = None,
+        frozen: Statistics | None = None,
     ) -> None:
         self.env: Any = None
         self._steps, self._actions, self._row = steps, actions, row
@@ -68,40 +57,72 @@ class Episode:
         self.seed = 0
         self.log: bytearray | None = bytearray()  # the learner's actions, as float32
         self.length, self.total_reward, self.ended = 0, 0.0, True
+        self._frozen = frozen
+        self.raw_return: float | None = None  # where wrappers change the rewards
+        self.statistics: Statistics | None = None  # the wrappers', after the last step
+        self.first_statistics: Statistics | None = None  # and before this episode's reset
 
-    def _mask_in(self, info: Any) -> Any:
-        has_masks = isinstance(info, dict) and not self._actions.continuous
-        return info.get(MASK_KEY) if has_masks else None
+    @property
+    def score(self) -> float:
+        """The return so far, of the raw task."""
+        return self.total_reward if self.raw_return is None else self.raw_return
+
+    def options(self) -> dict[str, Any] | None:
+        """For the next reset. They bring the statistics to an environment that is new."""
+        if self._frozen is not None and isinstance(self.env, Monitor):
+            return reset_options(self._frozen, True)
+        return reset_options(self.statistics, False)
 
     def reset(self, seed: int) -> None:
         try:
-            result = self.env.reset(seed=seed)
-        except Exception as error:
+            if (options := self.options()) is None:
+                result = self.env.reset(seed=seed)
+            else:
+                result = self.env.reset(seed=seed, options=options)
+        except RAISED as error:
             raise fault_in("reset", error) from error
         if not isinstance(result, tuple) or len(result) != 2:
             raise bad_data("reset")
+        info = result[1] if isinstance(result[1], dict) else {}
         try:
-            self._steps.put_obs(self._row, result[0], self._mask_in(result[1]), False, _OBSERVATION)
+            mask = None if self._actions.continuous else info.get(MASK_KEY)
+            self._steps.put_obs(self._row, result[0], mask, False, _OBSERVATION)
         except InputError as error:
             raise bad_data("reset", error) from None
         self.seed, self.log = seed, bytearray() if self._record else None
         self.length, self.total_reward, self.ended = 0, 0.0, False
+        self.first_statistics, self.statistics = info.get(FIRST_STATISTICS), info.get(STATISTICS)
+        self.raw_return = None
+
+    def _put_with_info(
+        self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: dict[str, Any]
+    ) -> float:
+        mask = None if self._actions.continuous else info.get(MASK_KEY)
+        if (raw := info.get(RAW_REWARD)) is not None:
+            raw = one_reward(raw)
+        reward = self._steps.put(self._row, obs, mask, reward, terminated, truncated, _OBSERVATION)
+        if raw is not None:
+            self.raw_return = (self.raw_return or 0.0) + raw
+        self.statistics = info.get(STATISTICS)
+        return reward
 
     def step(self, action: Any) -> bool:
         """Whether the episode has ended. After a fault, the record is as it was."""
         try:
             result = self.env.step(self._actions.decode(action))
-        except Exception as error:
+        except RAISED as error:
             raise fault_in("step", error) from error
         try:
             obs, reward, terminated, truncated, info = result
         except (TypeError, ValueError):
             raise bad_data("step") from None
         try:
-            mask = self._mask_in(info) if info else None
-            reward = self._steps.put(
-                self._row, obs, mask, reward, terminated, truncated, _OBSERVATION
-            )
+            if info and isinstance(info, dict):
+                reward = self._put_with_info(obs, reward, terminated, truncated, info)
+            else:
+                reward = self._steps.put(
+                    self._row, obs, None, reward, terminated, truncated, _OBSERVATION
+                )
         except InputError as error:
             raise bad_data("step", error) from None
         self.length += 1
@@ -122,7 +143,7 @@ class Episode:
         """Bring a new `env` to the recorded point, and say whether it arrived there.
 
         An episode that has ended is replayed too: that shows whether the environment keeps
-        anything between episodes, such as running statistics.
+        anything between episodes.
         """
         if self.ended and not self.length:
             return True
@@ -130,6 +151,7 @@ class Episode:
             return False
         twin = Episode(self._steps, self._actions, self._row, atari=self._atari)
         twin.env, recorded = self.env, self.obs.copy()
+        twin.statistics = self.first_statistics
         try:
             twin.reset(self.seed)
             for action in np.frombuffer(bytes(self.log), np.float32).reshape(
@@ -144,6 +166,7 @@ class Episode:
             return False
         finally:
             self.obs[:] = recorded
+        self.raw_return = twin.raw_return
         outcome = (twin.length, twin.total_reward, twin.ended)
         return arrived and outcome == (self.length, self.total_reward, self.ended)
 

@@ -12,9 +12,12 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from rl_training.config.train import AtariSettings, TrainConfig
-from rl_training.envs.suites import FreshMinAtar, is_atari, register_suite_of
+from rl_training.envs.ale import PlainGame
+from rl_training.envs.faults import is_from_signal, located
+from rl_training.envs.monitor import monitored
+from rl_training.envs.suites import FreshMinAtar, is_ale, is_atari, register_suite_of
 from rl_training.envs.wrappers import Wrapper, look_up, wrap
-from rl_training.errors import ConfigError, InputError, describe, missing_extra, suggest
+from rl_training.errors import ConfigError, InputError, missing_extra, suggest
 
 AnyEnv = gymnasium.Env | VectorEnv
 EnvFactory = Callable[[], AnyEnv]
@@ -28,7 +31,7 @@ def import_module(name: str, key: tuple[str, ...] = ()) -> None:
     try:
         importlib.import_module(name)
     except Exception as error:
-        raise ConfigError(f"Cannot import the module {name!r}. {describe(error)}", key) from error
+        raise ConfigError(f"Cannot import the module {name!r}. {located(error)}", key) from error
 
 
 def _matches(name: str) -> list[str]:
@@ -112,14 +115,35 @@ def require_single(env: AnyEnv) -> gymnasium.Env:
 
 
 def _wrapped(factory: EnvFactory, wrappers: list[Wrapper]) -> AnyEnv:
-    env = factory()
+    try:
+        env = factory()
+    except SystemExit as error:
+        if is_from_signal(error):
+            raise
+        raise InputError(f"Cannot make the environment. {located(error)}") from error
     if not isinstance(env, gymnasium.Env | VectorEnv):
         raise InputError(
             "The env function must return a gymnasium.Env or a gymnasium.vector.VectorEnv, "
             f"not a {type(env).__name__}."
         )
     spaces_of(env)
-    return wrap(env, wrappers)
+    return monitored(wrap(env, wrappers), env)
+
+
+def _game(spec: EnvSpec, kwargs: dict[str, Any], atari: AtariSettings | None) -> gymnasium.Env:
+    """An Atari game whose skipped frames and sticky actions come from a generator of ours."""
+    raw: dict[str, Any] = {"frameskip": 1, "repeat_action_probability": 0.0}
+    raw["max_episode_steps"] = -1  # it would count frames
+    env = gymnasium.make(spec, **kwargs | raw)
+    if atari is None:
+        asked = {"frameskip": 4, "repeat_action_probability": 0.25} | spec.kwargs | kwargs
+        env = PlainGame(env, asked["frameskip"], asked["repeat_action_probability"])
+    else:
+        from rl_training.envs.atari import AtariGame
+
+        env = AtariGame(env, atari)
+    limit = kwargs.get("max_episode_steps")
+    return gymnasium.wrappers.TimeLimit(env, limit) if limit else env
 
 
 def _registered(
@@ -129,17 +153,8 @@ def _registered(
     try:
         if copies is not None:
             return gymnasium.make_vec(spec, copies, "vector_entry_point", **kwargs)
-        if atari is not None:
-            from rl_training.envs.atari import AtariGame
-
-            raw: dict[str, Any] = {
-                "frameskip": 1,
-                "repeat_action_probability": 0.0,
-                "max_episode_steps": -1,
-            }
-            env: gymnasium.Env = AtariGame(gymnasium.make(spec, **unchecked | raw), atari)
-            limit = kwargs.get("max_episode_steps")
-            return gymnasium.wrappers.TimeLimit(env, limit) if limit else env
+        if is_ale(spec):
+            return _game(spec, unchecked, atari)
         env = gymnasium.make(spec, **unchecked)
     except ConfigError:
         raise
@@ -149,7 +164,7 @@ def _registered(
                 if word in str(error).lower():
                     raise missing_extra(spec.id, extra) from error
         key = ("env_kwargs",) if kwargs else _ENV_ID
-        raise ConfigError(f"Cannot make {spec.id}. {describe(error)}", key) from error
+        raise ConfigError(f"Cannot make {spec.id}. {located(error)}", key) from error
     return FreshMinAtar(env) if str(spec.entry_point).startswith("minatar") else env
 
 
@@ -180,6 +195,8 @@ def with_environment_resolved(config: TrainConfig, *, may_import: bool) -> Train
             if theirs in config.env_kwargs:
                 raise config.error("env_kwargs", f"has {theirs}. Set atari.{ours} in its place.")
         atari = atari or AtariSettings()
+        if atari.fire_after_life_loss is None:
+            atari = atari.replace(fire_after_life_loss=atari.fire_on_reset)
         if atari.sticky_actions is None:
             atari = atari.replace(sticky_actions=spec.kwargs.get("repeat_action_probability", 0.25))
     elif atari is not None:

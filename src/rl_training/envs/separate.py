@@ -9,8 +9,10 @@ import numpy as np
 from rl_training.config.train import TrainConfig
 from rl_training.envs.actions import Actions
 from rl_training.envs.batch import EnvBatch, Seeds
-from rl_training.envs.episode import EnvironmentLost, Episode
+from rl_training.envs.episode import Episode
+from rl_training.envs.faults import EnvironmentLost
 from rl_training.envs.remote import RemoteEnv
+from rl_training.envs.statistics import Statistics, packed, unpacked
 from rl_training.envs.steps import Steps
 from rl_training.errors import warn
 from rl_training.storage.tree import Tree, read, read_into
@@ -42,7 +44,7 @@ class SeparateEnvs(EnvBatch):
         with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
             arrived = all(list((pool.map if self._remote else map)(Episode.replay, missing)))
         self.finished[:] = [
-            (row, episode.total_reward, episode.length)
+            (row, episode.score, episode.length)
             for row, episode in enumerate(self._episodes)
             if episode.ended and episode.length
         ]
@@ -68,7 +70,7 @@ class SeparateEnvs(EnvBatch):
         rows = [row for row, episode in enumerate(self._episodes) if episode.ended]
         if self._remote:
             for row, seed in zip(rows, seeds.upcoming(len(rows)), strict=False):
-                self._episodes[row].env.begin_reset(seed)
+                self._episodes[row].env.begin_reset(seed, self._episodes[row].options())
         for row in rows:
             episode = self._episodes[row]
             try:
@@ -94,7 +96,7 @@ class SeparateEnvs(EnvBatch):
                 ended = self._on_another_machine(episode, lambda: self._redo(row))  # noqa: B023
             if ended:
                 self.reset_due = True
-                self.finished.append((row, episode.total_reward, episode.length))
+                self.finished.append((row, episode.score, episode.length))
             self.stepped = row = row + 1
 
     def _redo(self, row: int) -> bool:
@@ -118,6 +120,13 @@ class SeparateEnvs(EnvBatch):
             episode.abandon()
         self.reset_due = True
 
+    def statistics(self) -> list[Statistics | None]:
+        return [episode.statistics for episode in self._episodes]
+
+    def take_statistics(self, each: list[Statistics | None]) -> None:
+        for episode, statistics in zip(self._episodes, each, strict=True):
+            episode.statistics = statistics
+
     def state(self) -> Tree:
         episodes = self._episodes
         log = b"".join(episode.log or b"" for episode in episodes)
@@ -129,6 +138,7 @@ class SeparateEnvs(EnvBatch):
             "recorded": np.array([episode.log is not None for episode in episodes]),
             "actions": np.frombuffer(log, np.float32).reshape(-1, self._actions.width),
             "obs": self.steps.obs,
+            "first_statistics": packed([episode.first_statistics for episode in episodes]),
         }
 
     def restore(self, state: Tree) -> None:
@@ -146,4 +156,7 @@ class SeparateEnvs(EnvBatch):
         for episode, log, *record, recorded in values:
             episode.seed, episode.length, episode.total_reward, episode.ended = record
             episode.log = bytearray(log.tobytes()) if recorded else None
+        firsts = unpacked(state["first_statistics"], self.steps.rows)
+        for episode, first in zip(self._episodes, firsts, strict=True):
+            episode.first_statistics = first
         self.steps.taken[:] = columns[1] > 0  # an episode that was given up has no step to store

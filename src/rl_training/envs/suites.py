@@ -31,11 +31,15 @@ def register_suite_of(name: str) -> None:
         package.register_envs()
 
 
+def is_ale(spec: EnvSpec) -> bool:
+    return str(spec.entry_point).startswith("ale_py")
+
+
 def is_atari(spec: EnvSpec, env_kwargs: dict[str, Any]) -> bool:
     """Whether this is an Atari game that is seen through its screen and played with buttons."""
     kwargs = spec.kwargs | env_kwargs
     usual = kwargs.get("obs_type") != "ram" and not kwargs.get("continuous")
-    return usual and str(spec.entry_point).startswith("ale_py")
+    return usual and is_ale(spec)
 
 
 class FreshMinAtar(gymnasium.Wrapper):

@@ -14,9 +14,12 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rl_training.envs.actions import Actions
 from rl_training.envs.batch import EnvBatch, Seeds
-from rl_training.envs.episode import EnvironmentFault, bad_data, fault_in
+from rl_training.envs.faults import RAISED, EnvironmentFault, bad_data, fault_in
+from rl_training.envs.monitor import VectorMonitor, copies_have_mask_method, reset_options
 from rl_training.envs.observations import MASK_KEY
+from rl_training.envs.statistics import Statistics, packed, unpacked
 from rl_training.envs.steps import Steps
+from rl_training.envs.values import rewards_of
 from rl_training.errors import InputError
 from rl_training.native.methods import compiled, counters
 from rl_training.storage.tree import Tree, count, read
@@ -43,7 +46,11 @@ def autoreset_mode(env: VectorEnv) -> AutoresetMode:
 
 
 class VectorEnvs(EnvBatch):
-    def __init__(self, steps: Steps, actions: Actions, *, record: bool) -> None:
+    """With `frozen`, the wrappers' running statistics stay at those values."""
+
+    def __init__(
+        self, steps: Steps, actions: Actions, *, record: bool, frozen: Statistics | None = None
+    ) -> None:
         super().__init__(steps)
         self._actions, self._record = actions, record
         self._dtype = np.float32 if actions.continuous else np.min_scalar_type(actions.size - 1)
@@ -62,16 +69,25 @@ class VectorEnvs(EnvBatch):
         self._ended_rows, self._ended_returns, self._ended_lengths = (
             self._ended[name][:, None] for name in ("row", "return", "length")
         )
-        self._count = compiled(self._count_rows)
+        self._frozen = frozen
+        self._monitor: VectorMonitor | None = None
+        self._statistics: Statistics | None = None  # the wrappers', after the last round
+        self._first_statistics: Statistics | None = None  # and before the last reset of all rows
+        self._raw_rewards = steps.rewards
 
     def open(self, make: Callable[[int], list[Any]], discard: Callable[[Any], None]) -> bool:
         if self._env is not None:
             return True
         self._discard, self._env = discard, make(1)[0]
         self._mode, self._takes_seeds = autoreset_mode(self._env), takes_seeds(self._env)
+        self._monitor = self._env if isinstance(self._env, VectorMonitor) else None
+        rewards = self.steps.rewards
+        self._raw_rewards = rewards if self._monitor is None else rewards.copy()
+        self._count = compiled(self._count_rows)
         self._arrived = self._seed is None
         if self._seed is None:
             return True
+        statistics = self._first_statistics, self._statistics
         record = (self._seed, self._log, self._rounds, self._reset_done, self.stepped)
         try:
             self._arrived = self._log is not None and self._replay(self._seed, bytes(self._log))
@@ -80,10 +96,11 @@ class VectorEnvs(EnvBatch):
             return False
         finally:
             self._seed, self._log, self._rounds, self._reset_done, self.stepped = record
+            self._first_statistics, self._statistics = statistics
             self.steps.first[:] = False
 
     def _replay(self, seed: int, log: bytes) -> bool:
-        reset_done = self._reset_done
+        reset_done, self._statistics = self._reset_done, self._first_statistics
         self.restart(seed)
         shape = (-1, self.steps.rows, self._actions.width)
         for actions in np.frombuffer(log, self._dtype).reshape(shape):
@@ -113,7 +130,7 @@ class VectorEnvs(EnvBatch):
     def _reset(self, rows: np.ndarray, **arguments: Any) -> None:
         try:
             result = self._env.reset(**arguments)
-        except Exception as error:
+        except RAISED as error:
             raise fault_in("reset", error) from error
         if not isinstance(result, tuple) or len(result) != 2:
             raise bad_data("reset")
@@ -122,10 +139,23 @@ class VectorEnvs(EnvBatch):
         except InputError as error:
             raise bad_data("reset", error) from None
         self._waiting[:] = False
+        if self._monitor is not None:
+            self._statistics = self._monitor.statistics()
 
     def restart(self, seed: int) -> None:
         """Reset every row."""
-        self._reset(np.ones(self.steps.rows, bool), seed=seed if self._takes_seeds else None)
+        arguments: dict[str, Any] = {"seed": seed if self._takes_seeds else None}
+        first = self._statistics if self._frozen is None else self._frozen
+        if self._monitor is not None:
+            arguments["options"] = reset_options(first, self._frozen is not None)
+        self._reset(np.ones(self.steps.rows, bool), **arguments)
+        has_no_mask = not (self.steps.masked or self._actions.continuous)
+        if has_no_mask and copies_have_mask_method(self._env):
+            raise EnvironmentFault(
+                "a vector environment's action_masks() cannot be obeyed. Put the mask into "
+                "info['action_mask'], or let env= return one copy and set num_envs."
+            )
+        self._first_statistics = first
         self._seed, self._log, self._rounds = seed, bytearray() if self._record else None, 0
         self.returns[:] = self.lengths[:] = 0
         self._reset_done = True
@@ -154,7 +184,7 @@ class VectorEnvs(EnvBatch):
         steps = self.steps
         try:
             result = self._env.step(self._actions.decode_batch(actions))
-        except Exception as error:
+        except RAISED as error:
             raise fault_in("step", error) from error
         if not isinstance(result, tuple | list) or len(result) != 5:
             raise bad_data("step")
@@ -163,6 +193,10 @@ class VectorEnvs(EnvBatch):
             finals = self._finals_in(info)
         try:
             steps.put_batch(tuple(result[:4]), self._masks_in(info), self._waiting, finals, _NAMES)
+            if self._monitor is not None:
+                raw = self._monitor.raw_reward()
+                self._raw_rewards[:] = steps.rewards if raw is None else rewards_of(raw, steps.rows)
+                self._statistics = self._monitor.statistics()
         except InputError as error:
             raise bad_data("step", error) from None
         if finals is None:
@@ -184,7 +218,7 @@ class VectorEnvs(EnvBatch):
         steps, ended = self.steps, 0
         for row in range(steps.rows):
             if steps.taken[row]:
-                self.returns[row] += steps.rewards[row]
+                self.returns[row] += self._raw_rewards[row]
                 self.lengths[row] += 1
                 self._longest[0] = max(self._longest[0], self.lengths[row])
             if steps.ended[row]:
@@ -204,12 +238,19 @@ class VectorEnvs(EnvBatch):
         if self._env is not None and not self._takes_seeds:  # only a new one can be replayed
             self.close()
 
+    def statistics(self) -> list[Statistics | None]:
+        return [self._statistics]
+
+    def take_statistics(self, each: list[Statistics | None]) -> None:
+        (self._statistics,) = each
+
     def state(self) -> Tree:
         shape = (-1, self.steps.rows, self._actions.width)
         log = None if self._log is None else np.frombuffer(bytes(self._log), self._dtype)
         return {
             "seed": self._seed,
             "actions": None if log is None else log.reshape(shape),
+            "first_statistics": packed([self._first_statistics]),
             "rounds": self._rounds,
             "longest": self._longest[0],
             "reset_done": self._reset_done,
@@ -220,6 +261,7 @@ class VectorEnvs(EnvBatch):
         self._seed = None if state["seed"] is None else count(state["seed"])
         self._rounds, self._longest[0] = count(state["rounds"]), count(state["longest"])
         self._reset_done, self._checksum = bool(state["reset_done"]), count(state["checksum"])
+        (self._first_statistics,) = unpacked(state["first_statistics"], 1)
         if state["actions"] is not None:
             shape = (self._rounds, self.steps.rows, self._actions.width)
             actions = read(state["actions"], shape, self._dtype)

@@ -6,7 +6,8 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from rl_training.errors import ConfigError, InputError, describe, suggest
+from rl_training.envs.faults import located
+from rl_training.errors import ConfigError, InputError, suggest
 
 _WRAPPERS: dict[str, Callable[..., gymnasium.Env]] = {
     name: getattr(gymnasium.wrappers, name)
@@ -68,7 +69,7 @@ def wrap(env: Any, wrappers: list[Wrapper]) -> Any:
             if vector and not isinstance(env, VectorEnv):
                 _no_vector_form()
         except Exception as error:
-            problem = f"wrappers: {name} cannot be applied. {describe(error)}"
+            problem = f"wrappers: {name} cannot be applied. {located(error)}"
             raise ConfigError(problem, ("wrappers",)) from error
     return env
 

@@ -45,7 +45,7 @@ def _add_masks(feed: Feed, agent: Agent, graph: PolicyGraph, rng: np.random.Gene
     for part in parts:
         part[np.arange(ROWS), rng.integers(part.shape[1], size=ROWS)] = True
     masks, joined = tuple(parts) if len(parts) > 1 else parts[0], np.hstack(parts)
-    combined = joined[:, actions.joined_columns].all(-1)
+    combined = np.asarray(joined[:, actions.joined_columns].all(-1))
     if len(names) == 1:
         parts = [combined if feed.get(names[0], combined).shape == combined.shape else joined]
     for name, part in zip(names, parts, strict=True):

@@ -24,7 +24,7 @@ class Moment(NamedTuple):
 def play(run: Run, env: gymnasium.Env, seed: int, max_steps: int | None = None) -> Iterator[Moment]:
     """One greedy episode. `env` is at each moment while that is being looked at."""
     agent, steps, memory = run.agent, Steps(*run.environments.spaces, 1), None
-    episode = Episode(steps, agent.actions)
+    episode = Episode(steps, agent.actions, frozen=run.collector.statistics())
     episode.env = require_single(env)
     episode.reset(seed)
     cap = max_steps or step_cap(run.config, env)
@@ -35,11 +35,11 @@ def play(run: Run, env: gymnasium.Env, seed: int, max_steps: int | None = None) 
             probabilities = probabilities.reshape(-1, probabilities.shape[-1])
             support = np.broadcast_to(support.reshape(-1, support.shape[-1]), probabilities.shape)
         if episode.ended or episode.length >= cap:
-            yield Moment(episode.length, episode.total_reward, None, support, probabilities)
+            yield Moment(episode.length, episode.score, None, support, probabilities)
             return
         actions, memory = agent.predictor.choose(steps.obs, steps.allowed, memory)
         action = actions[0] if agent.actions.continuous else int(actions[0, 0])
-        yield Moment(episode.length, episode.total_reward, action, support, probabilities)
+        yield Moment(episode.length, episode.score, action, support, probabilities)
         episode.step(actions[0])
 
 

@@ -10,6 +10,7 @@ from rl_training.config.train import TrainConfig
 from rl_training.envs.batch import EnvBatch, Seeds
 from rl_training.envs.episode import MAX_RECORDED_STEPS
 from rl_training.envs.separate import SeparateEnvs
+from rl_training.envs.statistics import Statistics, packed, unpacked
 from rl_training.envs.steps import Steps
 from rl_training.envs.vector import VectorEnvs
 from rl_training.errors import warn
@@ -37,6 +38,7 @@ class Collector:
         self._seeds = Seeds(config.seed)
         self._chosen = False  # whether this round's actions have been chosen
         self._finished = 0
+        self._had_wrapped_scores = False  # as format 1 has under a reward wrapper
         self._recent: deque[tuple[float, int]] = deque(maxlen=_RECENT_EPISODES)
 
     def open(self) -> None:
@@ -54,6 +56,14 @@ class Collector:
         except BaseException:
             self.close()
             raise
+        if self._had_wrapped_scores:
+            self._had_wrapped_scores = False
+            self._recent.clear()
+            warn(
+                f"This run's scores up to step {self._agent.total_steps:,} are of the wrapped "
+                "rewards, and later ones are of the raw task. They cannot be compared, so its "
+                "best checkpoint may not be the best."
+            )
         if not arrived and self._restore_env:
             warn(
                 "The environment could not be replayed to where it was, so unfinished episodes "
@@ -129,6 +139,10 @@ class Collector:
                 }
             )
 
+    def statistics(self) -> Statistics:
+        """Those of the first environment's wrappers, which evaluation uses."""
+        return self._envs.statistics()[0] or {}
+
     def metrics(self) -> Metrics:
         metrics: Metrics = {"episodes": self._finished}
         if self._recent:
@@ -145,7 +159,9 @@ class Collector:
             "turn": self._steps.stored if in_round else 0,
             "stepped": self._envs.stepped if in_round else 0,
             "finished": self._finished,
+            "had_wrapped_scores": self._had_wrapped_scores,
             "recent": list(self._recent),
+            "statistics": packed(self._envs.statistics()),
             "episodes": self._envs.state() if with_episodes else None,
         }
 
@@ -154,6 +170,8 @@ class Collector:
         self._seeds.next, self._finished = count(state["next_seed"]), count(state["finished"])
         self._envs.stepped = stepped = count(state["stepped"], self._steps.rows)
         self._steps.stored, self._chosen = count(state["turn"], stepped), bool(state["chosen"])
+        self._had_wrapped_scores = bool(state["had_wrapped_scores"])
         self._recent.extend((float(total), count(steps)) for total, steps in state["recent"])
+        self._envs.take_statistics(unpacked(state["statistics"], len(self._envs.statistics())))
         if state["episodes"] is not None:
             self._envs.restore(state["episodes"])

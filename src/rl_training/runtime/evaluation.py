@@ -1,5 +1,6 @@
 """Greedy episodes in an environment, and with seeds, that training never sees."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,10 @@ from gymnasium.vector import VectorEnv
 from rl_training.agents.agent import Agent
 from rl_training.config.train import TrainConfig
 from rl_training.envs.batch import TRAINING_SEEDS
-from rl_training.envs.episode import EnvironmentFault, Episode
+from rl_training.envs.episode import Episode
+from rl_training.envs.faults import EnvironmentFault
 from rl_training.envs.making import AnyEnv, time_limit
+from rl_training.envs.statistics import Statistics
 from rl_training.envs.steps import Steps
 from rl_training.envs.vector import VectorEnvs, takes_seeds
 from rl_training.errors import InputError, TrainingError, warn
@@ -28,7 +31,16 @@ def step_cap(config: TrainConfig, env: AnyEnv) -> int:
 
 
 class Evaluator:
-    def __init__(self, config: TrainConfig, environments: Environments, agent: Agent) -> None:
+    """`statistics` gives those of training's wrappers, at which evaluation's are frozen."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        environments: Environments,
+        agent: Agent,
+        statistics: Callable[[], Statistics],
+    ) -> None:
+        self._statistics = statistics
         self._environments, self._config, self._agent = environments, config, agent
         rng = np.random.default_rng([config.seed, 2])
         self._first_seed = int(rng.integers(TRAINING_SEEDS[0] // 4, TRAINING_SEEDS[0] // 2))
@@ -45,18 +57,18 @@ class Evaluator:
 
     def _play_one(self, seed: int, cap: int, stop: StopRequest) -> Played:
         steps, memory = Steps(*self._environments.spaces, 1), None
-        episode, choose = Episode(steps, self._agent.actions), self._agent.predictor.choose
-        episode.env = self._env
+        episode = Episode(steps, self._agent.actions, frozen=self._statistics())
+        episode.env, choose = self._env, self._agent.predictor.choose
         episode.reset(seed)
         while not episode.ended and episode.length < cap and stop.signal is None:
             actions, memory = choose(steps.obs, steps.allowed, memory)
             episode.step(actions[0])
-        return [(episode.total_reward, episode.ended)]
+        return [(episode.score, episode.ended)]
 
     def _play_side_by_side(self, seed: int, count: int, cap: int, stop: StopRequest) -> Played:
         """The first episode of each of the first `count` copies, so short ones are not favoured."""
         steps, memory = Steps(*self._environments.spaces, self._env.num_envs), None
-        envs = VectorEnvs(steps, self._agent.actions, record=False)
+        envs = VectorEnvs(steps, self._agent.actions, record=False, frozen=self._statistics())
         returns: dict[int, float] = {}
         envs.open(lambda _: [self._env], self._environments.close)
         envs.restart(seed)

@@ -47,6 +47,9 @@ def _differences(there: TrainConfig, here: TrainConfig) -> list[str]:
         values = config.model_dump(exclude={"algo_kwargs", "output_dir", "total_timesteps"})
         return values | {f"algo_kwargs.{key}": value for key, value in config.algo_kwargs.items()}
 
+    if there.atari and here.atari and there.atari.fire_after_life_loss is None:
+        # A run of format 1 has no such key, and goes on without pressing fire.
+        here = here.replace(atari=here.atari.replace(fire_after_life_loss=None))
     old, new = flat(there), flat(here)
     changed = [key for key in old | new if old.get(key) != new.get(key)]
     return [f"{key} is {old.get(key)}, not {new.get(key)}" for key in changed]

@@ -58,7 +58,7 @@ class Run:
         self.config, self.agent, self.progress = config, agent, progress
         self.environments = environments
         self.collector = Collector(config, environments, agent)
-        self.evaluator = Evaluator(config, environments, agent)
+        self.evaluator = Evaluator(config, environments, agent, self.collector.statistics)
         self.location: Location | None = None
         self.stop_request: StopRequest | None = None  # set while the run is training
 

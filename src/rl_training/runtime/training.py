@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from rl_training.envs.episode import EnvironmentFault
+from rl_training.envs.faults import EnvironmentFault
 from rl_training.errors import (
     CheckpointError,
     InputError,

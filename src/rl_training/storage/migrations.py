@@ -51,6 +51,7 @@ def _records(episodes: list[Tree], actions: Tree) -> Tree:
         "recorded": np.array([episode["actions"] is not None for episode in episodes]),
         "actions": np.concatenate([np.zeros((0, width), np.float32), *logs]),
         "obs": _stacked([episode["obs"] for episode in episodes]),
+        "first_statistics": None,
     }
 
 
@@ -63,7 +64,9 @@ def _from_1(tree: Tree) -> None:
         for store in experience["replay"]["images"]:
             del store["recent"]  # where repeats were looked for
     if collector := tree.get("run", {}).get("collector"):
-        collector["stepped"] = collector["turn"]
+        collector["stepped"], collector["statistics"] = collector["turn"], None
+        names = {wrapper["name"].lower() for wrapper in tree["run"]["config"]["wrappers"]}
+        collector["had_wrapped_scores"] = bool(names & {"clipreward", "normalizereward"})
         if collector["episodes"] is not None:
             collector["episodes"] = _records(collector["episodes"], tree["agent"]["actions"])
 

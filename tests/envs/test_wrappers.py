@@ -1,0 +1,137 @@
+"""Scores are of the raw task, and running statistics are saved, and frozen in evaluation."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.wrappers.utils import RunningMeanStd
+
+import rl_training
+from rl_training.envs import wrappers
+from rl_training.errors import InputError, TrainingError, TrainingWarning
+from tests.envs.test_vector import several
+from tests.helpers import stored
+from tests.runtime.test_resume import At, assert_same_run
+from tests.tasks import Drift
+
+NORMALIZE = ["NormalizeObservation", "NormalizeReward"]
+CLIP = {"ClipReward": {"max_reward": 1}}
+
+
+class Steady(gym.Env):
+    """Four steps that pay 100 each."""
+
+    observation_space, action_space = spaces.Box(0, 4, (1,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        return np.float32([self.steps]), 100.0, self.steps == 4, False, {}
+
+
+class Shaping(gym.Wrapper):
+    def step(self, action):
+        obs, _, *rest = self.env.step(action)
+        return obs, -self.env.steps, *rest
+
+
+class Centring(gym.ObservationWrapper):
+    """It has no switch. `seen` collects its count before each observation."""
+
+    def __init__(self, env, seen=None):
+        super().__init__(env)
+        self.moments, self.seen = RunningMeanStd(shape=(3,)), [] if seen is None else seen
+
+    def observation(self, obs):
+        self.seen.append(self.moments.count)
+        self.moments.update(obs[None])
+        return obs - self.moments.mean
+
+
+@pytest.mark.parametrize(
+    ("env", "names"),
+    [
+        (Steady, ["NormalizeReward"]),
+        (Steady, [CLIP, {"MaxAndSkipObservation": {"skip": 2}}]),
+        (Steady, ["Shaping"]),
+        (lambda: gym.wrappers.TransformReward(Steady(), np.sqrt), []),
+        (several(Steady), [CLIP, "NormalizeReward"]),
+    ],
+)
+def test_scores_are_raw_and_learning_gets_the_wrapped_rewards(small, monkeypatch, env, names):
+    monkeypatch.setitem(wrappers._WRAPPERS, "Shaping", Shaping)
+    model = small(env=env, wrappers=names, algo_kwargs={"n_step": 1}, backend="torch")
+    metrics = model.learn(19).metrics
+    assert metrics["eval_return_mean"] == metrics["episode_return_mean"] == 400
+    assert 100 not in stored(model.agent)["rewards"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"env": Drift, "wrappers": NORMALIZE, "num_envs": 2},
+        {"env": several(Drift), "wrappers": NORMALIZE},
+        {"env": lambda: Centring(Drift())},
+    ],
+    ids=["separate", "vector", "own"],
+)
+def test_running_statistics_resume_exactly_and_evaluate_alike(small, fields):
+    whole, parted = (small(log_interval=1, **fields) for _ in "ab")
+    expected = whole.learn()
+    for step in (1, 53):
+        parted = rl_training.load(parted.learn(callbacks=[At(step)]).run_dir, env=fields["env"])
+    assert_same_run(parted.learn(), expected)
+    best = rl_training.load(expected.best_checkpoint_path, env=fields["env"])
+    scores = [best.evaluate()["eval_return_mean"] for _ in range(2)]
+    assert scores == [expected.metrics["best_eval_return"]] * 2
+
+
+def test_evaluation_has_the_statistics_of_training_and_leaves_them(small):
+    training, evaluation = (gym.wrappers.NormalizeObservation(Drift()) for _ in "ab")
+    small(env=lambda: training, eval_env=lambda: evaluation).learn(30)
+    assert evaluation.obs_rms.count == training.obs_rms.count > 30
+    np.testing.assert_array_equal(evaluation.obs_rms.var, training.obs_rms.var)
+
+
+def test_a_wrapper_without_a_switch_does_not_drift(small):
+    training, seen = Centring(Drift()), []
+    small(env=lambda: training, eval_env=lambda: Centring(Drift(), seen)).learn(30)
+    assert set(seen) == {training.moments.count}
+
+
+def test_statistics_go_on_where_episodes_are_not_replayed(small):
+    first, second = (gym.wrappers.NormalizeReward(Drift()) for _ in "ab")
+    folder = small(env=lambda: first, restore_env=False, eval_interval=0).learn(30).run_dir
+    rl_training.load(folder, env=lambda: second).learn(40)
+    assert second.return_rms.count == pytest.approx(40, abs=0.01)
+
+
+def test_evaluation_without_statistics_from_training_says_so(small):
+    model = small(env=Drift, eval_env=lambda: gym.wrappers.NormalizeObservation(Drift()))
+    with pytest.warns(TrainingWarning, match="no statistics .* NormalizeObservation") as caught:
+        model.evaluate()
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("wrapper", [gym.wrappers.NormalizeReward, Centring])
+def test_such_wrappers_inside_a_vector_environment_are_refused(small, wrapper):
+    with pytest.raises(InputError, match=f"copies have the wrapper {wrapper.__name__}"):
+        small(env=several(lambda: wrapper(Drift())))
+
+
+class ByMethod(Steady):
+    def action_masks(self):
+        return np.arange(2) == self.steps % 2
+
+    def step(self, action):
+        assert action == self.steps % 2
+        return super().step(action)
+
+
+def test_an_action_masks_method_is_obeyed_or_refused(small):
+    assert small(env=ByMethod).learn(40).metrics["eval_return_mean"] == 400
+    with pytest.raises(TrainingError, match=r"action_masks\(\) cannot be obeyed"):
+        small(env=several(ByMethod)).learn()
