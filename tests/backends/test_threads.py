@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import threading
 
@@ -27,19 +28,20 @@ def test_results_depend_neither_on_the_threads_nor_on_which_does_a_task(monkeypa
         assert parameters(trained(threads)) == expected
 
 
-def test_a_helper_does_a_whole_program_that_the_leader_has_only_opened():
+def test_a_worker_does_a_whole_program_that_the_submiter_has_only_opened():
     x, result = torch.randn(64, 80), torch.zeros(80)
     program = check(lambda x: result.copy_(x.exp().sum(0)), x, threads=2)
     tasks, stages = program._run.args
-    board = np.zeros((runner.CLAIMED + 2, runner.ROW), np.int64)
-    rows = [runner.THREADS, runner.TASKS, runner.OPENED, runner.PATIENCE]
-    board[rows, 0] = 2, tasks, stages, 10
+    queue = np.zeros((runner.CLAIMED + 2, runner.ROW), np.int64)
+    rows = [runner.THREADS, runner.TASKS, runner.OPENED, runner.POLL_LIMIT]
+    queue[rows, 0] = 2, tasks, stages, 10
     x.zero_()
-    runner.runner().serve(board.ctypes.data, 1)
-    assert (board[runner.FINISHED, 0], result.tolist()) == (2 * stages, [64] * 80)
+    serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(runner.runner().serve)
+    serve(queue.ctypes.data, 1)
+    assert (queue[runner.FINISHED, 0], result.tolist()) == (2 * stages, [64] * 80)
 
 
-def test_helper_threads_end_with_their_agent(monkeypatch):
+def test_worker_threads_end_with_their_agent(monkeypatch):
     monkeypatch.setattr(pool, "usable_cores", lambda: 2)
     gc.collect()
     before = threading.active_count()

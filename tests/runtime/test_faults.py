@@ -93,7 +93,9 @@ def test_a_full_disk_keeps_the_last_checkpoint(small, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+    ("number", "raised"),
+    [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+    + ([(signal.SIGHUP, SystemExit)] if hasattr(signal, "SIGHUP") else []),
 )
 @pytest.mark.parametrize("during", ["training", "evaluation"])
 def test_a_signal_saves_then_raises(small, number, raised, during):

@@ -7,15 +7,25 @@ import numpy as np
 from torch import nn
 
 from rl_training.agents import saving
-from rl_training.agents.clock import DUE, EXPERIENCE, SINCE_COPY, STEPS, TARGET_COPY, UPDATE, Clock
+from rl_training.agents.clock import (
+    DUE,
+    EXPERIENCE,
+    LEAD,
+    SINCE_COPY,
+    STEPS,
+    TARGET_COPY,
+    UPDATE,
+    Clock,
+)
 from rl_training.agents.episodes import Episodes, Experience
+from rl_training.agents.locking import AgentLock, learning, reading, replacing, stepping
 from rl_training.agents.logs import LoggedSteps
 from rl_training.agents.prediction import Predictor
 from rl_training.agents.saving import FilePath
 from rl_training.algorithms.registry import AlgorithmSpec
 from rl_training.backends.executor import Executor
 from rl_training.config.fields import positive_count
-from rl_training.config.settings import Settings
+from rl_training.config.settings import Settings, fixed_setting
 from rl_training.config.train import AgentOptions
 from rl_training.data.agent_replay import AgentReplay
 from rl_training.data.normalizer import Normalizer
@@ -32,12 +42,17 @@ Self = TypeVar("Self", bound="Agent")
 _ARGUMENTS = ("next_states", "dones", "final_states")
 
 
+def _is_library_class(kind: type) -> bool:
+    """A subclass of the user's may keep attributes of its own under any name."""
+    return kind.__module__.startswith("rl_training.")
+
+
 class Agent:
     """It is told of each step, in one environment or in N of them.
 
     Each step-wise method checks all of its input before it changes anything, and is then a few
     calls of `begin`, `store` and `act`. With discrete actions, `action_mask` marks the actions
-    that a state allows.
+    that a state allows. Calls from several threads take turns, and a signal waits for the call.
     """
 
     def __init__(
@@ -49,6 +64,7 @@ class Agent:
         actions: Actions,
     ) -> None:
         self.spec, self._settings, self.options = spec, settings, options
+        self.lock = AgentLock()
         self.observations, self.actions = self._spaces = observations, actions
         if settings.normalize_obs and not observations.layout.features:
             raise settings.error(
@@ -63,6 +79,12 @@ class Agent:
         self._warned_of_support = self._warned_of_truncated = False
         self._make_networks()
         self._forget()
+        self._fixed_names = settings.fixed_names() - vars(self).keys()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_fixed_names", ()) and _is_library_class(type(self)):
+            raise fixed_setting(f"agent.{name}")
+        super().__setattr__(name, value)
 
     @classmethod
     def of(cls: type[Self], *parts: Any) -> Self:
@@ -78,7 +100,7 @@ class Agent:
             self.spec, self._settings, self.options, *sizes, seed, self.normalizer
         )
         self.predictor = Predictor(
-            self.spec.name, self.executor, self._spaces, self._rngs["predicting"]
+            self.spec.name, self.executor, self._spaces, self._rngs["predicting"], self.lock
         )
 
     def _forget(self) -> None:
@@ -125,6 +147,7 @@ class Agent:
         return self._replay
 
     @property
+    @reading
     def networks(self) -> dict[str, nn.Module]:
         """The live torch modules, on either backend. Each `name` has a `name_target`."""
         modules: dict[str, nn.Module] = {}
@@ -143,7 +166,8 @@ class Agent:
 
     def begin(self, steps: Steps) -> None:
         """Begin an episode in each row of `steps.first`."""
-        self.masked |= steps.masked
+        if steps.masked:
+            self.masked = True
         self.episodes.begin(steps)
 
     def act(self, deterministic: bool = False, uniform: bool = False) -> np.ndarray:
@@ -169,7 +193,7 @@ class Agent:
                 counts[DUE] = 0
                 if due & UPDATE:
                     for _ in self._gradient_steps:
-                        self.executor.update(self._replay, counts[STEPS])
+                        self.executor.update(self._replay, counts[STEPS] + counts[LEAD])
                 if due & TARGET_COPY:
                     self.executor.sync_targets()
         if episodes.support is not None:
@@ -186,6 +210,7 @@ class Agent:
 
     # One environment
 
+    @stepping
     def start(self, state: Any, deterministic: bool = False, *, action_mask: Any = None) -> Any:
         """Begin an episode and return the first action. An unfinished one counts as truncated."""
         steps = self._steps if self._steps.rows == 1 else Steps(*self._spaces, 1)
@@ -197,6 +222,7 @@ class Agent:
         self.act(deterministic)
         return self.actions.decode(self._first_action)
 
+    @stepping
     def step(
         self,
         reward: Any,
@@ -217,11 +243,13 @@ class Agent:
         self.act(deterministic)
         return self.actions.decode(self._first_action)
 
+    @stepping
     def end(self, reward: Any, *, applied_action: Any = None) -> None:
         """Store the step that terminated the episode, and update if due."""
         self._running_one("end").put_last(self.episodes.obs, reward)
         self._store_one(applied_action, True)
 
+    @stepping
     def truncate(
         self, reward: Any, state: Any, *, applied_action: Any = None, action_mask: Any = None
     ) -> None:
@@ -243,7 +271,8 @@ class Agent:
     def _store_one(self, applied: Any, ended: bool) -> None:
         if applied is not None:
             self._apply(as_numbers(applied, "applied_action")[None], "applied_action")
-        self._started = not ended
+        if ended:
+            self._started = False
         self.store(self._steps, 0, 1)
 
     def _apply(self, actions: Any, what: str = "applied_actions") -> None:
@@ -252,6 +281,7 @@ class Agent:
 
     # N environments
 
+    @stepping
     def start_batch(
         self, states: Any, deterministic: bool = False, *, mask: Any = None, action_mask: Any = None
     ) -> np.ndarray:
@@ -275,6 +305,7 @@ class Agent:
             episodes.actions[~chosen], episodes.arrays.next_memory[~chosen] = kept
         return self.actions.decode_batch(episodes.actions)
 
+    @stepping
     def step_batch(
         self,
         rewards: Any,
@@ -324,11 +355,13 @@ class Agent:
             self.begin(steps)
         return self.actions.decode_batch(self.act(deterministic))
 
+    @stepping
     def end_batch(self, rewards: Any, *, applied_actions: Any = None) -> None:
         """`end` for N environments."""
         self._running_rows("end_batch").put_endings(rewards, self.episodes.obs, None, True)
         self._store_endings(applied_actions)
 
+    @stepping
     def truncate_batch(
         self, rewards: Any, states: Any, *, applied_actions: Any = None, action_mask: Any = None
     ) -> None:
@@ -349,6 +382,7 @@ class Agent:
 
     # Apart from episodes
 
+    @reading
     def predict(
         self,
         state: Any,
@@ -365,6 +399,7 @@ class Agent:
         step = None if deterministic else self.total_steps
         return self.predictor.predict(state, step, action_mask, episode_start)
 
+    @reading
     def q_values(self, state: Any) -> np.ndarray:
         """Each action's expected return: (num_actions,), or (N, num_actions) for a batch.
 
@@ -372,6 +407,7 @@ class Agent:
         """
         return self.predictor.q_values(state)
 
+    @reading
     def return_distribution(self, state: Any) -> tuple[np.ndarray, np.ndarray]:
         """Possible returns and their probabilities.
 
@@ -380,6 +416,7 @@ class Agent:
         """
         return self.predictor.return_distribution(state)
 
+    @learning
     def add_transitions(
         self,
         obs: Any,
@@ -395,7 +432,8 @@ class Agent:
 
         An episode also counts as truncated at the last step given, and wherever the next row's
         `obs` is not this row's `next_obs`, so no n-step window spans a gap in the log.
-        `action_mask` marks the actions that each `next_obs` allows.
+        `action_mask` marks the actions that each `next_obs` allows. It warns if logged steps
+        are pushed out of replay before any update could learn from them.
         """
         self._logs = self._logs or LoggedSteps(
             self._new_episodes(1), self._experience, self._spaces
@@ -407,24 +445,35 @@ class Agent:
     def update(self, n: int = 1) -> dict[str, float]:
         """Make `n` updates now, and return the last one's losses."""
         n = positive_count(n, "n")
+        while True:
+            made, losses = self._update_up_to(n)
+            if not (n := n - made):
+                return losses
+
+    @learning
+    def _update_up_to(self, n: int) -> tuple[int, dict[str, float]]:
         self._replay.open()
         if not len(self._replay):
             raise CallOrderError("Replay is empty. Call step or add_transitions before update.")
-        for _ in range(n):
-            self.executor.update(self._replay, self.total_steps)
-            self._clock.tick_target()  # an update that no step made due counts as a step for it
+        made = 0
+        while made < n and not (made and self.lock.is_wanted()):
+            self.executor.update(self._replay, self._clock.tick_update())
             if self._counts[DUE]:
                 self._counts[DUE] = 0
                 self.executor.sync_targets()
-        return self.executor.losses()
+            made += 1
+        return made, self.executor.losses()
 
+    @replacing
     def reset(self) -> None:
         """Start over: empty replay, no steps, no episode and new networks."""
         if self.normalizer is not None:
             self.normalizer.clear()
         self._make_networks()
         self._forget()
+        self.lock.cut_short = False
 
+    @learning
     def reset_nets_and_opts(self) -> None:
         """New networks, targets and optimizer state. Replay and `total_steps` stay."""
         self._make_networks()
@@ -432,10 +481,12 @@ class Agent:
 
     # Saving
 
+    @reading
     def save(self, filepath: FilePath) -> None:
         """Write everything, replay included, to one file at exactly this path."""
         write_checkpoint(saving.writable(filepath), {"agent": self.state()})
 
+    @replacing
     def load(self, filepath: FilePath, *, sync_targets: bool = True) -> None:
         """Restore a saved agent, settings included, and copy its networks into its targets.
 
@@ -456,8 +507,11 @@ class Agent:
         theirs = loaded.settings.active() | {"autoreset": options.autoreset}
         if changes := [f"{key}={value}" for key, value in theirs.items() if ours.get(key) != value]:
             warn(f"The settings saved in {filepath} replace this agent's: {', '.join(changes)}.")
-        vars(self).update(vars(loaded))
+        loaded.predictor.lock = self.lock  # other threads may be waiting for it
+        vars(self).update(vars(loaded), lock=self.lock)
+        self.lock.cut_short = False
 
+    @reading
     def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
         # Copied piece by piece, the modules and the kernels would stop sharing their buffers.
         state = Checkpoint(Path("a copy"), "", {"agent": self.state()}, [])
@@ -472,10 +526,13 @@ class Agent:
         return {"observations": self.observations.describe(), "actions": self.actions.describe()}
 
     def state(self, with_experience: bool = True) -> Tree:
+        """Its arrays are the agent's own, so they hold only while the lock is held."""
+        self.lock.require_whole()
         core = {
             "surroundings": saving.surroundings(self.executor.placement),
             "total_steps": self._counts[STEPS],
             "since_target_copy": self._counts[SINCE_COPY],
+            "schedule_lead": self._counts[LEAD],
             "warned_of_support": self._warned_of_support,
             "masked": self.masked,
             "rngs": {name: rng.bit_generator.state for name, rng in self._rngs.items()},
@@ -521,6 +578,7 @@ class Agent:
         core, self._started = saved["core"], bool(saved["started"])
         self._counts[STEPS] = count(core["total_steps"])
         self._counts[SINCE_COPY] = count(core["since_target_copy"])
+        self._counts[LEAD] = count(core["schedule_lead"])
         self.masked, self._warned_of_support = bool(core["masked"]), bool(core["warned_of_support"])
         for name, rng in self._rngs.items():
             rng.bit_generator.state = core["rngs"][name]

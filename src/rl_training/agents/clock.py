@@ -4,8 +4,9 @@ from rl_training.config.settings import Settings
 from rl_training.data.agent_replay import AgentReplay
 from rl_training.native.methods import counters
 
-# Environment steps, those and the logged ones, steps since the targets were copied, and flags.
-STEPS, EXPERIENCE, SINCE_COPY, DUE = range(4)
+# Environment steps, those and the logged ones, steps since the targets were copied, flags, and
+# how far `Agent.update` has moved the schedules.
+STEPS, EXPERIENCE, SINCE_COPY, DUE, LEAD = range(5)
 UPDATE, TARGET_COPY = 1, 2
 
 
@@ -13,7 +14,7 @@ class Clock:
     """It ticks once for each row, so nothing depends on the number of environments."""
 
     def __init__(self, settings: Settings) -> None:
-        self.counts = counters(4)
+        self.counts = counters(5)
         self._frequency, self._learning_starts = (
             settings.train_frequency or 0,
             settings.learning_starts,
@@ -29,6 +30,21 @@ class Clock:
             if ready and counts[STEPS] % self._frequency == 0:
                 counts[DUE] |= UPDATE
             self.tick_target()
+
+    def tick_update(self) -> int:
+        """Count an update that no step made due as a step, and return the schedules' step for it.
+
+        Where steps make no updates, a loop usually calls `update` for its steps, so the two are
+        not added: the schedules go at the pace of whichever is ahead.
+        """
+        counts = self.counts
+        self.tick_target()
+        if self._frequency:
+            counts[LEAD] += 1
+            return counts[STEPS] + counts[LEAD] - 1
+        step = max(counts[STEPS], counts[LEAD])
+        counts[LEAD] = step + 1
+        return step
 
     def tick_target(self) -> None:
         self.counts[SINCE_COPY] += 1

@@ -11,6 +11,7 @@ from rl_training.envs.actions import Actions
 from rl_training.envs.observations import Observations
 from rl_training.envs.steps import Steps
 from rl_training.envs.values import flags_of, rewards_of
+from rl_training.errors import warn
 from rl_training.native.methods import compiled
 
 _CHUNK = 256  # steps
@@ -27,6 +28,7 @@ class LoggedSteps:
         self._steps = Steps(*spaces, _CHUNK)
         self._before = self._observations.layout.zeros(_CHUNK)
         self._taken = np.zeros((_CHUNK, self._actions.width), np.float32)
+        self._unlearned = self._updates = 0  # steps added since that number of updates
         self._compiled: tuple[int, Callable[[int, int], int]] | None = None
 
     def _store(self, start: int, stop: int) -> None:
@@ -58,6 +60,7 @@ class LoggedSteps:
             (steps.ended, ended),
             (steps.allowed, np.broadcast_to(True, (rows, 1)) if allowed is None else allowed),
         ]
+        self._warn_of_overflow(rows, executor.learner.updates)
         self.episode.reserve(0)
         self._replay.masked |= allowed is not None
         for start in range(0, rows, _CHUNK):
@@ -65,6 +68,18 @@ class LoggedSteps:
             for chunk, column in pairs:
                 chunk[:count] = column[start : start + count]
             self._add_chunk(executor, count)
+
+    def _warn_of_overflow(self, rows: int, updates: int) -> None:
+        """Before anything is stored, so that a warning which is an error loses nothing."""
+        earlier = self._unlearned if updates == self._updates else 0
+        capacity, total = self._replay.capacity, earlier + rows
+        if total > capacity and (earlier <= capacity or rows > capacity):
+            warn(
+                f"Replay holds {capacity:,} transitions, so the first {total - capacity:,} of "
+                f"{total:,} logged steps are dropped before any update learns from them. "
+                "Raise buffer_capacity."
+            )
+        self._unlearned, self._updates = total, updates
 
     def _add_chunk(self, executor: Executor, count: int) -> None:
         episode = self.episode

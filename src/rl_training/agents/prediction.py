@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rl_training.agents.exploration import Explorer, explorer_for
+from rl_training.agents.locking import AgentLock
 from rl_training.backends.executor import Executor
 from rl_training.envs.actions import Actions
 from rl_training.envs.observations import Observations
@@ -22,7 +23,9 @@ class Predictor:
         executor: Executor,
         spaces: tuple[Observations, Actions],
         rng: np.random.Generator,
+        lock: AgentLock,
     ) -> None:
+        self.lock = lock
         self._algo, self._executor, self._rng = algo, executor, rng
         self._observations, self._actions = spaces
         self._memory: Memory = None  # a recurrent network's, from one `predict` to the next
@@ -39,11 +42,12 @@ class Predictor:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Actions for encoded observations, and the new memory. With a `step`, it explores."""
         rng = None if step is None else self._rng
-        outputs, memory = self._executor.outputs(obs, memory, rng)
-        explorer = self._explorer(len(obs))
-        explorer.outputs[:], explorer.allowed[:] = outputs, allowed
-        explorer.greedy() if step is None else explorer.explore(step)
-        return explorer.actions.copy(), memory
+        with self.lock.mutex:
+            outputs, memory = self._executor.outputs(obs, memory, rng)
+            explorer = self._explorer(len(obs))
+            explorer.outputs[:], explorer.allowed[:] = outputs, allowed
+            explorer.greedy() if step is None else explorer.explore(step)
+            return explorer.actions.copy(), memory
 
     def _encode(self, state: Any) -> tuple[np.ndarray, bool, Memory]:
         """As `encode_any`, with `predict`'s memory if that belongs to as many rows."""

@@ -34,11 +34,15 @@ def surroundings(placement: Placement) -> dict[str, Any]:
 
 
 def changes_since(saved: Tree, placement: Placement) -> str:
-    return "; ".join(
+    """Why training will not go on bit for bit, if it will not."""
+    changes = [
         f"{name} {saved.get(name)} is now {now}"
         for name, now in surroundings(placement).items()
         if saved.get(name) != now
-    )
+    ]
+    if placement.device != "cpu":
+        changes.append(f"some of torch's kernels on {placement.device} sum in no fixed order")
+    return "; ".join(changes)
 
 
 def require_same_shape(

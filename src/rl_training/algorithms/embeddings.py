@@ -20,11 +20,14 @@ class Embeddings(NamedTuple):
         return states, self.pair.target(states, actions)
 
     def fit(self, batch: Batch, step: int, tau: float) -> None:
-        """One step of the pair's embedding towards the next state's."""
+        """One step of the pair's embedding towards the next state's.
+
+        Terminal transitions are left out: `Agent.end` is given no state to follow them.
+        """
         with torch.no_grad():
             following = self.state.online(batch.next_obs)
         errors = self.pair.online(self.state.online(batch.obs), batch.actions) - following
-        loss = (batch.weights * errors.square().mean(-1)).mean()
+        loss = (batch.weights * (batch.discounts > 0) * errors.square().mean(-1)).mean()
         for part, grads in zip(self, gradients(loss, *self), strict=True):
             part.step(grads, step)
             part.move_target(tau)

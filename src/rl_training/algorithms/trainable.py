@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import operator
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from rl_training.errors import InputError
 from rl_training.native.pages import zeroed_bytes
 from rl_training.storage.tree import Tree, read_into
 
 _VECTOR = 16  # float32 numbers in the widest SIMD register
+
+_members_of = operator.attrgetter("_parameters", "_modules")
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class Trainable:
@@ -38,17 +43,59 @@ class Trainable:
             torch.from_numpy(memory.view(np.float32)).to(device)
             for memory in zeroed_bytes([4 * length] * 5)
         )
-        for module, flat in ((self.online, self.params), (self.target, self.target_params)):
-            for name, view in self.views(flat).items():
-                parameter = module.get_parameter(name)
-                parameter.data = view.copy_(parameter.detach())
+        self._shapes = {name: parameter.shape for name, parameter in self._named.items()}
+        self._attach()
         self._step = torch.zeros((), dtype=torch.float32, device=device)
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         """A flat buffer's parts, with the names and shapes of the parameters."""
-        parts = flat[: self._size].split([parameter.numel() for parameter in self.parameters])
-        named = zip(self._named.items(), parts, strict=True)
-        return {name: part.view(parameter.shape) for (name, parameter), part in named}
+        parts = flat[: self._size].split([shape.numel() for shape in self._shapes.values()])
+        named = zip(self._shapes.items(), parts, strict=True)
+        return {name: part.view(shape) for (name, shape), part in named}
+
+    def _attach(self) -> None:
+        """Move the modules' parameters into the flat buffers, wherever they are now."""
+        moves = []
+        for module, flat in ((self.online, self.params), (self.target, self.target_params)):
+            found = dict(module.named_parameters())
+            for name, view in self.views(flat).items():
+                parameter = found.get(name)
+                if parameter is None or (parameter.shape, parameter.dtype, parameter.device) != (
+                    (view.shape, view.dtype, view.device)
+                ):
+                    raise InputError(
+                        f"The parameter {name} of a network must stay a {tuple(view.shape)} "
+                        f"tensor of float32 on {view.device}. Undo the edit, or edit a deepcopy."
+                    )
+                moves.append((parameter, view, parameter.detach().clone()))
+        named = dict(self.online.named_parameters())
+        for name in named.keys() - self._shapes.keys():
+            if named[name].requires_grad:
+                raise InputError(
+                    f"The parameter {name} of a network was frozen or missing when the agent was "
+                    "made, so it has no optimizer state and cannot learn. Undo the edit."
+                )
+        for parameter, view, values in moves:  # one may have been a view of another's place
+            parameter.data = view.copy_(values)
+        self._named = {name: named[name] for name in self._shapes}
+        self.parameters = list(self._named.values())
+        self._members = [
+            members for module in self._modules() for members in _members_of(module) if members
+        ]
+        self._tensors = [*named.values(), *self.target.parameters()]
+        self._layout = self._current_layout()
+
+    def _current_layout(self) -> list[Any]:
+        return [
+            *map(id, itertools.chain.from_iterable(map(dict.values, self._members))),
+            *map(Tensor.data_ptr, self._tensors),
+            *map(_requires_grad, self._tensors),
+        ]
+
+    def follow_edits(self) -> None:
+        """Take in parameters that were replaced, or whose `data` was, or refuse the edit."""
+        if self._current_layout() != self._layout:
+            self._attach()
 
     def descend(self, loss: Tensor, step: int) -> None:
         """Take Adam's `step`-th step, counted from 1."""
@@ -57,6 +104,9 @@ class Trainable:
     def step(self, grads: list[Tensor], step: int) -> None:
         with torch.no_grad():
             torch.cat([grad.reshape(-1) for grad in grads], out=self.grads[: self._size])
+            for name, parameter in self._named.items():
+                if not parameter.requires_grad:  # its momentum must not move it either
+                    self.views(self.first_moment)[name].zero_()
             clipped = self.grads
             if self.max_grad_norm is not None:
                 clipped = clipped * (self.max_grad_norm / (clipped.norm() + 1e-6)).clamp(max=1)
@@ -81,10 +131,19 @@ class Trainable:
         self.learning_rate[0] = fraction * self._full_rate
 
     def move_target(self, tau: float) -> None:
+        """Buffers, such as batch norm's statistics, are copied: they are averages already."""
         self.target_params.lerp_(self.params, tau)
+        self._copy_fixed()
 
     def copy_to_target(self) -> None:
         self.target_params.copy_(self.params)
+        self._copy_fixed()
+
+    def _copy_fixed(self) -> None:
+        targets = self._fixed(self.target)
+        for name, tensor in self._fixed(self.online).items():
+            if name in targets:
+                targets[name].copy_(tensor)
 
     def buffers(self) -> dict[str, Tensor]:
         return {
@@ -97,7 +156,7 @@ class Trainable:
     def _fixed(self, module: nn.Module) -> dict[str, Tensor]:
         """What a user's encoder holds but does not train: frozen parameters and buffers."""
         tensors = dict(module.named_parameters()) | dict(module.named_buffers())
-        return {name: tensor.data for name, tensor in tensors.items() if name not in self._named}
+        return {name: x.detach() for name, x in tensors.items() if name not in self._shapes}
 
     def _modules(self) -> list[nn.Module]:
         return [*self.online.modules(), *self.target.modules()]
@@ -108,7 +167,10 @@ class Trainable:
         return {
             role: {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
             for role, tensors in parts.items()
-        } | {"training": [module.training for module in self._modules()]}
+        } | {
+            "training": [module.training for module in self._modules()],
+            "frozen": [name for name, p in self._named.items() if not p.requires_grad],
+        }
 
     def restore(self, state: Tree) -> None:
         parts = [(role, self.views(flat)) for role, flat in self.buffers().items()]
@@ -118,6 +180,8 @@ class Trainable:
         )
         for module, training in zip(self._modules(), state.get("training", ()), strict=False):
             module.training = bool(training)
+        for name, parameter in self._named.items():
+            parameter.requires_grad_(name not in state.get("frozen", ()))
         for role, tensors in parts:
             for name, tensor in tensors.items():
                 on_host = tensor.cpu().contiguous()
@@ -127,7 +191,10 @@ class Trainable:
 
 
 def gradients(loss: Tensor, *parts: Trainable) -> list[list[Tensor]]:
-    """For each part, the gradient of each of its parameters."""
-    parameters = [parameter for part in parts for parameter in part.parameters]
-    grads = iter(torch.autograd.grad(loss, parameters, materialize_grads=True))
-    return [list(itertools.islice(grads, len(part.parameters))) for part in parts]
+    """For each part, the gradient of each of its parameters, which is 0 for a frozen one."""
+    learning = [p for part in parts for p in part.parameters if p.requires_grad]
+    grads = iter(torch.autograd.grad(loss, learning, materialize_grads=True) if learning else ())
+    return [
+        [next(grads) if p.requires_grad else torch.zeros_like(p) for p in part.parameters]
+        for part in parts
+    ]

@@ -1,6 +1,9 @@
 """A class for each registered algorithm, and `load`."""
 
-from collections.abc import Iterable
+import contextlib
+import copy
+import threading
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,9 +13,10 @@ from rl_training.agents.agent import Agent
 from rl_training.agents.builtin import agent_class_for
 from rl_training.agents.saving import FilePath, saved_options, saved_spec, writable
 from rl_training.config.fields import positive_count
+from rl_training.config.settings import fixed_setting
 from rl_training.config.train import TrainConfig
 from rl_training.envs.making import EnvFactory
-from rl_training.errors import CheckpointError, ConfigError, InputError
+from rl_training.errors import CheckpointError, ConfigError, InputError, warn
 from rl_training.runtime.callbacks import Callback, Callbacks
 from rl_training.runtime.opening import open_run
 from rl_training.runtime.run import Run
@@ -58,7 +62,48 @@ class ManagedAlgorithm:
                 f"{type(self).__name__} runs {self.algo_name}, but the config's algo is "
                 f"{config.algo}. Use {_CLASSES.get(config.algo, ManagedAlgorithm).__name__}."
             )
-        self._run, self.algo_name = Run.new(config, env, eval_env), config.algo
+        self._take(Run.new(config, env, eval_env))
+
+    def _take(self, run: Run) -> None:
+        self._run, self.algo_name = run, run.config.algo
+        self._in_use = threading.RLock()
+        self._shown: tuple[TrainConfig, TrainConfig] | None = None  # the run's config, and a copy
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_run" in vars(self) and type(self).__init__ is ManagedAlgorithm.__init__:
+            fixed = self.agent.settings.fixed_names() | TrainConfig.model_fields.keys()
+            if name in fixed and not hasattr(type(self), name):
+                raise fixed_setting(f"model.{name}")
+        super().__setattr__(name, value)
+
+    def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        with self._alone("deepcopy"):
+            vars(twin).update(copy.deepcopy(vars(self) | {"_in_use": None}, memo))
+        twin._take(twin._run)
+        return twin
+
+    @contextlib.contextmanager
+    def _alone(self, method: str) -> Iterator[None]:
+        """Threads take turns, but none waits for the whole of another's `learn`."""
+        while not self._in_use.acquire(timeout=0.01):
+            if self._run.stop_request is not None:
+                raise InputError(
+                    f"{method} was called while this model is learning already, in another "
+                    "thread. Call it from a callback, or call stop() first."
+                )
+        try:
+            yield
+        finally:
+            self._in_use.release()
+
+    def _edit_of_config(self) -> ConfigError | None:
+        """It is reported once, and `config` then shows the run's own values again."""
+        if self._shown is None or repr(self._shown[0]) == repr(self._shown[1]):
+            return None
+        (own, shown), self._shown = self._shown, None
+        key = next(key for key, value in own if repr(value) != repr(getattr(shown, key)))
+        return fixed_setting(f"model.config.{key}")
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -82,7 +127,7 @@ class ManagedAlgorithm:
                 f"{path} holds a {algo} run, not {cls.algo_name}. Use rl_training.load."
             )
         model: Any = object.__new__(_CLASSES.get(algo, cls) if cls is ManagedAlgorithm else cls)
-        model._run, model.algo_name = run, algo  # noqa: SLF001 (its own class)
+        model._take(run)  # noqa: SLF001 (its own class)
         return model
 
     @property
@@ -92,8 +137,14 @@ class ManagedAlgorithm:
 
     @property
     def config(self) -> TrainConfig:
-        """The resolved config."""
-        return self._run.config
+        """The resolved config. An edit of its mappings is refused at the next `learn`."""
+        if self._run.stop_request is None:
+            self._run.follow_agent()
+        if self._shown is None or self._shown[0] is not self._run.config:
+            if error := self._edit_of_config():
+                warn(str(error))
+            self._shown = self._run.config, copy.deepcopy(self._run.config)
+        return self._shown[1]
 
     @property
     def total_steps(self) -> int:
@@ -106,13 +157,19 @@ class ManagedAlgorithm:
         callbacks: Iterable[Callback] | Callback | None = None,
     ) -> TrainResult:
         """Train until `total_timesteps`, counted from the start of the run, so a second call
-        continues the first. SIGINT and SIGTERM save a checkpoint, then raise.
+        continues the first. SIGINT, SIGTERM and SIGHUP save a checkpoint, then raise.
         """
         notify = Callbacks(self, callbacks)
         if total_timesteps is not None:
             total_timesteps = positive_count(total_timesteps, "total_timesteps")
-        self._run = self._run.with_replay()
-        return Training(self._run, total_timesteps or self.config.total_timesteps, notify)()
+        with self._alone("learn"):
+            if error := self._edit_of_config():
+                raise error
+            self._run = run = self._run.with_replay()
+            result = Training(run, total_timesteps or run.config.total_timesteps, notify)()
+            if error := self._edit_of_config():  # by a callback
+                warn(str(error))
+            return result
 
     def stop(self) -> None:
         """End a running `learn` cleanly after its current step. It can be continued."""
@@ -125,7 +182,8 @@ class ManagedAlgorithm:
 
         Without a seed these are the episodes that the best checkpoint is chosen on.
         """
-        return self._run.evaluate(num_episodes, seed)
+        with self._alone("evaluate"):
+            return self._run.evaluate(num_episodes, seed)
 
     def predict(
         self,
@@ -154,12 +212,14 @@ class ManagedAlgorithm:
     def save(self, path: FilePath) -> Path:
         """Write the whole run, replay included, to one file at exactly this path."""
         file = writable(path)
-        self._run.save(file)
+        with self._alone("save"):
+            self._run.save(file)
         return file
 
     def close(self) -> None:
         """Close the environments. New ones are made if they are needed again."""
-        self._run.close()
+        with self._alone("close"):
+            self._run.close()
 
     def __enter__(self: Self) -> Self:
         return self

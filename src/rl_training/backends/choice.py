@@ -1,6 +1,7 @@
 """Where a learner's arithmetic runs: its device, its backend and its threads."""
 
 import dataclasses
+from collections.abc import Callable
 
 import torch
 
@@ -14,6 +15,7 @@ from rl_training.machine import usable_cores
 _WORK_PER_THREAD = {"fused": 300_000, "torch": 2_000_000}
 _USES_PER_THREAD = 32  # of each parameter, which has to travel between the cores in every update
 _SAMPLES_PER_THREAD = 16
+_WORK_FOR_A_GPU = 100_000_000  # TD3 at the paper's size has half of this, and Atari's network more
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,17 +37,25 @@ def device_problem(name: str) -> str | None:
     return None
 
 
-def choose_device(options: AgentOptions) -> torch.device:
+def _gpu_is_on_offer(options: AgentOptions) -> bool:
+    return options.device == "auto" and options.backend != "fused" and torch.cuda.is_available()
+
+
+def _work(learner: Learner) -> int:
+    return learner.settings.batch_size * steps_per_sample(learner) * learner.multiply_adds()
+
+
+def on_chosen_device(options: AgentOptions, make: Callable[..., Learner]) -> Learner:
+    """`make` takes a device. `auto` gives a GPU only work that outweighs its launches."""
     if problem := device_problem(options.device):
         raise ConfigError(
             f"device: {options.device!r} is not available here ({problem}). Use cpu or auto.",
             ("device",),
         )
-    if options.device != "auto":
-        return torch.device(options.device)
-    return torch.device(
-        "cuda" if options.backend != "fused" and torch.cuda.is_available() else "cpu"
-    )
+    learner = make(device="cpu" if options.device == "auto" else options.device)
+    if _gpu_is_on_offer(options) and _work(learner) >= _WORK_FOR_A_GPU:
+        return make(device="cuda")
+    return learner
 
 
 def steps_per_sample(learner: Learner) -> int:
@@ -67,13 +77,17 @@ def place(options: AgentOptions, learner: Learner, refusal: str | None = None) -
         backend, reason = options.backend, "as asked"
     else:
         backend, reason = ("torch", obstacle) if obstacle else ("fused", "compiled for this CPU")
-    samples = learner.settings.batch_size
-    work = samples * steps_per_sample(learner) * learner.multiply_adds()
+    if learner.device.type == "cpu" and _gpu_is_on_offer(options):
+        reason += (
+            "; device: auto leaves the GPU unused, because networks this small update in less "
+            "time than it takes to launch their kernels. Set device: cuda to use it"
+        )
+    samples, work = learner.settings.batch_size, _work(learner)
     uses = work // sum(len(part.params) for part in learner.trainables.values())
     worthwhile = min(
         usable_cores(),
         work // _WORK_PER_THREAD[backend],
-        # A compiled update drops its helper while that is slower, so a second is always tried.
+        # A compiled update drops a thread that slows it, so a second one is always tried.
         max(uses // _USES_PER_THREAD, 2 if backend == "fused" else 1),
         samples // _SAMPLES_PER_THREAD,
     )

@@ -1,5 +1,6 @@
 """A learner joined to its backend: the part of an agent that `reset_nets_and_opts` replaces."""
 
+import functools
 import math
 
 import numpy as np
@@ -8,7 +9,7 @@ from rl_training.algorithms.learner import Learner
 from rl_training.algorithms.registry import AlgorithmSpec
 from rl_training.backends.acting import ActingArrays, Forward
 from rl_training.backends.batches import batches_for
-from rl_training.backends.choice import choose_device, place, steps_per_sample
+from rl_training.backends.choice import on_chosen_device, place, steps_per_sample
 from rl_training.backends.compiled.backend import FusedBackend
 from rl_training.backends.compiled.function import RefusedError
 from rl_training.backends.compiled.sources import is_users
@@ -54,11 +55,13 @@ class Executor:
         self._scaling = None if normalizer is None else normalizer.scaling
         self._options, self._action_size = options, action_size
         self._seed = seed % 2**32  # of torch's draws. Each update adds its number
-        device = choose_device(options)
+        make = functools.partial(
+            spec.learner_class(), settings, obs, action_size, seed=seed, loss_fn=spec.loss_fn
+        )
         with torch_threads(1):
-            self.learner = spec.learner_class()(
-                settings, obs, action_size, device=device, seed=seed, loss_fn=spec.loss_fn
-            )
+            self.learner = on_chosen_device(options, make)
+        device = self.learner.device
+        self._lent = False  # whether the user has been given the modules
         self._users_acting = self._watched = _acts_with_users_code(self.learner)
         self._choose_backend(None)
         parameters = [
@@ -89,9 +92,15 @@ class Executor:
 
     def expect_changes(self) -> None:
         """The user has the modules, so compiled code must look out for hooks and other changes."""
+        self._lent = True
         if not self._watched:
             self._watched = True
             self._choose_backend(self._refusal)
+
+    def follow_edits(self) -> None:
+        if self._lent:
+            for part in self.learner.trainables.values():
+                part.follow_edits()
 
     def _fall_back(self, refused: RefusedError, what: str) -> None:
         if self._options.backend == "fused":
@@ -111,6 +120,8 @@ class Executor:
 
         Nothing is compiled for arrays that are used only `once`.
         """
+        if self._lent:
+            self.follow_edits()
         noise = None if rng is None else self.learner.acting_noise(rng, arrays.rows)
         if (found := self._forwards.get((arrays, noise is None))) is None:
             found = self._forward_for(arrays, noise, once)
@@ -183,6 +194,8 @@ class Executor:
 
     def update(self, replay: AgentReplay, step: int) -> None:
         learner, beta_at = self.learner, self._beta_at
+        if self._lent:
+            self.follow_edits()
         if replay is not self._replay or replay.masked != self._masked:
             self._learn_from(replay)
         self._sampler.sample(beta_at(step) if beta_at else 1.0)
@@ -207,6 +220,7 @@ class Executor:
             self._sampler.reprioritize()
 
     def sync_targets(self) -> None:
+        self.follow_edits()
         with torch_threads(1):
             self.learner.sync_targets()
 
@@ -233,6 +247,7 @@ class Executor:
                 )
 
     def state(self) -> Tree:
+        self.follow_edits()
         self.require_finite()
         return self.learner.state() | {"torch_seed": self._seed, "not_compiled": self._refusal}
 

@@ -15,11 +15,15 @@ from rl_training.config.fields import (
     Section,
     Sizes,
 )
-from rl_training.errors import IgnoredKeyError, suggest
+from rl_training.errors import ConfigError, IgnoredKeyError, suggest
 
 Self = TypeVar("Self", bound="Settings")
 
 _STEP_WISE_SCHEDULE = 100_000  # a step-wise agent has no total to anneal over
+
+_OTHER_LIBRARIES_NAMES = frozenset(
+    ("lr", "discount", "epsilon", "exploration_rate", "buffer_size", "train_freq", "action_noise")
+)
 
 SHAPING = object()  # marks a setting that decides the shapes of the networks
 
@@ -117,6 +121,10 @@ class Settings(Section):
         """The importance weights' exponent, which reaches 1 at `schedule_steps`."""
         return self.priority_beta + (1 - self.priority_beta) * self._progress_at(step)
 
+    def fixed_names(self) -> frozenset[str]:
+        """Attributes that people set on a model or an agent, in the hope of changing a setting."""
+        return frozenset(type(self).model_fields) | _OTHER_LIBRARIES_NAMES
+
     def architecture(self) -> dict[str, Any]:
         """The settings that decide the shapes of the networks."""
         fields = type(self).model_fields
@@ -145,6 +153,14 @@ class Atoms(Settings):
                 name,
                 f"is out of range: v_min ({self.v_min:g}) must be below v_max ({self.v_max:g}).",
             )
+
+
+def fixed_setting(what: str) -> ConfigError:
+    return ConfigError(
+        f"Changing {what} would have no effect, because settings are fixed when a model or an "
+        "agent is made. Make one with the new settings, and copy the networks into it: "
+        "new.networks[name].load_state_dict(old.networks[name].state_dict()) for each name."
+    )
 
 
 def owners_of(key: str) -> list[type[Settings]]:

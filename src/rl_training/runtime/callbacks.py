@@ -1,9 +1,12 @@
 """Hooks into a managed run."""
 
-from collections.abc import Iterable
+import inspect
+import re
+from collections.abc import Iterable, Iterator
+from types import CodeType
 from typing import Any
 
-from rl_training.errors import InputError, TrainingError, describe
+from rl_training.errors import InputError, TrainingError, describe, suggest
 
 Metrics = dict[str, float]
 
@@ -31,6 +34,30 @@ class Callback:
 
 
 _EVENTS = [name for name in vars(Callback) if name.startswith("on_")]
+_LIKE_A_HOOK = re.compile(
+    r"_?on_?(ste|sta|beg|end|fin|ep|eva|log|train|learn|rollout|upd|batch)", re.I
+)
+
+
+def _refuse_misnamed_hooks(callback: object) -> None:
+    """A method that looks like a hook, and that nothing in the callback's class ever calls."""
+    kinds = [kind for kind in type(callback).__mro__ if kind not in (Callback, object)]
+    methods = {name: member for kind in kinds for name, member in vars(kind).items()}
+    codes = [getattr(inspect.unwrap(m), "__code__", None) for m in methods.values() if callable(m)]
+    used = {name for code in codes if code is not None for name in _names_in(code)}
+    for name, member in methods.items():
+        if _LIKE_A_HOOK.match(name) and callable(member) and name not in {*_EVENTS, *used}:
+            raise InputError(
+                f"{type(callback).__name__}.{name} would never be called, because it is not a "
+                f"hook. {suggest(name.lstrip('_'), _EVENTS)}"
+            )
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
 
 
 class Callbacks:
@@ -42,6 +69,7 @@ class Callbacks:
         for callback in self._callbacks:
             if isinstance(callback, type) or not any(hasattr(callback, name) for name in _EVENTS):
                 raise InputError(f"callbacks takes instances of Callback, not {callback!r}.")
+            _refuse_misnamed_hooks(callback)
 
     def listen_to(self, event: str) -> bool:
         """Whether any callback does something at this event."""

@@ -90,15 +90,17 @@ class Collector:
         """Take at least one row, and go on to step `until`, the deadline or a request to stop."""
         agent, envs, steps, now = self._agent, self._envs, self._steps, time.perf_counter
         rows, finished, total = steps.rows, envs.finished, agent.total_steps
-        learning_starts = agent.settings.learning_starts
+        learning_starts, lock, mutex = agent.settings.learning_starts, agent.lock, agent.lock.mutex
         while True:
             if not self._chosen:
                 if envs.reset_due:
                     try:
                         envs.reset(self._seeds)
                     finally:
-                        agent.begin(steps)
-                agent.act(False, total < learning_starts)
+                        with mutex:
+                            agent.begin(steps)
+                with mutex:
+                    agent.act(False, total < learning_starts)
                 self._chosen, steps.stored, envs.stepped = True, 0, 0
             start = steps.stored
             end = rows if until - total >= rows else min(rows, start + until - total)
@@ -111,17 +113,21 @@ class Collector:
             if finished:
                 self._store(end if listener is None else min(end, finished[0][0] + 1), listener)
             else:
-                agent.store(steps, start, end)
+                with mutex:
+                    agent.store(steps, start, end)
                 self._chosen = end < rows
+            if lock.starving:
+                lock.hand_over()
             total = agent.total_steps
-            if total >= until or stop.requested or now() >= deadline:
+            if total >= until or stop.pausing or now() >= deadline:
                 return
 
     def _store(self, end: int, listener: Listener) -> None:
         """Store rows up to `end`, and count the episodes that ended in them."""
         steps, finished = self._steps, self._envs.finished
         try:
-            self._agent.store(steps, steps.stored, end)
+            with self._agent.lock.mutex:
+                self._agent.store(steps, steps.stored, end)
         finally:
             self._chosen = steps.stored < steps.rows
             ended = finished[: bisect.bisect_left(finished, (steps.stored,))]

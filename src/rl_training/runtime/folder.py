@@ -14,10 +14,12 @@ import filelock
 
 from rl_training.config.reading import to_yaml
 from rl_training.config.train import TrainConfig
-from rl_training.errors import CheckpointError, InputError
+from rl_training.errors import CheckpointError, InputError, warn
 from rl_training.runtime.callbacks import Metrics
 from rl_training.storage.atomic import remove_partial_writes, write_text
 from rl_training.storage.file import FORMAT, read_checkpoint
+
+OWN_ENVIRONMENTS = "environment.json"  # the identities of `env=` and `eval_env=`, if any was given
 
 Line = tuple[int, Metrics]  # a step, and what was measured there
 
@@ -56,6 +58,7 @@ class RunFolder:
         self.path = path = path.absolute()
         self.config = path / "config.yaml"
         self.metadata = path / "metadata.json"
+        self.own_environments = path / OWN_ENVIRONMENTS
         self.metrics = path / "metrics.jsonl"
         self.tensorboard = path / "tensorboard"
         self.log = path / "log.txt"  # what a study's run would have shown on the terminal
@@ -103,7 +106,13 @@ class RunFolder:
             remove_partial_writes(self.latest.parent)
             yield
 
-    def describe(self, config: TrainConfig, metadata: dict[str, Any]) -> None:
+    def describe(
+        self, config: TrainConfig, metadata: dict[str, Any], own: dict[str, Any] | None = None
+    ) -> None:
+        if own and any(own.values()):
+            write_text(self.own_environments, json.dumps(own, indent=2) + "\n")
+        else:
+            self.own_environments.unlink(missing_ok=True)
         write_text(self.metadata, json.dumps({"format": FORMAT, **metadata}, indent=2) + "\n")
         write_text(self.config, to_yaml(config.model_dump(mode="json")))
 
@@ -121,17 +130,22 @@ class RunFolder:
             return float(best.tree["run"]["progress"]["metrics"]["eval_return_mean"])
         return None
 
-    def cut_metrics(self, step: int) -> None:
+    def cut_metrics(self, step: int, *, is_new: bool = False) -> None:
         """Drop the lines after `step`, and a half-written one: the run will write them again."""
         self.metrics.touch()
         with self.metrics.open("rb+") as file:
-            keep = position = 0
+            keep = position = last = 0
             for line in file:
                 position += len(line)
                 with contextlib.suppress(ValueError, LookupError, TypeError):
                     if not line.endswith(b"\n") or json.loads(line)["step"] > step:
                         break
-                    keep = position
+                    keep, last = position, json.loads(line)["step"]
+            if last < step and not is_new:
+                warn(
+                    f"{self.metrics} has lost its lines after step {last:,}, up to the "
+                    f"checkpoint's at step {step:,}. Training is whole, but its curves have a gap."
+                )
             file.truncate(keep)
 
     def read_metrics(self) -> list[Line]:

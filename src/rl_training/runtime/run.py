@@ -1,27 +1,31 @@
 """A run's state: its config, agent, environments and progress, and their checkpoint."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from rl_training.agents.agent import Agent
 from rl_training.agents.builtin import agent_class_for
+from rl_training.agents.locking import reading
 from rl_training.agents.saving import saved_options, saved_spec
 from rl_training.algorithms.registry import get_algorithm_spec
 from rl_training.config.fields import positive_count, whole_number
 from rl_training.config.train import AgentOptions, TrainConfig
 from rl_training.envs.making import EnvFactory
-from rl_training.errors import CheckpointError, DamagedCheckpointError
+from rl_training.errors import CheckpointError, DamagedCheckpointError, warn
 from rl_training.runtime.callbacks import Metrics
 from rl_training.runtime.collector import Collector
 from rl_training.runtime.environments import Environments, Remote
 from rl_training.runtime.evaluation import Evaluator
 from rl_training.runtime.folder import RunFolder
+from rl_training.runtime.own_environments import OwnEnvironments
 from rl_training.runtime.resolving import require_fit, resolve
 from rl_training.runtime.signals import StopRequest
 from rl_training.storage.file import Checkpoint, write_checkpoint
-from rl_training.storage.tree import checkpoint_errors, count
+from rl_training.storage.tree import Tree, checkpoint_errors, count
 
 
 @dataclass
@@ -53,8 +57,15 @@ class Location:
 
 class Run:
     def __init__(
-        self, config: TrainConfig, agent: Agent, environments: Environments, progress: Progress
+        self,
+        config: TrainConfig,
+        agent: Agent,
+        environments: Environments,
+        progress: Progress,
+        own: OwnEnvironments,
     ) -> None:
+        self.own, self.lock = own, agent.lock
+        self._replay = agent.replay  # `load` and `reset` give the agent another
         self.config, self.agent, self.progress = config, agent, progress
         self.environments = environments
         self.collector = Collector(config, environments, agent)
@@ -73,6 +84,7 @@ class Run:
         cluster: Remote | None = None,
     ) -> "Run":
         config = resolve(config, own_env=env is not None, may_import=may_import)
+        own = OwnEnvironments(env, eval_env)
         environments = Environments(config, env, eval_env, cluster)
         environments.discover()
         config, spec = environments.config, get_algorithm_spec(config.algo)
@@ -83,7 +95,7 @@ class Run:
         parts = (spec, spec.settings(**config.algo_kwargs), options, *environments.spaces)
         agent = agent_class_for(spec.settings).of(*parts)
         agent.replay.open()  # one that cannot fit in memory is refused now
-        return cls(config, agent, environments, Progress(config.total_timesteps))
+        return cls(config, agent, environments, Progress(config.total_timesteps), own)
 
     @classmethod
     def restored(
@@ -105,7 +117,9 @@ class Run:
         environments = Environments(config, env, eval_env, cluster)
         environments.spaces = agent.observations, agent.actions
         with checkpoint_errors(checkpoint.path):
-            run = cls(config, agent, environments, Progress(**saved["progress"]))
+            own = OwnEnvironments(env, eval_env)
+            own.restore(saved["own_environments"])
+            run = cls(config, agent, environments, Progress(**saved["progress"]), own)
             run.collector.restore(saved["collector"])
         return run
 
@@ -119,26 +133,49 @@ class Run:
             return self.location.fall_back(damage).with_replay()
         return self
 
-    def save(self, path: Path, with_experience: bool = True, keep_as: Path | None = None) -> str:
+    def follow_agent(self) -> None:
+        """After the agent's own `load` or `reset`, its settings count, and a new history begins."""
+        if self.agent.replay is not self._replay:
+            self._replay, self.location = self.agent.replay, None
+            self.config = self.config.replace(algo_kwargs=self.agent.settings.active())
+            self.progress = Progress(self.progress.planned_timesteps)
+
+    def _state(self, with_experience: bool) -> Tree:
+        self.follow_agent()
         run = {
             "config": self.config.model_dump(),
             "progress": dataclasses.asdict(self.progress),
             "collector": self.collector.state(with_experience),
+            "own_environments": self.own.recorded,
         }
-        tree = {"agent": self.agent.state(with_experience), "run": run}
-        return write_checkpoint(path, tree, keep_as)
+        return {"agent": self.agent.state(with_experience), "run": run}
+
+    @reading
+    def save(self, path: Path, with_experience: bool = True, keep_as: Path | None = None) -> str:
+        return write_checkpoint(path, self._state(with_experience), keep_as)
+
+    @reading
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Run":
+        """The copy makes environments of its own, and replays their episodes."""
+        state = Checkpoint(Path("a copy"), "", self._state(True), [])
+        twin = Run.restored(state, *self.own.factories)
+        twin.agent.replay.open()
+        twin.own, twin.location = copy.copy(self.own), copy.copy(self.location)
+        return twin
 
     def evaluate(self, num_episodes: int | None = None, seed: int | None = None) -> Metrics:
         episodes = self.config.eval_episodes if num_episodes is None else num_episodes
         episodes = positive_count(episodes, "num_episodes")
         seed = None if seed is None else whole_number(seed, "seed", 0)
+        if substitution := self.own.substitution(self.config, training=False):
+            warn(substitution)
         metrics = self.evaluator(episodes, seed, StopRequest())
         assert metrics is not None
         return metrics
 
     def stop(self) -> None:
         if self.stop_request is not None:
-            self.stop_request.requested = True
+            self.stop_request.request()
 
     def close(self) -> None:
         self.collector.close()

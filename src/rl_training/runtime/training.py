@@ -23,10 +23,12 @@ from rl_training.errors import (
 )
 from rl_training.machine import cpu_name, usable_cores, versions
 from rl_training.runtime.callbacks import Callbacks, Metrics
+from rl_training.runtime.evaluation import Evaluator
 from rl_training.runtime.folder import MetricsFile, RunFolder
 from rl_training.runtime.run import Location, Run
 from rl_training.runtime.signals import StopRequest
 from rl_training.runtime.tensorboard import TensorBoardLog
+from rl_training.storage.file import read_checkpoint
 
 CHECKPOINT_SECONDS = 300.0  # unless `checkpoint_interval` is set
 
@@ -48,12 +50,12 @@ def _next_multiple(step: int, interval: int | None) -> float:
 class Training:
     def __init__(self, run: Run, total: int, callbacks: Callbacks) -> None:
         self._run, self._total, self._notify = run, total, callbacks
-        self._agent, self._stop = run.agent, StopRequest()
+        self._agent, self._stop = run.agent, StopRequest(self._on_forced_stop)
         self._folder: RunFolder
         self._files = contextlib.ExitStack()
         self._tensorboard: TensorBoardLog | None = None
         self._best_in_folder: float | None = None
-        self._clock = self._saved_at = time.perf_counter()
+        self._clock, self._saved_at = time.perf_counter(), 0.0  # until the folder is ready
         self._clock_step = self._agent.total_steps
         self._saved: tuple[int, int] | None = None  # the step and the last line, when last saved
 
@@ -62,24 +64,73 @@ class Training:
         if run.stop_request is not None:
             raise InputError("learn was called while this model is learning already.")
         with contextlib.ExitStack() as stack:
-            self._claim_own_folder(stack)
+            stack.enter_context(self._stop.on_signals())
+            stack.callback(setattr, run, "stop_request", None)
+            stack.callback(setattr, run.lock, "managed", False)
+            with run.lock.mutex:
+                run.lock.require_whole()
+                run.stop_request, run.lock.managed = self._stop, True
+            run.follow_agent()
+            folder_lock = stack.enter_context(contextlib.ExitStack())
+            self._claim_own_folder(folder_lock)
             finished = self._finished()
             if not finished:
-                run.collector.open()
+                self._leave_another_task(folder_lock)
+                with run.lock.mutex:
+                    run.collector.open()
                 if run.config.eval_interval:
                     run.evaluator.open()
             if run.location is None:
                 run.location = Location(RunFolder.create_under(run.config), None)
-                stack.enter_context(run.location.folder.writing())
+                folder_lock.enter_context(run.location.folder.writing())
             self._folder = run.location.folder
-            stack.enter_context(self._stop.on_signals())
-            stack.callback(setattr, run, "stop_request", None)
-            run.stop_request = self._stop
             self._guarded(finished)
         self._stop.raise_if_signalled()
         folder = self._folder
         best = folder.best if folder.best.exists() else None
         return TrainResult(folder.path, folder.latest, best, self._summary())
+
+    def _on_forced_stop(self) -> None:
+        self._run.lock.cut_short = True
+
+    def _leave_another_task(self, folder_lock: contextlib.ExitStack) -> None:
+        """Scores on other environments must not stand in the way of a new best checkpoint."""
+        run, location = self._run, self._run.location
+        if substitution := run.own.substitution(run.config, training=True):
+            # Where nothing has been scored yet, no record is made untrue.
+            (_log.warning if run.progress.best_return is None else warn)(substitution)
+        if run.own.may_differ() and run.progress.best_return is not None:
+            if location is None or not location.folder.best.exists():
+                if run.own.recorded is not None:
+                    run.progress.best_return = None
+            elif scores := self._changed_scores(location.folder):
+                change = (
+                    f"The environment is not the one that {location.folder.path} was scored on: "
+                    f"its best checkpoint scored {scores[0]:.6g} there, and {scores[1]:.6g} here."
+                )
+                if location.pinned:
+                    raise InputError(f"{change} Go on from Python, with the run's env=.")
+                warn(f"{change} Training goes on in a new folder, with a new best checkpoint.")
+                folder_lock.close()
+                run.location, run.progress.best_return = None, None
+        run.own.record()
+
+    def _changed_scores(self, folder: RunFolder) -> tuple[float, float] | None:
+        """The best checkpoint's mean return then and now, unless chance explains the difference."""
+        run = self._run
+        try:
+            best = Run.restored(read_checkpoint(folder.best), device=run.agent.options.device)
+        except CheckpointError:
+            return None
+        run.evaluator.close()
+        with contextlib.closing(Evaluator(run.config, run.environments, best.agent)) as evaluator:
+            now = evaluator(run.config.eval_episodes, None, StopRequest())
+        assert now is not None
+        then = best.progress.metrics
+        means = then["eval_return_mean"], now["eval_return_mean"]
+        error = math.hypot(then["eval_return_std"], now["eval_return_std"])
+        error /= math.sqrt(run.config.eval_episodes)
+        return None if math.isclose(*means, rel_tol=1e-4, abs_tol=2 * error) else means
 
     def _claim_own_folder(self, stack: contextlib.ExitStack) -> None:
         """Lock the run's folder, or give it up if its history has moved on without this run."""
@@ -120,10 +171,11 @@ class Training:
                 self._prepare_folder(finished)
                 if not finished:
                     self._train()
-            except KeyboardInterrupt:
-                # Not from our handler, so it was raised in the user's code, between two steps.
+            except (KeyboardInterrupt, SystemExit):
+                # It was raised in an environment or a callback, and so between two steps.
                 self._run.collector.close()
-                if not self._stop.forced:
+                self._run.evaluator.close()
+                if not self._run.lock.cut_short and self._saved_at:
                     self._checkpoint()
                 raise
         except (CheckpointError, NotCompiledError, Warning):
@@ -146,6 +198,7 @@ class Training:
         run, folder = self._run, self._folder
         location = run.location
         assert location is not None
+        is_new = location.digest is None
         if location.fell_back:
             if folder.latest.exists():
                 os.replace(folder.latest, folder.damaged)
@@ -159,14 +212,14 @@ class Training:
         elif not changed:
             return
         self._describe()
-        folder.cut_metrics(run.progress.reported_step)
+        folder.cut_metrics(run.progress.reported_step, is_new=is_new)
         self._metrics = self._files.enter_context(contextlib.closing(MetricsFile(folder)))
         if run.config.tensorboard:
             require_extra("tensorboard: true", "tensorboard", "tensorboard")
             self._tensorboard = self._files.enter_context(
                 contextlib.closing(TensorBoardLog(folder))
             )
-        self._best_in_folder = folder.best_return()
+        self._best_in_folder, self._saved_at = folder.best_return(), time.perf_counter()
         if changed:
             self._checkpoint()
 
@@ -174,7 +227,7 @@ class Training:
         self._placement = placement = self._agent.executor.placement
         hardware = {"cpu": cpu_name(), "cores": usable_cores(), "platform": platform.platform()}
         where = {**dataclasses.asdict(placement), "versions": versions(), "hardware": hardware}
-        self._folder.describe(self._run.config, where)
+        self._folder.describe(self._run.config, where, self._run.own.recorded)
         _log.info(
             "Backend: %s (%s). Device: %s. Threads: %d.",
             *(placement.backend, placement.reason, placement.device, placement.threads),
@@ -194,6 +247,7 @@ class Training:
             pause = min(self._total, *(_next_multiple(agent.total_steps, n) for n in intervals))
             deadline = self._saved_at + patience
             run.collector.collect(int(pause), deadline, stop, listener)
+            stop.run_deferred_handlers()
             if agent.executor.placement != self._placement:  # the update could not be compiled
                 self._describe()
             self._report_if_due()
@@ -239,8 +293,15 @@ class Training:
             progress.best_return = score
         progress.reached_goal = goal is not None and score >= goal
         if self._best_in_folder is None or score > self._best_in_folder:
-            self._run.save(self._folder.best, with_experience=False)
-            self._best_in_folder = score
+            try:
+                self._run.save(self._folder.best, with_experience=False)
+            except OSError as error:
+                warn(
+                    f"{self._folder.best} could not be written ({error.strerror or error}), so it "
+                    f"does not hold the networks that scored {score:.6g}. Training goes on."
+                )
+            else:
+                self._best_in_folder = score
 
     def _count_time(self) -> None:
         now = time.perf_counter()

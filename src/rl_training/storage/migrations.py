@@ -59,6 +59,12 @@ def _from_1(tree: Tree) -> None:
     for part in tree["agent"]["observations"]:
         if part["type"] == "Image":
             part["padded"] = False
+    core = tree["agent"]["core"]
+    core["schedule_lead"] = 0
+    if core["normalizer"]:
+        core["normalizer"]["floors"] = np.array([1e-8, 0.0])  # what its networks were trained with
+    if "run" in tree:
+        tree["run"]["own_environments"] = None  # not known
     if experience := tree["agent"]["core"]["experience"]:
         experience["episodes"] = _episodes(experience.pop("rows"))
         for store in experience["replay"]["images"]:

@@ -2,8 +2,8 @@
 
 A task is a list of calls, each a function, its arguments and its first step, and ends with a null.
 A stage has one task for each thread, and begins when the stage before it is finished. The calling
-thread leads and helpers join in. Any thread may take any task, so a helper that is asleep, or has
-lost its core, is not waited for.
+thread submits the stages and works on them, as do the worker threads. Any thread may take any task,
+so a worker that is asleep or preempted is not waited for.
 """
 
 import ctypes
@@ -16,10 +16,10 @@ from llvmlite import binding
 from rl_training.native.loading import PREFIX, address
 from rl_training.native.target import target
 
-# The threads share a board of counters, one to a row of 16 int64. Stages count on over all runs.
+# The task queue is a table of counters, one to a row of 16 int64. Stages count on over all runs.
 ROW = 16
-FINISHED, OPENED, FIRST, TASKS, PATIENCE, THREADS, CLAIMED = range(7)  # the last: a row per thread
-EAGER_LOOKS = 2_000  # at the board, a few microseconds' worth, before the core is offered to others
+FINISHED, OPENED, FIRST, TASKS, POLL_LIMIT, THREADS, CLAIMED = range(7)  # CLAIMED: one per thread
+SPINS = 2_000  # polls, a few microseconds' worth, before a thread yields its core
 
 # Denormal numbers, which Adam's moments decay into, are many times slower on x86. They become 0.
 _X86_ENTER = """
@@ -39,9 +39,9 @@ _X86_LEAVE = """
 def _source() -> str:
     enter, leave = (_X86_ENTER, _X86_LEAVE) if target().x86 else ("", "")
     names = {"finished": FINISHED, "opened": OPENED, "first": FIRST, "tasks": TASKS}
-    names |= {"patience": PATIENCE, "threads": THREADS, "claimed": CLAIMED}
+    names |= {"poll_limit": POLL_LIMIT, "threads": THREADS, "claimed": CLAIMED}
     rows = "\n".join(
-        f"%{name}.at = getelementptr i64, ptr %board, i64 {row * ROW}"
+        f"%{name}.at = getelementptr i64, ptr %queue, i64 {row * ROW}"
         for name, row in names.items()
     )
     return f"""
@@ -71,27 +71,27 @@ done:
   ret i64 0
 }}
 
-define i64 {PREFIX}lead(ptr %board, ptr %tasks, i64 %stages) nounwind {{
+define i64 {PREFIX}submit(ptr %queue, ptr %tasks, i64 %stages) nounwind {{
   {rows}
   %opened = load atomic i64, ptr %opened.at acquire, align 8
   store i64 %opened, ptr %first.at
   store ptr %tasks, ptr %tasks.at
   atomicrmw add ptr %opened.at, i64 %stages acq_rel
-  call void {PREFIX}serve(ptr %board, i64 0)
+  call void {PREFIX}serve(ptr %queue, i64 0)
   ret i64 0
 }}
 
-define void {PREFIX}serve(ptr %board, i64 %worker) nounwind {{
+define void {PREFIX}serve(ptr %queue, i64 %worker) nounwind {{
 entry:
   {rows}
   %threads = load i64, ptr %threads.at
-  %leading = icmp eq i64 %worker, 0
-  br label %look
-look:
-  %looks = phi i64 [0, %entry], [0, %perform], [%more, %wait], [%more, %yield]
-  %patience = load atomic i64, ptr %patience.at monotonic, align 8
-  %patient = icmp ult i64 %looks, %patience
-  %staying = or i1 %leading, %patient
+  %submitting = icmp eq i64 %worker, 0
+  br label %poll
+poll:
+  %polls = phi i64 [0, %entry], [0, %perform], [%more, %wait], [%more, %yield]
+  %poll_limit = load atomic i64, ptr %poll_limit.at monotonic, align 8
+  %polling = icmp ult i64 %polls, %poll_limit
+  %staying = or i1 %submitting, %polling
   br i1 %staying, label %stage, label %done
 stage:
   %finished = load atomic i64, ptr %finished.at acquire, align 8
@@ -100,7 +100,7 @@ stage:
   %open = icmp ult i64 %current, %opened
   br i1 %open, label %search, label %idle
 idle:
-  br i1 %leading, label %done, label %wait
+  br i1 %submitting, label %done, label %wait
 search:  ; its own task first: that one's data is in its cache
   %turn = phi i64 [0, %stage], [%next.turn, %taken]
   %ahead = add i64 %worker, %turn
@@ -129,14 +129,14 @@ perform:
   %task = load ptr, ptr %task.at
   call i64 {PREFIX}run(ptr %task)
   atomicrmw add ptr %finished.at, i64 1 acq_rel
-  br label %look
+  br label %poll
 wait:
-  %more = add i64 %looks, 1
-  %eager = icmp ult i64 %more, {EAGER_LOOKS}
-  br i1 %eager, label %look, label %yield
+  %more = add i64 %polls, 1
+  %spinning = icmp ult i64 %more, {SPINS}
+  br i1 %spinning, label %poll, label %yield
 yield:
   call i32 @rl_training_yield()
-  br label %look
+  br label %poll
 done:
   ret void
 }}
@@ -147,15 +147,15 @@ class Runner(NamedTuple):
     """The addresses of its functions."""
 
     run: int  # it takes a task
-    lead: int  # a board, the tasks, and the number of stages
-    serve: int  # a board, and the helper's number
+    submit: int  # a queue, the tasks, and the number of stages
+    serve: int  # a queue, and the worker's number
 
 
 @functools.cache
 def runner() -> Runner:
     if sys.platform == "win32":
-        give_way = ctypes.windll.kernel32.SwitchToThread
+        yield_core = ctypes.windll.kernel32.SwitchToThread
     else:
-        give_way = ctypes.CDLL(None).sched_yield
-    binding.add_symbol("rl_training_yield", ctypes.cast(give_way, ctypes.c_void_p).value)
+        yield_core = ctypes.CDLL(None).sched_yield
+    binding.add_symbol("rl_training_yield", ctypes.cast(yield_core, ctypes.c_void_p).value)
     return Runner(*(address(_source(), name) for name in Runner._fields))

@@ -30,6 +30,7 @@ _MOST_ITEMS = 10_000  # of a collection, that are looked into
 
 _parts_of = operator.attrgetter("_modules", "_parameters", "_buffers")
 _hooks_of = operator.attrgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+_requires_grad = operator.attrgetter("requires_grad")
 _training = operator.attrgetter("training")
 _gradient_hooks = operator.attrgetter("_backward_hooks")
 
@@ -90,6 +91,7 @@ class Conditions:
         return [
             *map(len, self._sized),
             *map(torch.Tensor.data_ptr, self._tensors),
+            *map(_requires_grad, self._tensors),
             *map(bool, map(_gradient_hooks, self._tensors)),
         ]
 
@@ -100,7 +102,7 @@ class Conditions:
         return list(map(_training, self._modules)) == self._flags
 
     def broken(self) -> list[str]:
-        moved = ["a hook, a tensor's data or a new attribute"] * (
+        moved = ["a hook, a tensor's data or requires_grad, or a new attribute"] * (
             self._current_layout() != self._layout
         )
         return [slot.name for slot in self._slots if slot.changed()] + moved

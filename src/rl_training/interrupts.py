@@ -1,0 +1,78 @@
+"""Deferring signal handlers, so that an exception from one cannot cut a step in half."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` spends ten times as long on its enums
+import signal
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+Handler = Callable[[int, FrameType | None], Any]
+
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGBREAK")
+SIGNALS = tuple(int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name))
+
+# After this long, the code is taken to hang, and one more signal is handled at once.
+PATIENCE_SECONDS = 10.0
+
+
+def python_handlers() -> dict[int, Handler]:
+    """The handlers that run Python code, and so may raise an exception."""
+    found = zip(SIGNALS, map(_signal.getsignal, SIGNALS), strict=True)
+    return {number: handler for number, handler in found if callable(handler)}
+
+
+class Deferral:
+    """From `begin` to `end` it stands in for each of Python's handlers. Main thread only."""
+
+    def __init__(self) -> None:
+        self.active = False
+        self.forced = False  # a handler has run since `begin`, because the code seemed to hang
+        self._found: list[Any] = []
+        self._handlers: dict[int, Handler] = {}
+        self.pending: list[int] = []
+        self._since = 0.0
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self.active:
+            if not self.pending:
+                self._since = time.perf_counter()
+            if time.perf_counter() - self._since < PATIENCE_SECONDS:
+                self.pending.append(number)
+                return
+            self.forced = True
+        self._handlers[number](number, frame)
+
+    def begin(self) -> None:
+        found = [*map(_signal.getsignal, SIGNALS)]
+        if found != self._found:
+            # A signal that came during `end` can have left this in the place of another's handler.
+            self._handlers = {
+                number: self._handlers[number] if handler is self else handler
+                for number, handler in python_handlers().items()
+            }
+            self._found = found
+        self.active, self.forced = True, False
+        for number in self._handlers:
+            _signal.signal(number, self)
+
+    def end(self) -> None:
+        try:
+            for number, handler in self._handlers.items():
+                _signal.signal(number, handler)
+        finally:
+            self.active = False
+            if self.pending:
+                pending, self.pending = self.pending, []
+                self._deliver(list(dict.fromkeys(pending)))
+
+    def _deliver(self, numbers: list[int]) -> None:
+        if numbers:
+            handlers = self._handlers
+            try:
+                handlers[numbers[0]](numbers[0], None)
+            finally:
+                self._deliver(numbers[1:])
+
+
+deferral = Deferral()
