@@ -1,7 +1,9 @@
 """A run's state: its config, agent, environments and progress, and their checkpoint."""
 
+import contextlib
 import copy
 import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,7 +26,7 @@ from rl_training.runtime.folder import RunFolder
 from rl_training.runtime.own_environments import OwnEnvironments
 from rl_training.runtime.resolving import require_fit, resolve
 from rl_training.runtime.signals import StopRequest
-from rl_training.storage.file import Checkpoint, write_checkpoint
+from rl_training.storage.file import Checkpoint, read_checkpoint, write_checkpoint
 from rl_training.storage.tree import Tree, checkpoint_errors, count
 
 
@@ -172,6 +174,23 @@ class Run:
         metrics = self.evaluator(episodes, seed, StopRequest())
         assert metrics is not None
         return metrics
+
+    def changed_scores(self, path: Path) -> tuple[float, float] | None:
+        """A best checkpoint's mean return then and here, unless chance explains the difference."""
+        try:
+            best = Run.restored(read_checkpoint(path), device=self.agent.options.device)
+        except CheckpointError:
+            return None
+        self.evaluator.close()
+        evaluator = Evaluator(self.config, self.environments, best.agent, best.collector.statistics)
+        with contextlib.closing(evaluator):
+            now = evaluator(self.config.eval_episodes, None, StopRequest())
+        assert now is not None
+        then = best.progress.metrics
+        means = then["eval_return_mean"], now["eval_return_mean"]
+        error = math.hypot(then["eval_return_std"], now["eval_return_std"])
+        error /= math.sqrt(self.config.eval_episodes)
+        return None if math.isclose(*means, rel_tol=1e-4, abs_tol=2 * error) else means
 
     def stop(self) -> None:
         if self.stop_request is not None:

@@ -23,12 +23,10 @@ from rl_training.errors import (
 )
 from rl_training.machine import cpu_name, usable_cores, versions
 from rl_training.runtime.callbacks import Callbacks, Metrics
-from rl_training.runtime.evaluation import Evaluator
 from rl_training.runtime.folder import MetricsFile, RunFolder
 from rl_training.runtime.run import Location, Run
 from rl_training.runtime.signals import StopRequest
 from rl_training.runtime.tensorboard import TensorBoardLog
-from rl_training.storage.file import read_checkpoint
 
 CHECKPOINT_SECONDS = 300.0  # unless `checkpoint_interval` is set
 
@@ -103,7 +101,7 @@ class Training:
             if location is None or not location.folder.best.exists():
                 if run.own.recorded is not None:
                     run.progress.best_return = None
-            elif scores := self._changed_scores(location.folder):
+            elif scores := run.changed_scores(location.folder.best):
                 change = (
                     f"The environment is not the one that {location.folder.path} was scored on: "
                     f"its best checkpoint scored {scores[0]:.6g} there, and {scores[1]:.6g} here."
@@ -114,23 +112,6 @@ class Training:
                 folder_lock.close()
                 run.location, run.progress.best_return = None, None
         run.own.record()
-
-    def _changed_scores(self, folder: RunFolder) -> tuple[float, float] | None:
-        """The best checkpoint's mean return then and now, unless chance explains the difference."""
-        run = self._run
-        try:
-            best = Run.restored(read_checkpoint(folder.best), device=run.agent.options.device)
-        except CheckpointError:
-            return None
-        run.evaluator.close()
-        with contextlib.closing(Evaluator(run.config, run.environments, best.agent)) as evaluator:
-            now = evaluator(run.config.eval_episodes, None, StopRequest())
-        assert now is not None
-        then = best.progress.metrics
-        means = then["eval_return_mean"], now["eval_return_mean"]
-        error = math.hypot(then["eval_return_std"], now["eval_return_std"])
-        error /= math.sqrt(run.config.eval_episodes)
-        return None if math.isclose(*means, rel_tol=1e-4, abs_tol=2 * error) else means
 
     def _claim_own_folder(self, stack: contextlib.ExitStack) -> None:
         """Lock the run's folder, or give it up if its history has moved on without this run."""
