@@ -84,14 +84,14 @@ def test_a_cached_file_is_used_and_a_damaged_one_is_written_again(tmp_path):
         assert result.stdout == "7\n", result.stderr
 
     run()
-    (path,) = tmp_path.glob("rl-training/kernels/*")
-    whole, written = path.read_bytes(), path.stat().st_mtime_ns
+    emptied, flipped = paths = list(tmp_path.glob("rl-training/kernels/*"))  # it and its caller
+    whole, written = [p.read_bytes() for p in paths], [p.stat().st_mtime_ns for p in paths]
     run()
-    assert path.stat().st_mtime_ns == written
-    for damaged in (b"", whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:]):
-        path.write_bytes(damaged)
-        run()
-        assert path.read_bytes() == whole
+    assert [path.stat().st_mtime_ns for path in paths] == written
+    emptied.write_bytes(b"")
+    flipped.write_bytes(whole[1][:-9] + bytes([whole[1][-9] ^ 1]) + whole[1][-8:])
+    run()
+    assert [path.read_bytes() for path in paths] == whole
 
 
 def test_each_pass_can_be_printed(tmp_path, monkeypatch):
