@@ -71,6 +71,7 @@ class Interrupter:
 
 
 def outcome(agent: Any) -> bytes:
+    agent.replay.open()
     networks = agent.executor.learner.trainables.values()
     parts = [flat.numpy() for part in networks for flat in part.buffers().values()]
     return b"".join(array.tobytes() for array in (*parts, agent.replay.rows))

@@ -67,8 +67,9 @@ def test_categorical_critics_learn_the_true_values(algo, backend):
     np.testing.assert_allclose(probabilities @ support, Ring(limit=5).true_values(0.7), atol=0.06)
 
 
-def test_critics_with_embeddings_learn_the_true_values(backend):
-    switches = {"embedding_size": 8, "critic_activation": "elu", "lr_schedule": "linear"}
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_critics_with_embeddings_learn_the_true_values(backend, n_step):
+    switches = {"embedding_size": 8, "critic_activation": "elu", "n_step": n_step}
     model = learned("td3", backend, lambda: Ring(True, 5), 900, **switches)
     expected = Ring(limit=5).true_values(0.7)
     np.testing.assert_allclose(critic_values(model, np.eye(4)) - expected[:, None], 0, atol=0.06)

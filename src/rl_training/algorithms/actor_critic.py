@@ -86,6 +86,6 @@ class ActorCriticLearner(Learner[ContinuousSettings]):
         loss = (batch.weights * losses).mean()
         self.critics.descend(loss, self.updates)
         if self.embeddings:
-            self.embeddings.fit(batch, self.updates, self.settings.tau)
+            self.embeddings.fit(batch, self.updates, self.settings)
         self.stats[:2] = torch.stack([loss.detach(), self.expected(outputs.detach()).mean()])
         return losses

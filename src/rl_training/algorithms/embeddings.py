@@ -7,7 +7,10 @@ from torch import Tensor
 
 from rl_training.algorithms.learner import Batch
 from rl_training.algorithms.trainable import Trainable, gradients
+from rl_training.config.continuous import ActorCriticSettings
 from rl_training.networks.encoders import Inputs
+
+_SLACK = 1 + 1e-6  # for a discount's rounding to float32
 
 
 class Embeddings(NamedTuple):
@@ -19,15 +22,17 @@ class Embeddings(NamedTuple):
         states = self.state.target(obs)
         return states, self.pair.target(states, actions)
 
-    def fit(self, batch: Batch, step: int, tau: float) -> None:
+    def fit(self, batch: Batch, step: int, settings: ActorCriticSettings) -> None:
         """One step of the pair's embedding towards the next state's.
 
-        Terminal transitions are left out: `Agent.end` is given no state to follow them.
+        Only whole windows count. `Agent.end` is given no state to follow it, and a window that a
+        time limit has cut leads to a nearer state, so one pair would have several targets.
         """
+        whole = (batch.discounts > 0) & (batch.discounts < settings.gamma**settings.n_step * _SLACK)
         with torch.no_grad():
             following = self.state.online(batch.next_obs)
         errors = self.pair.online(self.state.online(batch.obs), batch.actions) - following
-        loss = (batch.weights * (batch.discounts > 0) * errors.square().mean(-1)).mean()
+        loss = (batch.weights * whole * errors.square().mean(-1)).mean()
         for part, grads in zip(self, gradients(loss, *self), strict=True):
             part.step(grads, step)
-            part.move_target(tau)
+            part.move_target(settings.tau)

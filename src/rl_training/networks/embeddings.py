@@ -16,6 +16,11 @@ class StateEmbedding(nn.Module):
         super().__init__()
         self.encoder = Encoder(obs, encoder)
         self.head = Mlp([self.encoder.size, size, size, size], elu=True)
+        # Random biases outweigh the input, so all states would begin with nearly one embedding.
+        # They would then part abruptly, and throw off critics that had already converged.
+        for name, parameter in self.head.named_parameters():
+            if name.endswith("bias"):
+                nn.init.zeros_(parameter)
 
     def forward(self, obs: Inputs) -> Tensor:
         outputs = self.head(self.encoder(obs))
