@@ -128,6 +128,7 @@ def test_empty_sections_are_the_defaults():
         ("false", "[" * 5000, "line 7: .*nested more than 16"),
         ("false", "&loop [*loop]", "line 7: .*nested more than 16"),
         ("# café", "#" * 200_000, "larger than 128 kB"),
+        (CLEAN, f"```yaml\n{CLEAN}```", "line 1: .*Markdown"),
         (CLEAN, "", "is empty"),
         (CLEAN, "- algo", "key: value"),
     ],

@@ -138,6 +138,8 @@ class _Parser:
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
         if "\\t" in problem:
             problem = "a tab is used for layout. Use spaces"
+        elif "'`'" in problem and "```" in text:
+            problem = "``` marks code in Markdown. Remove the lines that begin with it"
         elif re.search(r":\xa0|^ *\xa0", text, re.MULTILINE):
             line = next(n for n, row in enumerate(text.split("\n")) if "\xa0" in row)
             problem = "it has a non-breaking space, as pasted text may. Use an ordinary one"
