@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from rl_training import TrainConfig
-from rl_training.runtime.folder import RunFolder
+from rl_training.runtime.folder import OWN_ENVIRONMENTS, RunFolder
 from tests.helpers import append_metrics
 
 HOSTILE = '</script><img src=x onerror="console.error(1)"><b>%{x} & \x1b[31m'
@@ -46,6 +46,31 @@ def test_groups_are_named_by_what_differs_and_compared(cli):
     assert found["probability_of_improvement", "", high, low] == pytest.approx((20.5 / 25 + 1) / 2)
     assert ("A is better" in table, "too few seeds" in table) == (True, False)
     assert "<td>algo_kwargs.gamma</td><td>0.5</td><td>0.9</td>" in Path("report.html").read_text()
+
+
+def given(path, finals, seed, env=None, eval_env=None):
+    """Runs with functions of their own, and a record of them if there are any to name."""
+    made_up(path, finals, None, seed)
+    for folder in Path(path).iterdir() if env else ():
+        (folder / OWN_ENVIRONMENTS).write_text(json.dumps({"env": env, "eval_env": eval_env}))
+
+
+def test_runs_are_filed_under_the_function_that_scored_them(cli):
+    given("a", [1], 0, "m.small#01")
+    given("b", [101], 1, "m.<lambda>#02")
+    given("c", [7], 2, "m.<lambda>#03")
+    given("d", [5], 3, "m.easy#04", "m.small#01")
+    found, table = numbers(cli, ".")
+    assert {key[1:3]: value for key, value in found.items() if key[0] == "mean"} == {
+        ("m.small", "dqn"): 1,
+        ("m.small", "dqn (trained_on=m.easy#04)"): 5,
+        ("m.<lambda>#02", "dqn"): 101,
+        ("m.<lambda>#03", "dqn"): 7,
+        ("all environments, scaled", "dqn"): pytest.approx((0.2 + 1 + 1) / 3),
+    }
+    assert "told apart" not in table
+    given("e", [1, 101], 4)
+    assert "2 runs have no record of their env= function" in numbers(cli, ".")[1]
 
 
 def test_it_says_what_weakens_the_answer(cli):

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +23,7 @@ DIAGNOSTICS = {
     "steps_per_second": "Steps per second",
 }
 _COLUMNS = (EVALUATION, TRAINING, *DIAGNOSTICS)  # of a run's table, after steps and seconds
+_UNNAMED = "own environment"
 
 # Keys that say where a run was or what it logged, not what it did.
 _INCIDENTAL = {"seed", "output_dir", "log_interval", "checkpoint_interval", "tensorboard"}
@@ -98,6 +99,39 @@ def _run_folders(root: Path) -> list[RunFolder]:
     return found
 
 
+def _own_environments(folder: RunFolder) -> tuple[str | None, str | None]:
+    """The functions that the run was given as `env=` and `eval_env=`, each as `name#digest`."""
+    path = folder.own_environments
+    try:
+        record = json.loads(path.read_bytes())
+        return record["env"] and str(record["env"]), record["eval_env"] and str(record["eval_env"])
+    except FileNotFoundError:
+        return None, None
+    except (OSError, ValueError, LookupError, TypeError):
+        raise InputError(f"{path} is damaged, so the run's environment is not known.") from None
+
+
+def _result(folder: RunFolder, variant: str | None) -> Result:
+    """It is filed under the environment that scored it. One that only trained it is a setting."""
+    values = read_config(folder.config).values
+    env, eval_env = _own_environments(folder)
+    trained_on = env or str(values.get("env_id") or _UNNAMED)
+    scored_on = eval_env if eval_env and values.get("eval_interval") else trained_on
+    settings = _flat({k: v for k, v in values.items() if k not in _INCIDENTAL and k != "env_id"})
+    if trained_on != scored_on:
+        settings["trained_on"] = trained_on
+    table = _table(folder.read_metrics())
+    return Result(folder, scored_on, values.get("seed"), settings, table, variant)
+
+
+def _shorten_env_names(results: list[Result]) -> None:
+    """A function's digest is shown only where it tells two of one name apart."""
+    namesakes = Counter(env.partition("#")[0] for env in {result.env for result in results})
+    for result in results:
+        if namesakes[name := result.env.partition("#")[0]] == 1:
+            result.env = name
+
+
 def load_results(roots: list[Path]) -> tuple[list[Result], list[str]]:
     """The runs that have a score, and remarks on the others."""
     folders = {folder.path: folder for root in roots for folder in _run_folders(root)}
@@ -114,22 +148,24 @@ def load_results(roots: list[Path]) -> tuple[list[Result], list[str]]:
     for path in [path for path in listed if path in folders] + [
         p for p in folders if p not in listed
     ]:
+        variant = str(listed[path]["variant"]) if path in listed else None
         try:
-            values = read_config(folders[path].config).values
+            result = _result(folders[path], variant)
         except InputError as error:
             warn(f"{path} is left out. {error}")
             continue
-        env, seed = str(values.pop("env_id", None) or "own environment"), values.get("seed")
-        settings = _flat({key: value for key, value in values.items() if key not in _INCIDENTAL})
-        variant = str(listed[path]["variant"]) if path in listed else None
-        table = _table(folders[path].read_metrics())
-        result = Result(folders[path], env, seed, settings, table, variant)
         if len(result.returns):
             results.append(result)
         else:
             notes.append(f"{'/'.join(path.parts[-3:])} is left out: it has no score yet.")
     if not results:
         raise InputError("None of these runs has a score yet: no evaluation and no whole episode.")
+    if (unnamed := sum(result.env == _UNNAMED for result in results)) > 1:
+        notes.append(
+            f"{unnamed} runs have no record of their env= function, so their environments cannot "
+            f'be told apart. All count as "{_UNNAMED}". If they differ, report on them separately.'
+        )
+    _shorten_env_names(results)
     _name_groups(results)
     return _without_repeats(results, notes), notes
 
