@@ -3,6 +3,7 @@ import json
 import shutil
 from pathlib import Path
 
+import gymnasium
 import pytest
 from playwright.sync_api import sync_playwright
 
@@ -71,6 +72,21 @@ def test_runs_are_filed_under_the_function_that_scored_them(cli):
     assert "told apart" not in table
     given("e", [1, 101], 4)
     assert "2 runs have no record of their env= function" in numbers(cli, ".")[1]
+
+
+def test_returns_that_never_vary_get_no_common_scale(cli):
+    made_up("a", [0, 0])
+    made_up("a", [0, 0], "B-v0")
+    assert {key[1] for key in numbers(cli, "a")[0]} == {"A-v0", "B-v0"}
+
+
+def test_a_run_is_not_shown_on_another_environment_without_a_word(cli, small):
+    task = {"env_id": "CartPole-v1", "eval_env": lambda: gymnasium.make("CartPole-v1")}
+    folder = small("c51", backend="torch", **task).learn(10).run_dir
+    numbers(cli, folder)
+    assert "only its script can make" in Path("report.html").read_text(encoding="utf-8")
+    filmed = cli("record", "--checkpoint", folder, "--output", "a.gif", "--max-steps", 1)
+    assert (filmed.status, "CartPole-v1 is used in its place" in filmed.err) == (0, True)
 
 
 def test_it_says_what_weakens_the_answer(cli):

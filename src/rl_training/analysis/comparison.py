@@ -75,11 +75,14 @@ class Comparison:
 
     def _overall(self) -> list[Score]:
         """On each environment, 0 is the lowest return of any run at any time, and 1 the highest."""
-        scaled = defaultdict(list)
+        scaled, spreads = defaultdict(list), []
         for env, groups in self.runs.items():
             seen = np.concatenate([run.returns for runs in groups.values() for run in runs])
+            spreads.append(spread := np.ptp(seen))
             for group in groups:
-                scaled[group].append((self._finals[group, env] - seen.min()) / (np.ptp(seen) or 1))
+                scaled[group].append((self._finals[group, env] - seen.min()) / (spread or 1))
+        if not any(spreads):  # each environment gave one return throughout, so none has a scale
+            return []
         complete = [group for group in self.groups if len(scaled[group]) == len(self.runs)]
         return [self._score(group, OVERALL, scaled[group]) for group in complete]
 

@@ -57,6 +57,8 @@ def _episode(result: Result) -> str:
     title = f"{result.group} on {result.env}, seed {result.seed}"
     try:
         with contextlib.closing(open_run(best_checkpoint(result.folder.path), device="cpu")) as run:
+            if run.own.substitution(run.config, training=False):
+                raise InputError("It was scored on an environment that only its script can make.")
             env = require_single(run.environments.for_evaluation())
             moments = list(play(run, env, seed=0, max_steps=_EPISODE_STEPS))
             return _grid(charts.distributions(title, moments, action_names(run, env)))

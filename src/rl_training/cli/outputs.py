@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TextIO
 
 from rl_training.cli.terminal import say, show_table
-from rl_training.errors import InputError, require_extra
+from rl_training.errors import InputError, require_extra, warn
 from rl_training.storage.atomic import write_text
 
 
@@ -69,6 +69,8 @@ def record(
     from rl_training.runtime.opening import best_checkpoint, open_run
 
     run = open_run(best_checkpoint(path), device="cpu")
+    if substitution := run.own.substitution(run.config, training=False):
+        warn(substitution)
     with _writing(output, *video.FORMATS):
         last = video.record(run, output, seed, max_steps, fps)
     metrics = {"episode_return": last.total_reward, "episode_length": last.step}
