@@ -154,7 +154,7 @@ class TrainConfig(Section):
     output_dir: Folder = "runs"
     """The run's folder is made under this."""
     device: Device = "auto"
-    """`cpu`, `cuda` or another torch device. `auto` takes CUDA where there is one."""
+    """`cpu`, `cuda` or another torch device. `auto` takes CUDA for large networks alone."""
     backend: Backend = "auto"
     """`fused` (compiled, on a CPU), `torch`, or `auto` for `fused` wherever the code compiles."""
     threads: Threads = None
