@@ -114,4 +114,4 @@ def test_a_game_seen_through_its_ram_repeats_without_loading_its_rom(monkeypatch
     env = EnvMaker(resolve(config))()
     monkeypatch.setattr(env.unwrapped, "load_game", pytest.fail)
     assert play(1) != play(2) == play(2)
-    assert (env.unwrapped.ale.getEpisodeFrameNumber(), time_limit(env)) == (160, 27_000)
+    assert env.unwrapped.ale.getEpisodeFrameNumber() == 160

@@ -116,6 +116,32 @@ def test_evaluation_without_statistics_from_training_says_so(small):
     assert len(caught) == 1
 
 
+class Peak(gym.ObservationWrapper):
+    """Statistics under a name of its own."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.peak = np.zeros(3)
+
+    def observation(self, obs):
+        if getattr(self, "update_running_mean", True):
+            self.peak = np.maximum(self.peak, abs(obs))
+        return obs / (1 + self.peak)
+
+
+class SwitchedPeak(Peak):
+    update_running_mean = True
+
+
+def test_other_statistics_are_reported_unless_they_have_the_switch(small):
+    with pytest.warns(TrainingWarning, match="Peak seems to keep running statistics") as caught:
+        small(env=lambda: Peak(Drift())).learn(80)
+    assert len(caught) == 1
+    training, evaluation = SwitchedPeak(Drift()), SwitchedPeak(Drift())
+    small(env=lambda: training, eval_env=lambda: evaluation).learn(5)
+    np.testing.assert_array_equal(evaluation.peak, training.peak)
+
+
 @pytest.mark.parametrize("wrapper", [gym.wrappers.NormalizeReward, Centring])
 def test_such_wrappers_inside_a_vector_environment_are_refused(small, wrapper):
     with pytest.raises(InputError, match=f"copies have the wrapper {wrapper.__name__}"):

@@ -2,13 +2,17 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import rl_training
+from rl_training.envs.observations import observations_for, observations_from, space_in
+from rl_training.networks.encoders import Encoder
 from rl_training.storage.file import read_checkpoint
 from tests.storage.keep_release import FIXTURES, env_of
 
@@ -44,3 +48,14 @@ def test_the_header_does_not_grow_with_environments_or_waiting_steps(small):
         return len(read_checkpoint(small(**fields).learn().checkpoint_path).arrays)
 
     assert arrays(num_envs=30, algo_kwargs={"n_step": 9}) == arrays()
+
+
+def test_images_of_format_1_stay_unpadded_and_stay_images():
+    shutil.unpack_archive(FIXTURES / "release-0.1.0.zip")
+    tree = read_checkpoint(Path("checkpoints/c51-images.safetensors")).tree
+    saved = tree["agent"]["observations"][0] | {"shape": [32, 40], "high": 1}
+    old = observations_from(observations_from([saved]).describe())
+    assert Encoder(old.layout, "auto").size == 64  # one block of 25 pixels a side
+    new = observations_for(Box(0, 1, (32, 40)))
+    assert not new.layout.images
+    assert space_in(old.describe()) == space_in(new.describe())

@@ -21,8 +21,6 @@ class PlainGame(gymnasium.Wrapper):
         self._skips = range(*frameskip) if np.ndim(frameskip) else range(frameskip, frameskip + 1)
         if not self._skips or self._skips[0] < 1:
             raise ValueError(f"frameskip must be at least 1, or a range from there: {frameskip}")
-        frames = self._ale.getInt("max_num_frames_per_episode")
-        self.max_episode_steps = -(-frames // self._skips[0]) if frames > 0 else None
         self._sticky, self._rng = sticky, np.random.default_rng()
         box = isinstance(env.action_space, gymnasium.spaces.Box)
         self._held = self._idle = np.zeros(3, np.float32) if box else 0

@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from rl_training.envs.observations import MASK_KEY
-from rl_training.envs.statistics import Statistics, WrapperStatistics, with_statistics
+from rl_training.envs.statistics import Statistics, WrapperStatistics, numbers_in, with_statistics
 from rl_training.errors import InputError, warn
 
 # Keys of `info`. Under the last, `reset` has the statistics that it began with.
@@ -141,9 +141,18 @@ def _wrappers_of(env: Any) -> list[Any]:
     return wrappers
 
 
+def _is_users(wrapper: Any) -> bool:
+    return not type(wrapper).__module__.startswith(("gymnasium.", "rl_training."))
+
+
+def unmonitored_numbers(env: Any) -> dict[str, list[bytes]]:
+    """What users' wrappers hold, by their names, where no running statistics were recognised."""
+    others = [each for each in _wrappers_of(env) if _is_users(each) and not with_statistics([each])]
+    return {type(wrapper).__name__: numbers_in(wrapper) for wrapper in others}
+
+
 def _may_change_rewards(wrapper: Any, in_config: bool) -> bool:
-    ours = type(wrapper).__module__.startswith("gymnasium.")
-    unknown = in_config and not ours and not isinstance(wrapper, _NOT_OF_REWARDS)
+    unknown = in_config and _is_users(wrapper) and not isinstance(wrapper, _NOT_OF_REWARDS)
     return unknown or isinstance(wrapper, _OF_REWARDS)
 
 

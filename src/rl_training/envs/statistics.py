@@ -100,6 +100,15 @@ def with_statistics(wrappers: list[Any]) -> list[WrapperStatistics]:
     return [each for each in found if each.is_running()]
 
 
+def numbers_in(thing: Any, depth: int = 2) -> list[bytes]:
+    """The numbers and arrays that a wrapper has, or that the objects it holds have."""
+    if _is_numeric(thing):
+        return [np.asarray(thing).tobytes()]
+    parts = thing if isinstance(thing, dict) else getattr(thing, "__dict__", {})
+    inner = [part for name, part in parts.items() if depth and name != "env"]
+    return [number for part in inner for number in numbers_in(part, depth - 1)]
+
+
 def packed(each: list[Statistics | None]) -> np.ndarray | None:
     """One array, however many environments there are. JSON keeps every bit of a float."""
 

@@ -1,6 +1,7 @@
 """Greedy episodes in an environment, and with seeds, that training never sees."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from rl_training.envs.batch import TRAINING_SEEDS
 from rl_training.envs.episode import Episode
 from rl_training.envs.faults import EnvironmentFault
 from rl_training.envs.making import AnyEnv, time_limit
+from rl_training.envs.monitor import unmonitored_numbers
 from rl_training.envs.statistics import Statistics
 from rl_training.envs.steps import Steps
 from rl_training.envs.vector import VectorEnvs, takes_seeds
@@ -45,7 +47,7 @@ class Evaluator:
         rng = np.random.default_rng([config.seed, 2])
         self._first_seed = int(rng.integers(TRAINING_SEEDS[0] // 4, TRAINING_SEEDS[0] // 2))
         self._env: Any = None
-        self._warned = False
+        self._warned = self._checked_for_drift = False
 
     def open(self) -> None:
         if self._env is None:
@@ -54,6 +56,32 @@ class Evaluator:
     def close(self) -> None:
         self._environments.close(self._env)
         self._env = None
+
+    def _start(self, seed: int) -> tuple[bytes, dict[str, list[bytes]]]:
+        """The observation after a reset, and what the wrappers then hold."""
+        steps = Steps(*self._environments.spaces, 1)
+        episode = Episode(steps, self._agent.actions, frozen=self._statistics())
+        episode.env = self._env
+        episode.reset(seed)
+        return steps.obs.tobytes(), unmonitored_numbers(self._env)
+
+    @contextlib.contextmanager
+    def _watching_for_drift(self) -> Iterator[None]:
+        """Once: statistics that were not recognised show as a seeded reset that changes."""
+        if self._checked_for_drift or not any(unmonitored_numbers(self._env).values()):
+            yield
+            return
+        obs, numbers = self._start(self._first_seed)
+        yield
+        obs_now, numbers_now = self._start(self._first_seed)
+        self._checked_for_drift = True
+        changed = [name for name in numbers if numbers[name] != numbers_now[name]]
+        if changed and obs != obs_now:
+            warn(
+                f"The wrapper {changed[0]} seems to keep running statistics, which drift in "
+                "evaluation and are not saved. Give it an attribute update_running_mean that stops "
+                "them while it is false, as Gymnasium's wrappers have, or use normalize_obs."
+            )
 
     def _play_one(self, seed: int, cap: int, stop: StopRequest) -> Played:
         steps, memory = Steps(*self._environments.spaces, 1), None
@@ -102,7 +130,8 @@ class Evaluator:
                         first, min(left, self._env.num_envs), cap, stop
                     )
                 else:
-                    played += self._play_one(first, cap, stop)
+                    with self._watching_for_drift():
+                        played += self._play_one(first, cap, stop)
         except EnvironmentFault as fault:
             self.close()
             raise TrainingError(f"in evaluation, {fault}") from fault.__cause__
