@@ -69,6 +69,13 @@ def test_scores_are_raw_and_learning_gets_the_wrapped_rewards(small, monkeypatch
     assert 100 not in stored(model.agent)["rewards"]
 
 
+def test_an_eval_env_is_scored_as_it_is_wrapped_but_for_clipping(small):
+    def eval_env():
+        return gym.wrappers.ClipReward(gym.wrappers.TransformReward(Steady(), np.sqrt), 0, 1)
+
+    assert small(env=Steady, eval_env=eval_env).evaluate()["eval_return_mean"] == 40
+
+
 @pytest.mark.parametrize(
     "fields",
     [

@@ -70,6 +70,7 @@ class EnvMaker:
 
     config: TrainConfig
     factory: EnvFactory | None = None
+    is_task: bool = False  # whether `factory` is an `eval_env`, which says what is to be scored
 
     def __post_init__(self) -> None:
         if self.factory is not None and not callable(self.factory):
@@ -91,7 +92,7 @@ class EnvMaker:
             vector = config.vectorized and (vector or spec.entry_point is None)
             copies = config.num_envs if vector else None
             factory = functools.partial(_registered, spec, config.env_kwargs, config.atari, copies)
-        return functools.partial(_wrapped, factory, look_up(config.wrappers))
+        return functools.partial(_wrapped, factory, look_up(config.wrappers), self.is_task)
 
     def __call__(self) -> Any:
         return self.function()()
@@ -114,7 +115,7 @@ def require_single(env: AnyEnv) -> gymnasium.Env:
     return env
 
 
-def _wrapped(factory: EnvFactory, wrappers: list[Wrapper]) -> AnyEnv:
+def _wrapped(factory: EnvFactory, wrappers: list[Wrapper], is_task: bool) -> AnyEnv:
     try:
         env = factory()
     except SystemExit as error:
@@ -127,7 +128,7 @@ def _wrapped(factory: EnvFactory, wrappers: list[Wrapper]) -> AnyEnv:
             f"not a {type(env).__name__}."
         )
     spaces_of(env)
-    return monitored(wrap(env, wrappers), env)
+    return monitored(wrap(env, wrappers), env, is_task)
 
 
 def _game(spec: EnvSpec, kwargs: dict[str, Any], atari: AtariSettings | None) -> gymnasium.Env:

@@ -30,6 +30,12 @@ _OF_REWARDS: tuple[type, ...] = (
     gymnasium.vector.VectorRewardWrapper,
     gymnasium.wrappers.vector.NormalizeReward,
 )
+_LEARNING_AIDS = (
+    gymnasium.wrappers.ClipReward,
+    gymnasium.wrappers.NormalizeReward,
+    gymnasium.wrappers.vector.ClipReward,
+    gymnasium.wrappers.vector.NormalizeReward,
+)
 _NOT_OF_REWARDS = (
     gymnasium.ObservationWrapper,
     gymnasium.ActionWrapper,
@@ -151,8 +157,10 @@ def unmonitored_numbers(env: Any) -> dict[str, list[bytes]]:
     return {type(wrapper).__name__: numbers_in(wrapper) for wrapper in others}
 
 
-def _may_change_rewards(wrapper: Any, in_config: bool) -> bool:
-    unknown = in_config and _is_users(wrapper) and not isinstance(wrapper, _NOT_OF_REWARDS)
+def _is_left_out_of_scores(wrapper: Any, in_config: bool, is_task: bool) -> bool:
+    if not in_config:
+        return isinstance(wrapper, _LEARNING_AIDS if is_task else _OF_REWARDS)
+    unknown = _is_users(wrapper) and not isinstance(wrapper, _NOT_OF_REWARDS)
     return unknown or isinstance(wrapper, _OF_REWARDS)
 
 
@@ -181,10 +189,14 @@ def copies_have_mask_method(env: VectorEnv) -> bool:
     return any(hasattr(layer, _MASK_METHOD) for layer in (*_wrappers_of(env), inner))
 
 
-def monitored(env: Any, made: Any) -> Any:
-    """`env`, inside a monitor if it needs one. `made` is what the config's wrappers were put on."""
+def monitored(env: Any, made: Any, is_task: bool) -> Any:
+    """`env`, inside a monitor if it needs one.
+
+    `made` is what the config's wrappers were put on. With `is_task` it was given to be scored, so
+    its own reward wrappers count, unless they only clip or normalise.
+    """
     wrappers, own = _wrappers_of(env), {id(wrapper) for wrapper in _wrappers_of(made)}
-    changing = [each for each in wrappers if _may_change_rewards(each, id(each) not in own)]
+    changing = [x for x in wrappers if _is_left_out_of_scores(x, id(x) not in own, is_task)]
     raw, running, mask = changing[-1].env if changing else None, with_statistics(wrappers), None
     if isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
         _require_plain_copies(env.unwrapped)

@@ -46,7 +46,7 @@ class Environments:
                 "vectorized", "cannot be used with --ray, which steps each copy apart."
             )
         self._training = EnvMaker(config, env)
-        self._evaluation = EnvMaker(config, env if eval_env is None else eval_env)
+        self._evaluation = self._training if eval_env is None else EnvMaker(config, eval_env, True)
         self._remote = cluster or (SubprocessEnv if config.subprocess_envs else None)
         self._open: list[AnyEnv] = []
         self._spares: list[AnyEnv] = []
