@@ -1,6 +1,8 @@
+import errno
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import optuna
 import pytest
@@ -61,12 +63,15 @@ def small_search(**changes):
     return ["tune", "--config", written("t.json", values | changes)]
 
 
-def test_a_trial_outlasts_its_workers_being_killed(cli, monkeypatch):
+def test_a_trial_outlasts_killed_workers_and_a_full_disk(cli, monkeypatch):
     ship(monkeypatch)
     monkeypatch.setattr(InProcess, "losses", [2, 4, 6, 8, 10])
     given_up = cli(*small_search())
     assert (given_up.status, "Trial 0 is left unfinished" in given_up.err) == (1, True)
     assert rl_training.load("runs/t/trials/trial0/seed0").total_steps == 10
+    with monkeypatch.context() as full:
+        full.setattr(InProcess, "run", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space")))
+        assert "left unfinished. OSError" in cli(*small_search()).err
     monkeypatch.setattr(InProcess, "losses", [12])
     outcome = cli(*small_search())
     assert (outcome.status, "goes on from its last checkpoint" in outcome.err) == (0, True)

@@ -53,7 +53,8 @@ class RayPool:
                     TensorBoardLog(job.folder).close()
             return outcome
         except ray.exceptions.RayTaskError as error:
-            return Outcome(f"Its node could not run it. {describe(error.cause)}")
+            cause = f"Its node could not run it. {describe(error.cause)}"
+            return Outcome(cause, os_error=isinstance(error.cause, OSError))
         except ray.exceptions.RayError as error:
             cause = describe(error).partition("\n")[0]
             return Outcome(f"Its node was lost. {cause}", killed=True)

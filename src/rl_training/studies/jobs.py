@@ -53,3 +53,4 @@ class Outcome:
     error: str | None = None
     warnings: list[str] = field(default_factory=list)
     killed: bool = False  # ended from outside, so that trying again could help
+    os_error: bool = False  # such as a full disk, which someone has to mend first

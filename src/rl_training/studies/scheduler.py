@@ -108,5 +108,6 @@ class Scheduler:
             if outcome.error is None and job.finished() is None:
                 outcome = Outcome("It was stopped before its end.", outcome.warnings)
         except Exception as error:
-            outcome = Outcome(str(error) if isinstance(error, InputError) else describe(error))
+            cause = str(error) if isinstance(error, InputError) else describe(error)
+            outcome = Outcome(cause, os_error=isinstance(error, OSError))
         self._ended.put((job, outcome))

@@ -80,7 +80,7 @@ class _Trial:
     reported: int = 0
     verdict: TrialState | None = None  # once it is known to end early
     error: str = ""
-    interrupted: bool = False  # a run of it kept being killed, which says nothing of its settings
+    interrupted: bool = False  # by kills or a full disk, which say nothing of its settings
 
     def should_prune(self) -> bool:
         """Report the mean of the evaluations so far, taking the seeds one after another."""
@@ -193,7 +193,7 @@ class Search:
         for active in list(self._active):
             if outcome is not None and job in active.running:
                 active.running.remove(job)
-                if outcome.killed:
+                if outcome.killed or outcome.os_error:
                     active.interrupted, active.error = True, outcome.error or ""
                 elif outcome.error is not None and active.verdict is None:
                     active.error = outcome.error

@@ -73,7 +73,7 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("rl_training").setLevel(logging.INFO)
     runs: list[Any] = []
-    error = None
+    error, os_error = None, False
     threading.Thread(target=_stop_on_input, args=(orders, runs), daemon=True).start()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", TrainingWarning)
@@ -82,7 +82,9 @@ def main() -> None:
         except Exception as fault:
             traceback.print_exc()
             error = str(fault) if isinstance(fault, InputError | TrainingError) else describe(fault)
+            os_error = isinstance(fault.__cause__ or fault, OSError)
     for warning in caught:
         print(f"warning: {warning.message}", file=sys.stderr)
     ours = [str(warning.message) for warning in caught if warning.category is TrainingWarning]
-    print(json.dumps({"error": error, "warnings": ours}), file=answer, flush=True)
+    outcome = {"error": error, "warnings": ours, "os_error": os_error}
+    print(json.dumps(outcome), file=answer, flush=True)
