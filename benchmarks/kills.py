@@ -42,7 +42,7 @@ def _command(arguments: list[str], log: Path) -> None:
     app(arguments)
 
 
-def _outcome(folder: Path) -> tuple[list, list]:
+def outcome(folder: Path) -> tuple[list, list]:
     """Every array of the latest and the best checkpoint, and the metrics without their times."""
     arrays = [
         {name: array.tobytes() for name, array in safetensors.numpy.load_file(path).items()}
@@ -102,7 +102,7 @@ def trial(
             again = rng.choice([again, ["resume", "--checkpoint", str(broken)]])
         process = start(again)
         process.join()
-        if process.exitcode or _outcome(whole) != _outcome(broken):
+        if process.exitcode or outcome(whole) != outcome(broken):
             tally["different"] += 1
             print(log.read_text(), file=sys.stderr)
     return tally

@@ -128,7 +128,7 @@ def test_an_observation_that_cannot_be_encoded_is_named(space, obs, cause):
 
 
 @pytest.mark.parametrize(
-    ("name", "size"), [("auto", 3136), ("nature", 3136), ("small", 1024), ("wide", 25088)]
+    ("name", "size"), [("auto", 3136), ("nature", 3136), ("small", 576), ("wide", 25088)]
 )
 def test_the_encoders_sizes_on_atari(name, size):
     layout = observations_for(spaces.Box(0, 255, (4, 84, 84), np.uint8)).layout

@@ -160,6 +160,8 @@ def unmonitored_numbers(env: Any) -> dict[str, list[bytes]]:
 def _is_left_out_of_scores(wrapper: Any, in_config: bool, is_task: bool) -> bool:
     if not in_config:
         return isinstance(wrapper, _LEARNING_AIDS if is_task else _OF_REWARDS)
+    if type(wrapper) is gymnasium.wrappers.TransformReward:
+        return False  # a config has no `eval_env`, so this is its way to give a task another reward
     unknown = _is_users(wrapper) and not isinstance(wrapper, _NOT_OF_REWARDS)
     return unknown or isinstance(wrapper, _OF_REWARDS)
 

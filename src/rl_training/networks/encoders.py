@@ -30,13 +30,20 @@ def _padding(side: int, size: int, stride: int) -> int:
 def convolutions(
     shape: tuple[int, ...], widths: Sequence[int], kernels: Sequence[tuple[int, int]], pad: bool
 ) -> nn.Sequential:
-    """Without `pad`, rows and columns that do not fill a stride are left out."""
+    """Without `pad`, rows and columns that do not fill a stride are left out.
+
+    With it, the last layer's kernel grows in place of padding, so the head gets no more features.
+    """
     layers: list[nn.Module] = []
     sides = list(shape[1:])
     for n_in, n_out, (size, stride) in zip([shape[0], *widths], widths, kernels, strict=False):
-        rows, columns = zeros = [_padding(side, size, stride) if pad else 0 for side in sides]
-        layers += [nn.Conv2d(n_in, n_out, size, stride, (rows, columns)), nn.ReLU(inplace=True)]
-        sides = [(side + 2 * n - size) // stride + 1 for side, n in zip(sides, zeros, strict=True)]
+        grows = pad and len(layers) == 2 * (len(widths) - 1)
+        height, width = sizes = [size + grows * (max(side - size, 0) % stride) for side in sides]
+        axes = list(zip(sides, sizes, strict=True))
+        rows, columns = zeros = [_padding(*axis, stride) if pad else 0 for axis in axes]
+        layers.append(nn.Conv2d(n_in, n_out, (height, width), stride, (rows, columns)))
+        layers.append(nn.ReLU(inplace=True))
+        sides = [(side + 2 * n - k) // stride + 1 for (side, k), n in zip(axes, zeros, strict=True)]
     return nn.Sequential(*layers, nn.Flatten())
 
 
