@@ -145,6 +145,8 @@ FUNCTIONS = {
 @MODES
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_function(name, batched):
+    if name == "total norm" and not hasattr(nn.utils, "get_total_norm"):
+        pytest.skip("this torch has no such function")
     check(FUNCTIONS[name], leaf(ROWS, 6), leaf(ROWS, 6), batched=batched, threads=1 + batched)
 
 

@@ -79,6 +79,10 @@ def storage_key(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def is_all_true(condition: torch.Tensor) -> torch.Tensor:
+    return torch._is_all_true(condition)
+
+
 def require(condition: torch.Tensor) -> None:
     """An assertion that is recorded, and so checked in every update."""
     torch._assert_async(condition)

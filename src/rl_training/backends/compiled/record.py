@@ -16,7 +16,7 @@ from rl_training.backends.compiled import hooks, substitutes
 from rl_training.backends.compiled.graph import Shape, UnsupportedError
 from rl_training.backends.compiled.rules import DRAWS, RULES
 from rl_training.backends.compiled.scalars import Symbolic, Uses, map_leaves
-from rl_training.backends.compiled.sources import current_line
+from rl_training.backends.compiled.sources import called_from, current_line
 
 MOST_OPERATIONS = 20_000
 
@@ -104,6 +104,8 @@ class _Recorder(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if self._dispatching:
             return func(*args, **kwargs)
+        if func is Tensor.all and called_from("torch.distributions.distribution"):
+            return hooks.is_all_true(*args)  # as later releases of torch validate
         if name in _REFUSED:
             self._refuse(_REFUSED[name])
         elif name == "__set__" and func.__self__.__name__ in ("data", "grad"):

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import sys
 import traceback
 from types import FrameType
@@ -23,6 +24,12 @@ def module_of(frame: FrameType) -> str:
 @functools.cache
 def is_users(module: str) -> bool:
     return module.partition(".")[0] not in _LIBRARIES and not module.startswith("namedtuple_")
+
+
+def called_from(module: str) -> bool:
+    """Whether the function that asks was called by code in `module`."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any(module_of(frame) == module for frame, _ in itertools.islice(frames, 2, 3))
 
 
 def line_of(frame: FrameType) -> str:
