@@ -3,8 +3,9 @@ BIN := .venv/bin
 PIP_INSTALL := pip install --quiet --constraint constraints.txt
 # The libraries that `make bench` installs and runs, such as PEERS=sb3 or PEERS=none.
 PEERS := $(basename $(notdir $(wildcard benchmarks/requirements/*.txt)))
+PLATFORMS := windows arm oldest
 
-.PHONY: demo test lint pytest bench
+.PHONY: demo test lint pytest bench $(PLATFORMS:%=test-%)
 
 demo: .venv/installed
 	$(BIN)/rl-training train --config configs/n_step_dqn/cartpole.yaml
@@ -21,6 +22,11 @@ lint: .venv/installed-dev
 # Tests share the cores, so idle threads must not spin on them.
 pytest: .venv/installed-dev
 	OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist worksteal
+
+# docs/platforms.md says what these run. TESTS chooses other tests.
+$(PLATFORMS:%=test-%): TESTS = @platforms/$*/tests
+$(PLATFORMS:%=test-%): test-%: .platforms/%/installed
+	OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 platforms/$*/python -m pytest $(TESTS)
 
 bench: .venv/installed-dev $(patsubst %,.venv-bench/%/installed,$(filter-out none,$(PEERS)))
 	$(BIN)/python -m benchmarks.speed --peers $(PEERS) $(ARGS)
@@ -40,4 +46,8 @@ unexport PYTHONDONTWRITEBYTECODE
 .venv-bench/%/installed: benchmarks/requirements/%.txt constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/$(PIP_INSTALL) --requirement $<
+	touch $@
+
+.platforms/%/installed: platforms/%/install platforms/installing.sh pyproject.toml constraints.txt
+	$< $(@D)
 	touch $@

@@ -57,6 +57,7 @@ def test_neon_multiplies_by_the_lanes_of_whole_loads_in_registers(tmp_path, monk
         lambda x: layer(x.tanh()).square(), torch.randn(32, 64, requires_grad=True), modules=[layer]
     )
     kernels = next(tmp_path.glob("*/7-emit.ll")).read_text().split("; tile")[1:]
+    kernels = [kernel for kernel in kernels if not kernel.startswith(" {}")]  # those with tiles
     loops = [loop for kernel in kernels for loop in innermost_loops(f";{kernel}") if "fmla" in loop]
     assert len(loops) == 3  # the result, and the gradients of the weight and of the input
     for loop in loops:

@@ -10,6 +10,7 @@ import json
 import logging
 import math
 import random
+import re
 import time
 import warnings
 
@@ -377,7 +378,9 @@ def test_one_that_keeps_changing_moves_the_run_to_torch(model):
         for changing.agent.executor.learner.scale in range(2, 12):
             changing.agent.update(1)
 
-    with pytest.warns(TrainingWarning, match=f"{marked_line(reads_from_outside)}reads scale"):
+    with pytest.warns(
+        TrainingWarning, match=f"{re.escape(marked_line(reads_from_outside))}reads scale"
+    ):
         keep_changing()
 
 
@@ -390,7 +393,7 @@ def test_a_counter_in_a_derived_loss_is_found(small):
         return dqn_loss(*arguments)
 
     register_algorithm(get_algorithm_spec("dqn").derive("counting", loss_fn=loss))
-    with pytest.warns(TrainingWarning, match=marked_line(loss)):
+    with pytest.warns(TrainingWarning, match=re.escape(marked_line(loss))):
         updates = small("counting").learn().metrics["updates"]
     assert calls == updates
 
@@ -445,7 +448,7 @@ def test_a_counter_in_acting_moves_only_acting_to_torch(small):
     register_algorithm(AlgorithmSpec("counting", DQNSettings, Counting, "Counting"))
     agent = small("counting").agent
     obs = np.zeros(agent.replay._obs.shape[1:])
-    with pytest.warns(TrainingWarning, match=marked_line(Counting.outputs)):
+    with pytest.warns(TrainingWarning, match=re.escape(marked_line(Counting.outputs))):
         actions = [agent.predict(obs) for _ in range(5)]
     assert len(set(actions)) == 1
     assert (Counting.calls, agent.backend) == (5, "fused")

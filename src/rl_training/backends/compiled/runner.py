@@ -34,10 +34,19 @@ _X86_LEAVE = """
   store i32 %found, ptr %control
   call void @llvm.x86.sse.ldmxcsr(ptr %control)
 """
+# On Arm too, since the polynomials for functions such as log expect none.
+_ARM_ENTER = """
+  %found = call i64 @llvm.aarch64.get.fpcr()
+  %flushing = or i64 %found, 16777216
+  call void @llvm.aarch64.set.fpcr(i64 %flushing)
+"""
+_ARM_LEAVE = "call void @llvm.aarch64.set.fpcr(i64 %found)"
 
 
 def _source() -> str:
     enter, leave = (_X86_ENTER, _X86_LEAVE) if target().x86 else ("", "")
+    if target().neon:
+        enter, leave = _ARM_ENTER, _ARM_LEAVE
     names = {"finished": FINISHED, "opened": OPENED, "first": FIRST, "tasks": TASKS}
     names |= {"poll_limit": POLL_LIMIT, "threads": THREADS, "claimed": CLAIMED}
     rows = "\n".join(
@@ -47,6 +56,8 @@ def _source() -> str:
     return f"""
 declare void @llvm.x86.sse.stmxcsr(ptr)
 declare void @llvm.x86.sse.ldmxcsr(ptr)
+declare i64 @llvm.aarch64.get.fpcr()
+declare void @llvm.aarch64.set.fpcr(i64)
 declare i32 @rl_training_yield()
 
 define i64 {PREFIX}run(ptr %task) nounwind {{
