@@ -3,15 +3,19 @@ BIN := .venv/bin
 PIP_INSTALL := pip install --quiet --constraint constraints.txt
 # The libraries that `make bench` installs and runs, such as PEERS=sb3 or PEERS=none.
 PEERS := $(basename $(notdir $(wildcard benchmarks/requirements/*.txt)))
+CASES := --sample
 PLATFORMS := windows arm oldest
 
-.PHONY: demo test lint pytest bench $(PLATFORMS:%=test-%)
+.PHONY: demo test test-all lint pytest bench $(PLATFORMS:%=test-%)
 
 demo: .venv/installed
 	$(BIN)/rl-training train --config configs/n_step_dqn/cartpole.yaml
 
 test: .venv/installed-dev
 	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+test-all:
+	$(MAKE) --no-print-directory test CASES=
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -21,7 +25,7 @@ lint: .venv/installed-dev
 
 # Tests share the cores, so idle threads must not spin on them.
 pytest: .venv/installed-dev
-	OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist worksteal
+	OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist worksteal $(CASES)
 
 # docs/platforms.md says what these run. TESTS chooses other tests.
 $(PLATFORMS:%=test-%): TESTS = @platforms/$*/tests

@@ -1,4 +1,5 @@
 import gc
+import signal
 import sys
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from rl_training.cli import main
 from rl_training.machine import collect_garbage_less
 from tests import tasks  # noqa: F401 (registers its environments)
 from tests.helpers import ALGORITHMS, BACKENDS, has_setting, is_continuous
+from tests.sampling import sample
 
 settings.register_profile(
     "seeded",
@@ -20,6 +22,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+# A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():
@@ -28,8 +32,15 @@ def pytest_collection_finish():
     collect_garbage_less()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="thin out the slowest sets of cases")
+
+
+def pytest_collection_modifyitems(config, items):
     """The longest test begins first, so that no worker is left waiting for it at the end."""
+    if config.getoption("sample"):
+        items[:], left_out = sample(items)
+        config.hook.pytest_deselected(items=left_out)
     items.sort(key=lambda item: item.path.name != "test_cluster.py")
 
 

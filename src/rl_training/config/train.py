@@ -119,7 +119,7 @@ class AtariSettings(Section):
     fire_on_reset: bool = True
     """Presses fire at the start, if the game has it."""
     fire_after_life_loss: bool | None = None
-    """Presses fire after a lost life, so that a ball is served. By default, as `fire_on_reset`."""
+    """In evaluation, presses fire after a lost life. By default, as `fire_on_reset`."""
     sticky_actions: Fraction | None = None
     """The chance that a frame repeats the last action. By default, what the id says."""
     terminal_on_life_loss: bool = True

@@ -79,8 +79,8 @@ class EnvMaker:
                 f"{type(self.factory).__name__}. Write env=MyEnv or env=lambda: make(...)."
             )
 
-    def function(self, vector: bool = False) -> Callable[[], Any]:
-        """One that another process can call too. Without `vector`, an id gives a single copy."""
+    def function(self, training: bool = False) -> Callable[[], Any]:
+        """One that another process can call too. An id gives a single copy, but for `training`."""
         factory, config = self.factory, self.config
         if factory is None:  # names are looked up here, where they have been registered
             if config.env_id is None:
@@ -89,9 +89,12 @@ class EnvMaker:
                     "rl_training.load(path, env=make_env)."
                 )
             spec = spec_of(config.env_id)
-            vector = config.vectorized and (vector or spec.entry_point is None)
+            vector = config.vectorized and (training or spec.entry_point is None)
             copies = config.num_envs if vector else None
-            factory = functools.partial(_registered, spec, config.env_kwargs, config.atari, copies)
+            atari = config.atari
+            if atari is not None and training:  # exploration serves the ball there
+                atari = atari.replace(fire_after_life_loss=False)
+            factory = functools.partial(_registered, spec, config.env_kwargs, atari, copies)
         return functools.partial(_wrapped, factory, look_up(config.wrappers), self.is_task)
 
     def __call__(self) -> Any:

@@ -72,7 +72,7 @@ class Environments:
         return env
 
     def _new_for_training(self) -> AnyEnv:
-        make = self._training.function(vector=True)
+        make = self._training.function(training=True)
         return self._keep(make() if self._remote is None else self._remote(make))
 
     def discover(self) -> None:

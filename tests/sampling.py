@@ -1,0 +1,39 @@
+"""Which cases `make test` leaves to `make test-all`, to stay within minutes on two cores."""
+
+import collections
+
+# Of each of these tests, one case in so many is run.
+ONE_IN = {
+    "test_switches_combine_and_resume": 3,
+    "test_gradients_and_parameters_match_autograd": 2,
+    "test_values_and_gradients_match_autograd": 2,
+    "test_a_run_stopped_again_and_again_is_the_same_run": 3,
+    "test_every_shipped_config_trains_and_evaluates": 3,
+    "test_every_algorithm_agrees_with_predict": 4,
+    "test_memory_and_masks_are_inputs": 2,
+    "test_each_part_of_an_observation_is_an_input": 2,
+    "test_a_space_trains_resumes_and_predicts": 3,
+    "test_evaluation_leaves_the_figures_alone_and_they_are_saved": 4,
+    "test_the_same_seed_gives_the_same_run": 3,
+    "test_an_algorithm_from_outside_gets_the_commands_and_exact_resume": 3,
+    "test_an_algorithm_from_outside_runs_as_a_script": 3,
+}
+# Whole runs take ten times as long on torch as compiled, and both run the same learner's code.
+TRUE_VALUES_ON_TORCH = 8
+
+
+def _digit_sum(number, base):
+    """Unlike the number itself, it does not fall in step with the period of one parameter."""
+    return number and number % base + _digit_sum(number // base, base)
+
+
+def sample(items):
+    """Those that are run, and those that are left out."""
+    seen, parts = collections.Counter(), ([], [])
+    for item in items:
+        group, one_in = item.originalname, ONE_IN.get(item.originalname, 1)
+        if item.path.name == "test_true_values.py" and "torch" in item.name:
+            group, one_in = item.path.name, TRUE_VALUES_ON_TORCH
+        parts[one_in > 1 and _digit_sum(seen[group], one_in) % one_in > 0].append(item)
+        seen[group] += 1
+    return parts
