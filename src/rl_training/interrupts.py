@@ -1,6 +1,7 @@
 """Deferring signal handlers, so that an exception from one cannot cut a step in half."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` spends ten times as long on its enums
+import inspect
 import signal
 import time
 from collections.abc import Callable
@@ -53,8 +54,11 @@ class Deferral:
             }
             self._found = found
         self.active, self.forced = True, False
-        for number in self._handlers:
-            _signal.signal(number, self)
+        try:
+            for number in self._handlers:
+                _signal.signal(number, self)
+        except ValueError:  # an embedded interpreter, which is never given a signal
+            self._handlers = {}
 
     def end(self) -> None:
         try:
@@ -70,7 +74,7 @@ class Deferral:
         if numbers:
             handlers = self._handlers
             try:
-                handlers[numbers[0]](numbers[0], None)
+                handlers[numbers[0]](numbers[0], inspect.currentframe())
             finally:
                 self._deliver(numbers[1:])
 

@@ -4,6 +4,8 @@ The step-wise methods and the managed loop both write here, and the agent reads 
 method checks all that it is given before it writes any of it.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -135,6 +137,38 @@ class Steps:
         self.terminated[:], self.ended[:], self.taken[:] = terminated, True, True
         self._write(obs, allowed)
 
+    def _all_finite(self, vector: np.ndarray, length: int) -> bool:
+        finite = len(vector) == length
+        for index in range(len(vector)):
+            finite = finite and abs(vector[index]) <= FLOAT32_MAX
+        return finite
+
+    def _put_if_vectors(
+        self, obs: object, rewards: object, terminated: object, truncated: object, waiting: object
+    ) -> int:
+        """The usual batch, with float32 observations. It returns the resets in it, or else -1."""
+        flat, skipped, resets = vector_in(obs, np.float32), vector_in(waiting, np.bool_), 0
+        singles, doubles = vector_in(rewards, np.float32), vector_in(rewards, np.float64)
+        ends, cuts = vector_in(terminated, np.bool_), vector_in(truncated, np.bool_)
+        size, rows = len(self.obs[0]), self.rows
+        if len(ends) != rows or len(cuts) != rows or not self._all_finite(flat, rows * size):
+            return -1
+        if not (self._all_finite(singles, rows) or self._all_finite(doubles, rows)):
+            return -1
+        for row in range(rows):
+            self.obs[row], taken = flat[row * size : (row + 1) * size], not skipped[row]
+            if len(singles):
+                self._mark(row, singles[row], taken and ends[row], taken and cuts[row])
+            else:
+                self._mark(row, doubles[row], taken and ends[row], taken and cuts[row])
+            self.taken[row] = taken
+            resets += skipped[row]
+        return resets
+
+    @functools.cached_property
+    def _put_vectors(self) -> Callable[..., int]:
+        return compiled(self._put_if_vectors)
+
     def put_batch(
         self,
         step: tuple[Any, Any, Any, Any],
@@ -149,6 +183,12 @@ class Steps:
         last observations and masks are in there. `names` are for the first three.
         """
         obs, rewards, terminated, truncated = step
+        usual = masks is None and finals is None and not self.masked and self._put_vector
+        if usual and type(obs) is np.ndarray and obs.shape == self.obs.shape:
+            count = self._put_vectors(obs.ravel(), rewards, terminated, truncated, waiting)
+            if count >= 0:
+                self._resets = (waiting.copy(), None, None) if count else None
+                return
         obs_name, terminated_name, finals_name = names
         encoded = self._observations.encode_batch(obs, obs_name, self.rows)
         taken = ~waiting

@@ -1,6 +1,7 @@
 """Putting off signals until the run is between two steps and can be saved."""
 
 import contextlib
+import inspect
 import signal
 import threading
 import time
@@ -77,7 +78,7 @@ class StopRequest:
         self.pausing |= self.requested  # in two parts, so that a signal between them is not lost
         while self._pending:
             number = self._pending.pop(0)
-            self._others[number](number, None)
+            self._others[number](number, inspect.currentframe())
 
     def raise_if_signalled(self) -> None:
         if self.signal == signal.SIGINT:
