@@ -16,7 +16,7 @@ from rl_training.storage.tree import Tree, read_into
 
 _VECTOR = 16  # float32 numbers in the widest SIMD register
 
-_members_of = operator.attrgetter("_parameters", "_modules")
+_members_of = operator.attrgetter("_parameters", "_buffers", "_modules")
 _requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -83,7 +83,7 @@ class Trainable:
             members for module in self._modules() for members in _members_of(module) if members
         ]
         self._tensors = [*named.values(), *self.target.parameters()]
-        self._layout = self._current_layout()
+        self._layout, self._has_fixed = self._current_layout(), bool(self._fixed(self.online))
 
     def _current_layout(self) -> list[Any]:
         return [
@@ -140,6 +140,8 @@ class Trainable:
         self._copy_fixed()
 
     def _copy_fixed(self) -> None:
+        if not self._has_fixed:  # going through the modules takes longer than a small update
+            return
         targets = self._fixed(self.target)
         for name, tensor in self._fixed(self.online).items():
             if name in targets:

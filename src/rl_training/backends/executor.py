@@ -4,6 +4,7 @@ import functools
 import math
 
 import numpy as np
+import torch
 
 from rl_training.algorithms.learner import Learner
 from rl_training.algorithms.registry import AlgorithmSpec
@@ -29,6 +30,7 @@ from rl_training.storage.tree import Tree, count
 _DEVICE_CHECK_INTERVAL = 100
 _BYTES_PER_FEATURE = 12  # a value, its gradient and a copy, in float32
 _MOST_FORWARDS = 8  # kept, each for one set of arrays
+_LARGEST_COPY_ON_ONE_THREAD = 30_000  # above about this, torch wakes its own threads
 _ADVICE = "Try a lower learning_rate, or scale the rewards and observations down."
 
 
@@ -76,6 +78,7 @@ class Executor:
         self._host_stats = self.learner.stats.numpy() if device.type == "cpu" else None
         self._beta_at = settings.beta_at if settings.prioritized else None
         self._rate_at = settings.lr_fraction_at if settings.lr_schedule == "linear" else None
+        self._is_small = sum(map(torch.numel, parameters)) < _LARGEST_COPY_ON_ONE_THREAD
         self._one_row = self.arrays_for(1)
 
     def _choose_backend(self, refusal: str | None) -> None:
@@ -221,6 +224,9 @@ class Executor:
 
     def sync_targets(self) -> None:
         self.follow_edits()
+        if self._is_small:
+            self.learner.sync_targets()
+            return
         with torch_threads(1):
             self.learner.sync_targets()
 
