@@ -148,6 +148,7 @@ JUNK = [
 
 
 @pytest.mark.filterwarnings("ignore::rl_training.errors.TrainingWarning")
+@pytest.mark.filterwarnings("ignore:NumPy will stop allowing")  # NumPy 1 takes a negative seed
 @settings(max_examples=250)
 @given(st.data())
 def test_a_crafted_state_with_valid_checksums_works_or_is_refused(data):
