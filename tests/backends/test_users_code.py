@@ -264,7 +264,8 @@ def test_it_goes_on_torch_and_names_the_line(model, change):
     automatic, reference = model(change), model(change, backend="torch")
     with pytest.warns(TrainingWarning) as caught:
         result = automatic.learn()
-    assert [marked_line(change) in str(warning.message) for warning in caught] == [True]
+    ours = [warning for warning in caught if warning.category is not FutureWarning]  # torch 2.4's
+    assert [marked_line(change) in str(warning.message) for warning in ours] == [True]
     metadata = json.loads((result.run_dir / "metadata.json").read_text())
     assert automatic.agent.backend == metadata["backend"] == "torch"
     assert marked_line(change) in metadata["reason"]
