@@ -1,6 +1,6 @@
 """Interrupts runs at random instants, and compares what goes on from there with an unbroken run.
 
-python -m benchmarks.interrupts [TRIALS]
+python -m benchmarks.interrupts [TRIALS [SEED]]
 """
 
 import collections
@@ -40,10 +40,10 @@ for line in sys.stdin:
 
 
 class Interrupter:
-    def __init__(self) -> None:
+    def __init__(self, seed: int) -> None:
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._sender: Any = subprocess.Popen([sys.executable, "-c", SENDER], **pipes)
-        self._rng = random.Random(0)
+        self._rng = random.Random(seed)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, self._raise)
 
@@ -125,9 +125,9 @@ class StepWise:
         return outcome(self._agent)
 
 
-def main(trials: int) -> int:
+def main(trials: int = 2000, seed: int = 0) -> int:
     warnings.filterwarnings("ignore", "Nothing to do")
-    interrupt, counts = Interrupter(), collections.Counter[str]()
+    interrupt, counts = Interrupter(seed), collections.Counter[str]()
     kinds = list(itertools.product((Managed, StepWise), ("fused", "fused", "fused", "torch")))
     expected = {}
     for kind, backend in dict.fromkeys(kinds):
@@ -141,16 +141,21 @@ def main(trials: int) -> int:
         seconds, right = expected[kind, backend]
         with tempfile.TemporaryDirectory() as folder:
             run = kind(backend, Path(folder))
-            if not interrupt(run.train, 0.7 * seconds, numbers):
+            if not interrupt(run.train, seconds, numbers):
                 continue
             counts["interrupts"] += 1
             try:
-                counts["same" if run.finish(Path(folder, "x"), way) == right else "differing"] += 1
+                verdict = "same" if run.finish(Path(folder, "x"), way) == right else "differs"
             except Exception as error:
-                counts[f"{kind.__name__}: {error!r}"] += 1
+                verdict = repr(error)
+            counts[verdict] += 1
+            if verdict != "same":
+                print(
+                    counts["interrupts"], kind.__name__, backend, way, numbers, verdict, flush=True
+                )
     print(dict(counts))
     return int(counts["same"] != trials)
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else 2000))
+    sys.exit(main(*map(int, sys.argv[1:])))

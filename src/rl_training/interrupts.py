@@ -1,6 +1,7 @@
 """Deferring signal handlers, so that an exception from one cannot cut a step in half."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` spends ten times as long on its enums
+import functools
 import inspect
 import signal
 import time
@@ -24,17 +25,22 @@ def python_handlers() -> dict[int, Handler]:
 
 
 class Deferral:
-    """From `begin` to `end` it stands in for each of Python's handlers. Main thread only."""
+    """From `begin` to `end` it stands in for each of Python's handlers. Main thread only.
+
+    While handlers are being swapped, any of them may still raise. So it is `active` only once all
+    are swapped, and a stand-in that is left behind passes signals on to the handlers it replaced.
+    """
 
     def __init__(self) -> None:
         self.active = False
         self.forced = False  # a handler has run since `begin`, because the code seemed to hang
+        self.pending: list[int] = []
         self._found: list[Any] = []
         self._handlers: dict[int, Handler] = {}
-        self.pending: list[int] = []
+        self._stand_in = functools.partial(self._on_signal, self._handlers)
         self._since = 0.0
 
-    def __call__(self, number: int, frame: FrameType | None) -> None:
+    def _on_signal(self, handlers: dict[int, Handler], number: int, frame: Any) -> None:
         if self.active:
             if not self.pending:
                 self._since = time.perf_counter()
@@ -42,28 +48,27 @@ class Deferral:
                 self.pending.append(number)
                 return
             self.forced = True
-        self._handlers[number](number, frame)
+        handlers[number](number, frame)
 
     def begin(self) -> None:
         found = [*map(_signal.getsignal, SIGNALS)]
         if found != self._found:
-            # A signal that came during `end` can have left this in the place of another's handler.
-            self._handlers = {
-                number: self._handlers[number] if handler is self else handler
-                for number, handler in python_handlers().items()
-            }
-            self._found = found
-        self.active, self.forced = True, False
+            handlers = python_handlers()
+            stand_in = functools.partial(self._on_signal, handlers)
+            self._found, self._handlers, self._stand_in = found, handlers, stand_in
         try:
             for number in self._handlers:
-                _signal.signal(number, self)
+                _signal.signal(number, self._stand_in)
         except ValueError:  # an embedded interpreter, which is never given a signal
             self._handlers = {}
+        self.active, self.forced = True, False
 
     def end(self) -> None:
+        """It also follows a `begin` that was cut short."""
         try:
             for number, handler in self._handlers.items():
-                _signal.signal(number, handler)
+                if _signal.getsignal(number) is self._stand_in:
+                    _signal.signal(number, handler)
         finally:
             self.active = False
             if self.pending:

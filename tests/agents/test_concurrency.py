@@ -150,6 +150,23 @@ def test_an_interrupted_step_is_whole_or_not_taken(backend, default_handler):
     assert saved(agent) == saved(twin)
 
 
+def test_signals_while_handlers_are_swapped_leave_later_steps_protected(default_handler):
+    agent, swap = started("fused"), interrupts.Deferral.begin.__code__
+
+    def twice(frame, event, argument):
+        """Before the first handler is swapped, and again as the swap is about to be undone."""
+        if event == "c_call" and frame.f_code is swap and argument.__name__ == "signal":
+            sys.settrace(lambda *_: signal.raise_signal(signal.SIGINT))
+            signal.raise_signal(signal.SIGINT)
+
+    sys.setprofile(twice)
+    with pytest.raises(KeyboardInterrupt):
+        agent.step(1.0, STATES[9])
+    assert agent.total_steps == 8
+    assert signalled_at_line(45, lambda: agent.step(1.0, STATES[9]), [signal.SIGINT])
+    assert agent.total_steps == 9
+
+
 def test_a_step_that_hangs_can_be_interrupted_and_is_never_saved(default_handler, monkeypatch):
     agent = started("torch")
     agent.save("before")
