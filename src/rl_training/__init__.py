@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING
 from rl_training._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from rl_training.agents import C51Agent, DDPGAgent, DQNAgent, QRDQNAgent, SACAgent, TD3Agent
+    from rl_training.agents import (
+        C51Agent,
+        DDPGAgent,
+        DQNAgent,
+        QRDQNAgent,
+        SACAgent,
+        TD3Agent,
+        TD7Agent,
+    )
     from rl_training.api import (
         C51,
         DDPG,
@@ -13,6 +21,8 @@ if TYPE_CHECKING:
         QRDQN,
         SAC,
         TD3,
+        TD7,
+        Auto,
         Callback,
         ManagedAlgorithm,
         NStepDQN,
@@ -30,6 +40,8 @@ __all__ = [
     "QRDQN",
     "SAC",
     "TD3",
+    "TD7",
+    "Auto",
     "C51Agent",
     "Callback",
     "DDPGAgent",
@@ -40,6 +52,7 @@ __all__ = [
     "Rainbow",
     "SACAgent",
     "TD3Agent",
+    "TD7Agent",
     "TrainConfig",
     "TrainResult",
     "load",

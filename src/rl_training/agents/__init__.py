@@ -12,7 +12,8 @@ if TYPE_CHECKING:
         QRDQNAgent,
         SACAgent,
         TD3Agent,
+        TD7Agent,
     )
 
-__all__ = ["C51Agent", "DDPGAgent", "DQNAgent", "QRDQNAgent", "SACAgent", "TD3Agent"]
+__all__ = ["C51Agent", "DDPGAgent", "DQNAgent", "QRDQNAgent", "SACAgent", "TD3Agent", "TD7Agent"]
 __getattr__ = lazy_exports(__name__, {".builtin": __all__})

@@ -9,6 +9,7 @@ from torch import nn
 from rl_training.agents import saving
 from rl_training.agents.clock import (
     DUE,
+    EPISODE_END,
     EXPERIENCE,
     LEAD,
     SINCE_COPY,
@@ -35,7 +36,7 @@ from rl_training.envs.steps import Steps
 from rl_training.envs.values import as_numbers, flags_of, one_flag
 from rl_training.errors import CallOrderError, InputError, warn
 from rl_training.storage.file import Checkpoint, read_checkpoint, write_checkpoint
-from rl_training.storage.tree import Tree, checkpoint_errors, count
+from rl_training.storage.tree import Tree, checkpoint_errors, count, read_into
 
 Self = TypeVar("Self", bound="Agent")
 
@@ -173,6 +174,8 @@ class Agent:
     def act(self, deterministic: bool = False, uniform: bool = False) -> np.ndarray:
         """Choose every row's next action, in the learner's units. The array is reused."""
         episodes = self.episodes
+        if episodes.repeats:
+            episodes.repeats.advance()
         if deterministic or uniform:
             if deterministic or episodes.arrays.memory.size:  # replay needs the memory anyway
                 self.executor.act(episodes.arrays, None)
@@ -196,6 +199,8 @@ class Agent:
                         self.executor.update(self._replay, counts[STEPS] + counts[LEAD])
                 if due & TARGET_COPY:
                     self.executor.sync_targets()
+                if due & EPISODE_END:
+                    self.executor.end_episode(episodes.last_score.item())
         if episodes.support is not None:
             self._check_support(episodes)
 
@@ -507,8 +512,13 @@ class Agent:
         theirs = loaded.settings.active() | {"autoreset": options.autoreset}
         if changes := [f"{key}={value}" for key, value in theirs.items() if ours.get(key) != value]:
             warn(f"The settings saved in {filepath} replace this agent's: {', '.join(changes)}.")
-        loaded.predictor.lock = self.lock  # other threads may be waiting for it
-        vars(self).update(vars(loaded), lock=self.lock)
+        self.become(loaded)
+
+    @replacing
+    def become(self, other: "Agent") -> None:
+        """Take over all that `other` has, which must not be used again."""
+        other.predictor.lock = self.lock  # other threads may be waiting for it
+        vars(self).update(vars(other), lock=self.lock)
         self.lock.cut_short = False
 
     @reading
@@ -538,6 +548,7 @@ class Agent:
             "rngs": {name: rng.bit_generator.state for name, rng in self._rngs.items()},
             "learner": self.executor.state(),
             "normalizer": self.normalizer and self.normalizer.state(),
+            "return_range": self._replay.return_range,
             "experience": None,
         }
         if with_experience:
@@ -585,6 +596,8 @@ class Agent:
         self.executor.restore(core["learner"])
         if self.normalizer is not None:
             self.normalizer.restore(core["normalizer"])
+        if self._replay.return_range is not None:
+            read_into(self._replay.return_range, core["return_range"])
         if (experience := core["experience"]) is not None:
             self._counts[EXPERIENCE] = count(experience["steps"])
             self._make_rows(max(1, count(experience["episodes"]["running"].shape[0])))

@@ -130,6 +130,12 @@ class SACAgent(_ContinuousAgent):
     _algo = "sac"
 
 
+class TD7Agent(_ContinuousAgent):
+    """Step-wise TD7. Bounds are as for `TD3Agent`, and `settings` are `td7`'s `algo_kwargs`."""
+
+    _algo = "td7"
+
+
 # `TD3Agent`'s arguments that have another name under `algo_kwargs`.
 _TD3_NAMES = {
     "policy_net_architecture": "hidden_sizes",
@@ -266,6 +272,7 @@ _CLASSES: dict[type, type[Agent]] = {
         ("td3", TD3Agent),
         ("ddpg", DDPGAgent),
         ("sac", SACAgent),
+        ("td7", TD7Agent),
     )
 }
 

@@ -1,22 +1,28 @@
 """The episodes that are running, and the way from their steps into replay."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from rl_training.agents.clock import DUE, EXPERIENCE, Clock
+from rl_training.agents.clock import DUE, EPISODE_END, EXPERIENCE, Clock
 from rl_training.agents.exploration import explorer_for
+from rl_training.agents.repeats import Repeats
 from rl_training.agents.support import SupportWatch
 from rl_training.backends.executor import Executor
+from rl_training.config.settings import Atoms
 from rl_training.data.agent_replay import AgentReplay
 from rl_training.data.normalizer import Normalizer
+from rl_training.data.returns import ReturnWatch
 from rl_training.data.sequences import NONE
 from rl_training.data.windows import Windows
 from rl_training.envs.actions import Actions
 from rl_training.envs.steps import Steps
 from rl_training.native.methods import compiled
 from rl_training.storage.tree import Tree, read_into
+
+_LONGEST_ASSESSED = 5_000  # a longer episode is assessed in pieces of this many steps
 
 
 class Experience(NamedTuple):
@@ -45,8 +51,18 @@ class Episodes:
         n_step = 1 if learner.memory_size else settings.n_step
         self._windows = Windows(rows, n_step, settings.gamma, learner.obs, self.actions.shape[1])
         self.support = None
-        if learner.support is not None:
-            self.support = SupportWatch(learner.support.tolist(), settings.gamma, rows)
+        if learner.support is not None and isinstance(settings, Atoms):
+            fixed = (settings.v_min, settings.v_max) != ("auto", "auto")
+            self.support = SupportWatch(settings, rows) if fixed else None
+        extremes = self._replay.return_range
+        self.returns = None if extremes is None else ReturnWatch(extremes, settings.gamma, rows)
+        self.repeats = None
+        if settings.noise_repeat > 1:
+            self.repeats = self.explorer.repeats = Repeats(settings.noise_repeat, rows, rng)
+            self.arrays.hold = functools.partial(self.repeats.hold, "learner")
+        self._assessed = learner.assesses_episodes
+        self._scores = np.zeros((rows, 2))  # each episode's return and length, if it is assessed
+        self.last_score = np.zeros(1)
         self._has_images = bool(learner.obs.images)
         self._steps: Steps | None = None  # that the code was compiled for
         self._moves = 0
@@ -56,6 +72,12 @@ class Episodes:
         self.running[row], self._last_stored[row] = True, NONE
         if self.support is not None:
             self.support.forget(row)
+        if self.returns is not None:
+            self.returns.begin(row)
+        if self.repeats is not None:
+            self.repeats.left[row] = 0
+        if self._assessed:
+            self._scores[row] = 0
 
     def store_row(self, row: int, steps: Steps, at: int) -> None:
         """Take in what the row's action led to, which is in row `at` of `steps`."""
@@ -70,7 +92,16 @@ class Episodes:
             self.running[row], self.allowed[row] = False, True
         if self.support is not None:
             self.support.add(row, steps.rewards[at], terminated, ended)
+        if self.returns is not None:
+            self.returns.add(row, steps.rewards[at], terminated, ended)
         self._clock.counts[EXPERIENCE] += 1
+
+    def _score(self, row: int, steps: Steps) -> None:
+        score = self._scores[row]
+        score[0], score[1] = score[0] + steps.rewards[row], score[1] + 1
+        if steps.ended[row] or score[1] >= _LONGEST_ASSESSED:
+            self.last_score[0], score[:] = score[0], 0
+            self._clock.counts[DUE] |= EPISODE_END
 
     def _finish_windows(self, row: int, terminated: bool, all_of_them: bool) -> None:
         windows, replay = self._windows, self._replay
@@ -104,6 +135,8 @@ class Episodes:
             if steps.taken[row] and self.running[row]:
                 self.store_row(row, steps, row)
                 clock.tick(self._replay)
+                if self._assessed:
+                    self._score(row, steps)
             row += 1
         if self._normalizer is not None:
             self._normalizer.refresh()
@@ -154,17 +187,22 @@ class Episodes:
             "memory": self.arrays.memory,
             "next_memory": self.arrays.next_memory,
             "last_stored": self._last_stored,
-        }
+        } | ({"scores": self._scores} if self._assessed else {})
+
+    def _parts(self) -> dict[str, Windows | ReturnWatch | Repeats]:
+        parts = {"windows": self._windows, "returns": self.returns, "repeats": self.repeats}
+        return {name: part for name, part in parts.items() if part is not None}
 
     def state(self) -> Tree:
-        return self._arrays() | {"windows": self._windows.state()}
+        return self._arrays() | {name: part.state() for name, part in self._parts().items()}
 
     def restore(self, state: Tree, actions: Actions) -> None:
         """An array that is left out was never used."""
         for name, array in self._arrays().items():
             if state[name] is not None:
                 read_into(array, state[name])
-        self._windows.restore(state["windows"])
+        for name, part in self._parts().items():
+            part.restore(state[name])
         actions.require_valid(self.actions)
         if self._last_stored.min() < NONE or (self.allowed.size and not self.allowed.any(1).all()):
             raise ValueError("a running episode is not valid")

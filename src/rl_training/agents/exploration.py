@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from rl_training.agents.repeats import Repeats
 from rl_training.config.discrete import DQNSettings
 from rl_training.config.settings import Settings
 from rl_training.native.methods import compiled
@@ -16,6 +17,8 @@ _GREEDY, _EPSILON, _UNIFORM = range(3)
 
 class Explorer(ABC):
     """Reads `outputs` and `allowed`, and writes `actions`, all in place."""
+
+    repeats: Repeats | None = None
 
     def __init__(self, outputs: np.ndarray, continuous: bool, rng: np.random.Generator) -> None:
         rows, size = outputs.shape
@@ -36,6 +39,9 @@ class Explorer(ABC):
     def metrics(self, step: int) -> dict[str, float]:
         return {}
 
+    def _held(self, purpose: str, draws: np.ndarray) -> np.ndarray:
+        return draws if self.repeats is None else self.repeats.hold(purpose, draws)
+
 
 class _Discrete(Explorer):
     def __init__(
@@ -43,6 +49,13 @@ class _Discrete(Explorer):
     ) -> None:
         super().__init__(outputs, False, rng)
         self._settings = settings
+        self._points = np.zeros((len(outputs), 2), np.float32)  # whether to explore, and how
+
+    def _point(self, row: int, which: int) -> float:
+        return self._rng.random() if self.repeats is None else self._points[row, which]
+
+    def _hold_points(self) -> None:
+        self._points[:] = self._held("points", self._rng.random(self._points.shape, np.float32))
 
     def _choose_rows(self, mode: int, epsilon: float) -> None:
         for row in range(len(self.actions)):
@@ -52,8 +65,8 @@ class _Discrete(Explorer):
                     choices += 1
                     if best < 0 or values[action] > values[best]:
                         best = action
-            if mode == _UNIFORM or (mode == _EPSILON and self._rng.random() < epsilon):
-                best, left = -1, int(self._rng.random() * choices)
+            if mode == _UNIFORM or (mode == _EPSILON and self._point(row, 0) < epsilon):
+                best, left = -1, int(self._point(row, 1) * choices)
                 while left >= 0:
                     best += 1
                     left -= allowed[best]
@@ -67,6 +80,8 @@ class _Discrete(Explorer):
         self._choose(_GREEDY, 0.0)
 
     def uniform(self) -> None:
+        if self.repeats:
+            self._hold_points()
         self._choose(_UNIFORM, 0.0)
 
 
@@ -91,6 +106,8 @@ class EpsilonGreedy(_Discrete):
         return self._end + self._fall * math.exp(-step / self._steps) if self._steps else self._end
 
     def explore(self, step: int) -> None:
+        if self.repeats:
+            self._hold_points()
         self._choose(_EPSILON, self.epsilon(step))
 
     def metrics(self, step: int) -> dict[str, float]:
@@ -100,7 +117,8 @@ class EpsilonGreedy(_Discrete):
 class Multinomial(_Discrete):
     def explore(self, step: int) -> None:
         """The largest value after adding Gumbel noise is a draw from the values' softmax."""
-        self.outputs += self._settings.temperature * self._rng.gumbel(size=self.outputs.shape)
+        noise = self._held("gumbel", self._rng.gumbel(size=self.outputs.shape))
+        self.outputs += self._settings.temperature * noise
         self.greedy()
 
 
@@ -126,10 +144,13 @@ class GaussianNoise(Explorer):
         if not self._std:
             return self.greedy()
         self._rng.standard_normal(dtype=np.float32, out=self.actions)
+        if self.repeats:
+            self.actions[:] = self._held("normal", self.actions)
         self._add()
 
     def uniform(self) -> None:
-        self.actions[:] = 2 * self._rng.random(self.actions.shape, np.float32) - 1
+        points = self._rng.random(self.actions.shape, np.float32)
+        self.actions[:] = 2 * self._held("points", points) - 1
 
 
 def explorer_for(settings: Settings, outputs: np.ndarray, rng: np.random.Generator) -> Explorer:

@@ -62,6 +62,8 @@ class LoggedSteps:
         ]
         self._warn_of_overflow(rows, executor.learner.updates)
         self.episode.reserve(0)
+        if self.episode.returns is not None:  # it is not saved, so no call may depend on the last
+            self.episode.returns.clear()
         self._replay.masked |= allowed is not None
         for start in range(0, rows, _CHUNK):
             count = min(_CHUNK, rows - start)

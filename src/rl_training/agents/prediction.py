@@ -77,6 +77,8 @@ class Predictor:
             raise InputError(f"{self._algo} has continuous actions, so no q_values.")
         obs, is_batch, memory = self._encode(state)
         values = self._executor.outputs(obs, memory)[0]
+        if (scale := self._executor.learner.reward_scale) is not None:
+            values /= scale.item()
         return values if is_batch else values[0]
 
     def return_distribution(self, state: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -5,6 +5,7 @@ import statistics
 
 import numpy as np
 
+from rl_training.config.settings import Atoms
 from rl_training.native.methods import counters
 
 _WINDOW = 2_000  # an endless episode is looked at this many steps at a time
@@ -13,8 +14,8 @@ _FOUND, _ROW, _LENGTH = range(3)
 
 def _outward(value: float) -> float:
     """`value` rounded away from 0 to two digits."""
-    if not value:
-        return 0.0
+    if not value or math.isinf(value):
+        return value or 0.0
     unit = 10.0 ** (math.floor(math.log10(abs(value))) - 1)
     return math.copysign(math.ceil(round(abs(value) / unit, 6)) * unit, value)
 
@@ -25,9 +26,11 @@ class SupportWatch:
     `add` and `forget` are written to be compiled.
     """
 
-    def __init__(self, atoms: list[float], gamma: float, rows: int) -> None:
-        self._v_min, self._v_max, self._gamma = atoms[0], atoms[-1], float(gamma)
-        self._margin = (atoms[1] - atoms[0]) / 2
+    def __init__(self, atoms: Atoms, rows: int) -> None:
+        self._v_min = -math.inf if atoms.v_min == "auto" else atoms.v_min
+        self._v_max = math.inf if atoms.v_max == "auto" else atoms.v_max
+        self._gamma, width = float(atoms.gamma), self._v_max - self._v_min
+        self._margin = width / (atoms.n_atom - 1) / 2 if math.isfinite(width) else 0.0
         self._rewards, self._lengths = (
             np.zeros((rows, _WINDOW), np.float32),
             np.zeros(rows, np.int64),
@@ -64,8 +67,9 @@ class SupportWatch:
         endless = self._gamma < 1 and len(rewards) > 2
         steady = statistics.median(rewards) / (1 - self._gamma) if endless else 0.0
         low, high = _outward(min(lowest, steady, v_min)), _outward(max(highest, steady, v_max))
+        ends = [f"{end:g}" if math.isfinite(end) else "auto" for end in (v_min, v_max, low, high)]
         return (
             f"A discounted return of {outside:.4g} lies outside "
-            f"[v_min, v_max] = [{v_min:g}, {v_max:g}], so values are clipped and learning "
-            f"suffers. Try v_min={low:g} and v_max={high:g}."
+            f"[v_min, v_max] = [{ends[0]}, {ends[1]}], so values are clipped and learning "
+            f"suffers. Try v_min={ends[2]} and v_max={ends[3]}. Either can be auto."
         )

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from rl_training._lazy import lazy_exports
-from rl_training.config.continuous import DDPGSettings, SACSettings, TD3Settings
+from rl_training.config.continuous import DDPGSettings, SACSettings, TD3Settings, TD7Settings
 from rl_training.config.discrete import (
     C51Settings,
     DQNSettings,
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rl_training.algorithms.qr_dqn import QRDQNLearner, qr_dqn_loss
     from rl_training.algorithms.sac import SACLearner, sac_loss
     from rl_training.algorithms.td3 import DDPGLearner, TD3Learner, ddpg_loss, td3_loss
+    from rl_training.algorithms.td7 import TD7Learner
 
 __all__ = [
     "Batch",
@@ -38,6 +39,8 @@ __all__ = [
     "SACSettings",
     "TD3Learner",
     "TD3Settings",
+    "TD7Learner",
+    "TD7Settings",
     "c51_loss",
     "categorical_critic_loss",
     "ddpg_loss",
@@ -58,5 +61,6 @@ __getattr__ = lazy_exports(
         ".qr_dqn": ["QRDQNLearner", "qr_dqn_loss"],
         ".sac": ["SACLearner", "sac_loss"],
         ".td3": ["DDPGLearner", "TD3Learner", "ddpg_loss", "td3_loss"],
+        ".td7": ["TD7Learner"],
     },
 )

@@ -7,16 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from rl_training.algorithms.c51 import c51_loss
-from rl_training.algorithms.dqn import dqn_loss
+from rl_training.algorithms.dqn import dqn_loss, huber_loss
 from rl_training.algorithms.embeddings import Embeddings
 from rl_training.algorithms.learner import Batch, Learner
+from rl_training.algorithms.trainable import Trainable, gradients
 from rl_training.config.continuous import ActorCriticSettings
 from rl_training.envs.layout import ObsLayout
 from rl_training.networks.actor_critic import Critics
 from rl_training.networks.embeddings import PairEmbedding, StateEmbedding
 from rl_training.networks.encoders import Inputs
+from rl_training.networks.recurrent import History
 
-ContinuousSettings = TypeVar("ContinuousSettings", bound=ActorCriticSettings)
+AnySettings = TypeVar("AnySettings", bound=ActorCriticSettings)
 
 
 def critic_loss(q: Tensor, rewards: Tensor, discounts: Tensor, next_q: Tensor) -> Tensor:
@@ -25,6 +27,10 @@ def critic_loss(q: Tensor, rewards: Tensor, discounts: Tensor, next_q: Tensor) -
     Shapes: (critics, B), (B,), (B,) and (critics, B) to (B,).
     """
     return dqn_loss(q, rewards, discounts, next_q.amin(0)).sum(0)
+
+
+def huber_critic_loss(q: Tensor, rewards: Tensor, discounts: Tensor, next_q: Tensor) -> Tensor:
+    return huber_loss(q, rewards, discounts, next_q.amin(0)).sum(0)
 
 
 def categorical_critic_loss(
@@ -40,12 +46,34 @@ def categorical_critic_loss(
     )
 
 
-class ActorCriticLearner(Learner[ContinuousSettings]):
+class ActorCriticLearner(Learner[AnySettings]):
     stat_names: ClassVar[tuple[str, ...]] = ("critic_loss", "q_mean", "actor_loss")
+    huber_losses: ClassVar = {critic_loss: huber_critic_loss}
     embeddings: Embeddings | None = None
+    history: Trainable | None = None  # it learns from the critics' loss, and the actor shares it
 
     def own_loss(self) -> Callable[..., Tensor]:
         return categorical_critic_loss if self.settings.critic == "categorical" else critic_loss
+
+    def build_history(self, obs: ObsLayout) -> ObsLayout:
+        """Make the recurrent core, if there is one. It returns what the other networks see."""
+        if not self.settings.recurrent:
+            return obs
+        network = History(self.settings, obs)
+        self.history = self.trainable("history", network, self.settings.critic_lr)
+        self.memory_size = network.core.memory_size
+        return ObsLayout(network.size)
+
+    def recalled(self, obs: Inputs, memory: Tensor | None) -> tuple[Inputs, Tensor | None]:
+        """What the actor and the critics see, and the memory afterwards."""
+        return (obs, None) if self.history is None else self.history.online(obs, memory)
+
+    def prepared(self, batch: Batch, return_range: Tensor | None) -> Batch:
+        if self.history is not None and (sequences := batch.sequences) is not None:
+            seen = sequences.unrolled(self.history.online)
+            following = seen.detach()[sequences.next_positions]
+            batch = batch._replace(obs=seen[sequences.positions], next_obs=following)
+        return super().prepared(batch, return_range)
 
     def build_with(self, actor: nn.Module, obs: ObsLayout, action_size: int) -> None:
         settings = self.settings
@@ -73,7 +101,8 @@ class ActorCriticLearner(Learner[ContinuousSettings]):
     def distribution(self, obs: Inputs, memory: Tensor | None) -> tuple[Tensor, Tensor]:
         """That of the greedy action, averaged over the critics."""
         assert self.support is not None
-        logits = self.critics.online(*self.critic_inputs(obs, self.outputs(obs, None, None)[0]))
+        actions = self.outputs(obs, None, memory)[0]
+        logits = self.critics.online(*self.critic_inputs(self.recalled(obs, memory)[0], actions))
         return self.support, logits.softmax(-1).mean(0)
 
     def fit_critics(self, batch: Batch, rewards: Tensor, next_actions: Tensor) -> Tensor:
@@ -84,7 +113,9 @@ class ActorCriticLearner(Learner[ContinuousSettings]):
         outputs = self.critics.online(*self.critic_inputs(batch.obs, batch.actions))
         losses = self.loss_fn(outputs, rewards, batch.discounts, *target)
         loss = (batch.weights * losses).mean()
-        self.critics.descend(loss, self.updates)
+        parts = [self.critics] if self.history is None else [self.critics, self.history]
+        for part, grads in zip(parts, gradients(loss, *parts), strict=True):
+            part.step(grads, self.updates)
         if self.embeddings:
             self.embeddings.fit(batch, self.updates, self.settings)
         self.stats[:2] = torch.stack([loss.detach(), self.expected(outputs.detach()).mean()])

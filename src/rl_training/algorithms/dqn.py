@@ -3,7 +3,9 @@
 n-step DQN is the same learner: each transition brings its own summed reward and discount.
 """
 
-from torch import Tensor
+from typing import ClassVar
+
+from torch import Tensor, nn
 
 from rl_training.algorithms.learner import Batch
 from rl_training.algorithms.value import ValueLearner
@@ -17,13 +19,20 @@ def dqn_loss(q: Tensor, rewards: Tensor, discounts: Tensor, next_q: Tensor) -> T
     """The squared TD error of each sample. All shapes are (B,).
 
     `q` is the value of the action taken, and `next_q` the target network's value of the best next
-    action. The Huber loss would not do: where rewards are random, its minimum is not the mean.
+    action. It is the default because, where rewards are random, only its minimum is the mean.
     """
     return (q - (rewards + discounts * next_q)) ** 2
 
 
+def huber_loss(q: Tensor, rewards: Tensor, discounts: Tensor, next_q: Tensor) -> Tensor:
+    """Half the squared TD error up to 1, and linear from there."""
+    targets = (rewards + discounts * next_q).expand_as(q)
+    return nn.functional.smooth_l1_loss(q, targets, reduction="none")
+
+
 class DQNLearner(ValueLearner[DQNSettings]):
     default_loss = dqn_loss
+    huber_losses: ClassVar = {dqn_loss: huber_loss}
 
     def build(self, obs: ObsLayout, action_size: int) -> None:
         self.build_q(obs, action_size)

@@ -5,13 +5,14 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_training.algorithms.trainable import Trainable
+from rl_training.algorithms import units
+from rl_training.algorithms.trainable import Snapshot, Trainable
 from rl_training.config.settings import Atoms, Settings
 from rl_training.data.sampler import fill_layer_noise
 from rl_training.envs.layout import ObsLayout
@@ -54,6 +55,15 @@ class SequenceBatch(NamedTuple):
     positions: Tensor  # (B,): where each sample's observation is among the T * sequences
     next_positions: Tensor
 
+    def unrolled(self, network: Callable[[Inputs, Tensor | None], tuple[Tensor, Any]]) -> Tensor:
+        """What `network(obs, memory)` gives at every step, (T * sequences, features)."""
+        memory = self.memory
+        if self.burn_in is not None:
+            with torch.no_grad():  # refreshes the stored memory, which an older network made
+                refreshed = network(self.burn_in, self.burn_in_memory)[1]
+                memory = torch.where(self.burned[:, None], refreshed, memory)
+        return network(self.obs, memory)[0].flatten(0, 1)
+
 
 class Batch(NamedTuple):
     obs: Inputs  # (B, ...); empty if there are `sequences`
@@ -79,12 +89,16 @@ class Learner(ABC, Generic[AnySettings]):
 
     stat_names: ClassVar[tuple[str, ...]]  # what `stats` holds, the main loss first
     default_loss: ClassVar[Callable[..., Tensor]]
+    # Losses that `loss: huber` can take the place of, each with its Huber form.
+    huber_losses: ClassVar[dict[Callable[..., Tensor], Callable[..., Tensor]]] = {}
 
     noise_size = 0  # normal draws that an update needs for each sample
     layer_noise_size = 0  # numbers that its noisy layers need for one pass
     memory_size = 0  # of its recurrent state
     support: Tensor | None = None  # the atoms of a categorical value distribution
     distributional = False  # whether it has a `distribution`
+    assesses_episodes = False  # whether it has an `end_episode`
+    reward_scale: Tensor | None = None  # its rewards and values are this times the environment's
 
     def __init__(
         self,
@@ -97,30 +111,75 @@ class Learner(ABC, Generic[AnySettings]):
         loss_fn: Callable[..., Tensor] | None = None,
     ) -> None:
         self.settings, self.device = settings, torch.device(device)
-        self.loss_fn = loss_fn or self.own_loss()
+        self.loss_fn = self._chosen_form(loss_fn or self.own_loss())
         self.obs = obs if isinstance(obs, ObsLayout) else ObsLayout(obs)
         self.updates = 0
         self.stats = torch.zeros(len(self.stat_names), dtype=torch.float32, device=self.device)
         self.trainables: dict[str, Trainable] = {}
+        self.variables: dict[str, Tensor] = {}
+        self._moving_atoms: Atoms | None = None
         with seeded(seed, self.device), torch.inference_mode(False):
+            if settings.normalize_reward:
+                self.reward_scale = self.variable("reward_scale", torch.ones(1))
             self.build(self.obs, action_size)
 
     def own_loss(self) -> Callable[..., Tensor]:
         return type(self).default_loss
 
+    def _chosen_form(self, loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        settings, huber = self.settings, self.huber_losses.get(loss)
+        if huber is None and settings.loss != type(settings).model_fields["loss"].default:
+            raise settings.error("loss", "would be ignored, because this algorithm has its own.")
+        return huber if huber and settings.loss == "huber" else loss
+
     def use_atoms(self, atoms: Atoms) -> None:
         """Make `support`."""
-        support = np.linspace(atoms.v_min, atoms.v_max, atoms.n_atom, dtype=np.float32)
-        self.support, self.distributional = torch.from_numpy(support).to(self.device), True
+        self.distributional = True
+        if atoms.follows_returns():
+            self.support = self.variable("support", units.support(atoms, torch.zeros(2)))
+            self._moving_atoms = atoms
+        else:
+            ends = float(atoms.v_min), float(atoms.v_max)
+            support = np.linspace(*ends, atoms.n_atom, dtype=np.float32)
+            self.support = torch.from_numpy(support).to(self.device)
 
     def trainable(
         self, name: str, network: nn.Module, learning_rate: float | None = None
     ) -> Trainable:
         """Give a network a target copy and an optimizer, and have all three saved."""
         rate = learning_rate or self.settings.learning_rate
-        trainable = Trainable(network.float(), self.device, rate, self.settings.max_grad_norm)
-        self.trainables[name] = trainable
-        return trainable
+        adam = self.settings.max_grad_norm, self.settings.weight_decay, self.settings.adam_eps
+        self.trainables[name] = Trainable(network.float(), self.device, rate, *adam)
+        return self.trainables[name]
+
+    def variable(self, name: str, initial: Tensor) -> Tensor:
+        """A float32 tensor on the learner's device that is saved. Change it in place."""
+        self.variables[name] = initial.to(self.device, torch.float32)
+        return self.variables[name]
+
+    def snapshot(self, name: str, part: Trainable) -> Snapshot:
+        """A further copy of a network, which is saved."""
+        snapshot = Snapshot(part)
+        self.variable(name, snapshot.params)
+        return snapshot
+
+    def prepared(self, batch: Batch, return_range: Tensor | None) -> Batch:
+        """A batch from replay as `learn` takes it. The scale and the support follow the range."""
+        if return_range is None:
+            return batch
+        if self.reward_scale is not None:
+            self.reward_scale.copy_(units.reward_scale(return_range))
+        if self._moving_atoms is not None and self.support is not None:
+            self.support.copy_(self.scaled(units.support(self._moving_atoms, return_range)))
+        return batch._replace(rewards=self.scaled(batch.rewards))
+
+    def scaled(self, values: Tensor) -> Tensor:
+        """Rewards or returns in the learner's units."""
+        return values if self.reward_scale is None else values * self.reward_scale
+
+    def unscaled(self, values: Tensor) -> Tensor:
+        """In the environment's units."""
+        return values if self.reward_scale is None else values / self.reward_scale
 
     @abstractmethod
     def build(self, obs: ObsLayout, action_size: int) -> None:
@@ -152,6 +211,10 @@ class Learner(ABC, Generic[AnySettings]):
         Nothing here may wait for the device.
         """
 
+    def end_episode(self, total_reward: float) -> None:
+        """Take note of a training episode's return, if it `assesses_episodes`."""
+        raise NotImplementedError
+
     def multiply_adds(self) -> int:
         """Roughly, the work of passing one sample through every network."""
         dense = sum(len(part.params) for part in self.trainables.values())
@@ -166,6 +229,7 @@ class Learner(ABC, Generic[AnySettings]):
             "updates": self.updates,
             "stats": self.stats.cpu().numpy(),
             "networks": {name: part.state() for name, part in self.trainables.items()},
+            "variables": {name: tensor.cpu().numpy() for name, tensor in self.variables.items()},
         }
 
     def restore(self, state: Tree) -> None:
@@ -173,3 +237,5 @@ class Learner(ABC, Generic[AnySettings]):
         self.stats.copy_(torch.from_numpy(read(state["stats"], (len(self.stats),))))
         for name, part in self.trainables.items():
             part.restore(state["networks"][name])
+        for name, tensor in self.variables.items():
+            tensor.copy_(torch.from_numpy(read(state["variables"][name], tuple(tensor.shape))))

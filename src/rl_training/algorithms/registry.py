@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from rl_training.config.continuous import DDPGSettings, SACSettings, TD3Settings
+from rl_training.config.continuous import DDPGSettings, SACSettings, TD3Settings, TD7Settings
 from rl_training.config.discrete import (
     C51Settings,
     DQNSettings,
@@ -77,9 +77,13 @@ BUILT_IN = {
         ("td3", TD3Settings, "TD3Learner", "Twin delayed deterministic policy gradient"),
         ("ddpg", DDPGSettings, "DDPGLearner", "Deep deterministic policy gradient"),
         ("sac", SACSettings, "SACLearner", "Soft actor-critic"),
+        ("td7", TD7Settings, "TD7Learner", "TD3 with embeddings, priorities and checkpoints"),
     )
 }
 _SPECS = dict(BUILT_IN)
+# Users' programs may have registered any other name before we did, and theirs then counts.
+RESERVED = {"dqn", "n_step_dqn", "c51", "rainbow", "qr_dqn", "td3", "ddpg", "sac"}
+AUTO = "auto"
 
 
 def register_algorithm(spec: AlgorithmSpec) -> None:
@@ -90,15 +94,33 @@ def register_algorithm(spec: AlgorithmSpec) -> None:
         raise InputError(
             f"An algorithm's name has lower-case letters, digits and _, not {spec.name!r}."
         )
+    if spec.name not in RESERVED and _SPECS.get(spec.name) is BUILT_IN.get(spec.name):
+        _SPECS[spec.name] = spec
     if _SPECS.setdefault(spec.name, spec) != spec:
         raise InputError(f"An algorithm named {spec.name!r} is registered already.")
 
 
+def _spelled(name: str) -> str:
+    return str(name).strip().lower().replace("-", "_")
+
+
+def is_auto(name: str) -> bool:
+    """`auto` has no spec: a run replaces it with an algorithm once it has seen the spaces."""
+    return _spelled(name) == AUTO and AUTO not in _SPECS
+
+
+def own_train_fn(name: str) -> Callable[[TrainConfig], Any] | None:
+    train_fn = train if is_auto(name) else get_algorithm_spec(name).train_fn
+    return None if train_fn is train else train_fn
+
+
 def get_algorithm_spec(name: str) -> AlgorithmSpec:
-    spec = _SPECS.get(str(name).strip().lower().replace("-", "_"))
+    if is_auto(name):
+        raise ConfigError("algo: auto stands for whichever algorithm a run chooses.", ("algo",))
+    spec = _SPECS.get(_spelled(name))
     if spec is None:
         raise ConfigError(
-            f"algo: there is no algorithm {name!r}. {suggest(str(name), _SPECS)} "
+            f"algo: there is no algorithm {name!r}. {suggest(str(name), [*_SPECS, AUTO])} "
             "If a module of yours registers it, add --import MODULE.",
             ("algo",),
         )

@@ -31,10 +31,11 @@ class SACLearner(ActorCriticLearner[SACSettings]):
     stat_names = (*ActorCriticLearner.stat_names, "entropy", "temperature")
 
     def build(self, obs: ObsLayout, action_size: int) -> None:
-        settings = self.settings
+        settings, obs = self.settings, self.build_history(obs)
         self.build_with(GaussianActor(settings, obs, action_size), obs, action_size)
         logarithm = nn.ParameterDict({"log": torch.tensor([settings.initial_temperature]).log()})
         self.temperature = self.trainable("temperature", logarithm, settings.actor_lr)
+        self.temperature.weight_decay = 0.0
         given = settings.target_entropy
         self.target_entropy = float(-action_size if given is None else given)
         self._action_size, self.noise_size = action_size, 2 * action_size
@@ -44,9 +45,10 @@ class SACLearner(ActorCriticLearner[SACSettings]):
 
     def outputs(
         self, obs: Inputs, noise: Tensor | None, memory: Tensor | None
-    ) -> tuple[Tensor, None]:
+    ) -> tuple[Tensor, Tensor | None]:
+        obs, memory = self.recalled(obs, memory)
         policy = self.actor.online(obs)
-        return policy[0].tanh() if noise is None else sample(policy, noise)[0], None
+        return policy[0].tanh() if noise is None else sample(policy, noise)[0], memory
 
     def learn(self, batch: Batch) -> Tensor:
         settings, log_temperature = self.settings, self.temperature.online["log"][0]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rl_training.algorithms.actor_critic import ActorCriticLearner, critic_loss
 from rl_training.algorithms.learner import Batch
-from rl_training.config.continuous import DDPGSettings, TD3Settings
+from rl_training.config.continuous import DDPGSettings, TD3Settings, TD7Settings
 from rl_training.envs.layout import ObsLayout
 from rl_training.networks.actor_critic import Actor
 from rl_training.networks.encoders import Inputs
@@ -18,23 +18,30 @@ __all__ = ["TD3Learner"]
 td3_loss = ddpg_loss = critic_loss
 
 
+def smoothed(
+    actions: Tensor, noise: Tensor, settings: TD3Settings | DDPGSettings | TD7Settings
+) -> Tensor:
+    """The target's actions with clipped noise."""
+    std, limit = settings.target_noise_std, settings.target_noise_clip
+    return (actions + (noise * std).clamp(-limit, limit)).clamp(-1, 1) if std else actions
+
+
 class TD3Learner(ActorCriticLearner[TD3Settings | DDPGSettings]):
     def build(self, obs: ObsLayout, action_size: int) -> None:
+        obs = self.build_history(obs)
         self.build_with(Actor(self.settings, obs, action_size), obs, action_size)
         self.noise_size = action_size if self.settings.target_noise_std else 0
 
     def outputs(
         self, obs: Inputs, noise: Tensor | None, memory: Tensor | None
-    ) -> tuple[Tensor, None]:
-        return self.actor.online(obs), None
+    ) -> tuple[Tensor, Tensor | None]:
+        obs, memory = self.recalled(obs, memory)
+        return self.actor.online(obs), memory
 
     def learn(self, batch: Batch) -> Tensor:
-        settings, limit = self.settings, self.settings.target_noise_clip
+        settings = self.settings
         with torch.no_grad():
-            next_actions = self.actor.target(batch.next_obs)
-            if self.noise_size:
-                noise = (batch.noise * settings.target_noise_std).clamp(-limit, limit)
-                next_actions = (next_actions + noise).clamp(-1, 1)
+            next_actions = smoothed(self.actor.target(batch.next_obs), batch.noise, settings)
         losses = self.fit_critics(batch, batch.rewards, next_actions)
 
         if self.updates % settings.policy_delay == 0:

@@ -29,7 +29,10 @@ class Trainable:
         device: torch.device,
         learning_rate: float,
         max_grad_norm: float | None,
+        weight_decay: float = 0.0,
+        eps: float = 1e-8,
     ) -> None:
+        self.weight_decay, self._eps = weight_decay, eps
         self.max_grad_norm, self._full_rate = max_grad_norm, learning_rate
         self.learning_rate = np.array([learning_rate], float)
         self._rate = torch.from_numpy(self.learning_rate)[0]  # so compiled code reads it in place
@@ -110,6 +113,8 @@ class Trainable:
             clipped = self.grads
             if self.max_grad_norm is not None:
                 clipped = clipped * (self.max_grad_norm / (clipped.norm() + 1e-6)).clamp(max=1)
+            if self.weight_decay:
+                self._decay()
             adam(
                 [self.params],
                 [clipped],
@@ -123,9 +128,18 @@ class Trainable:
                 beta2=0.999,
                 lr=self._rate if self.params.is_cpu else self.learning_rate.item(),
                 weight_decay=0.0,
-                eps=1e-8,
+                eps=self._eps,
                 maximize=False,
             )
+
+    def _decay(self) -> None:
+        rate = self._rate.float() if self.params.is_cpu else self.learning_rate.item()
+        decaying = [self.params]
+        if not all(map(_requires_grad, self.parameters)):
+            views = self.views(self.params)
+            decaying = [views[name] for name, p in self._named.items() if p.requires_grad]
+        for tensor in decaying:
+            tensor.sub_(tensor * (rate * self.weight_decay))
 
     def scale_rate(self, fraction: float) -> None:
         self.learning_rate[0] = fraction * self._full_rate
@@ -190,6 +204,17 @@ class Trainable:
                 read_into(on_host.numpy(), state[role][name])
                 if on_host is not tensor:
                     tensor.copy_(on_host)
+
+
+class Snapshot:
+    """One more copy of a trainable's network, whose parameters are views of `params`."""
+
+    def __init__(self, part: Trainable) -> None:
+        self.params = part.target_params.clone()
+        self.network: Any = copy.deepcopy(part.target)
+        named = dict(self.network.named_parameters())
+        for name, view in part.views(self.params).items():
+            named[name].data = view
 
 
 def gradients(loss: Tensor, *parts: Trainable) -> list[list[Tensor]]:

@@ -20,18 +20,6 @@ def _pick(outputs: Tensor, actions: Tensor) -> Tensor:
     return outputs[torch.arange(len(outputs), device=outputs.device), actions]
 
 
-def _unrolled(network: QNetwork, batch: Batch) -> Tensor:
-    """The head's input at every step of the batch's sequences, (T * B, features)."""
-    assert batch.sequences is not None
-    obs, memory, burn_in, burned, *_ = batch.sequences
-    if burn_in is not None:
-        with torch.no_grad():  # refreshes the stored memory, which an older network made
-            refreshed = network.features(burn_in, batch.sequences.burn_in_memory)[1]
-            assert refreshed is not None
-            memory = torch.where(burned[:, None], refreshed, memory)
-    return network.features(obs, memory)[0].flatten(0, 1)
-
-
 class ValueLearner(Learner[ValueSettings]):
     stat_names = ("loss", "q_mean")
 
@@ -72,10 +60,11 @@ class ValueLearner(Learner[ValueSettings]):
                 next_outputs = target(batch.next_obs, target_noise)
                 ranking = online(batch.next_obs, noise) if double else next_outputs
         else:
-            features, following = _unrolled(online, batch), batch.sequences.next_positions
+            unrolled, following = batch.sequences.unrolled, batch.sequences.next_positions
+            features = unrolled(online.features)
             outputs = online.values(features[batch.sequences.positions], noise)
             with torch.no_grad():
-                next_outputs = target.values(_unrolled(target, batch)[following], target_noise)
+                next_outputs = target.values(unrolled(target.features)[following], target_noise)
                 ranking = online.values(features[following], noise) if double else next_outputs
         values = self.expected(ranking)
         if batch.next_allowed is not None:

@@ -15,19 +15,18 @@ from rl_training.config.train import TrainConfig
 from rl_training.envs.actions import Actions
 from rl_training.envs.episode import Episode
 from rl_training.envs.faults import EnvironmentFault
-from rl_training.envs.leaves import Pixels
 from rl_training.envs.making import EnvMaker, time_limit
 from rl_training.envs.observations import Observations
 from rl_training.envs.steps import Steps
 from rl_training.errors import InputError
 from rl_training.runtime.checking import supported_spaces
 from rl_training.runtime.resolving import algorithms_for
+from rl_training.runtime.scales import LARGE, SMALL, feature_names
 
 KEYS = {"env_id", "env_kwargs", "wrappers", "atari", "vectorized", "num_envs"}  # that it uses
 
 _STEPS = 2_000  # at most, in one episode; play also stops at the first ending after this many
 _EPISODES = 3  # at least
-_LARGE, _SMALL = 100.0, 1e-3
 _MOST_NAMED = 3  # features in one finding
 
 
@@ -133,36 +132,27 @@ def _time_limit(env: gymnasium.Env, play: _Play) -> Finding:
 def _scale(topic: str, values: Any) -> Finding:
     largest = float(np.abs(values).max())
     seen = f"from {np.min(values):.3g} to {np.max(values):.3g}"
-    if largest > _LARGE:
-        return Finding(topic, "warning", f"{seen}, which is large. Scale them to about -1 to 1")
+    setting = "normalize_reward" if topic == "reward_scale" else "normalize_obs"
+    advice = f"Scale them to about -1 to 1, or set algo_kwargs.{setting}"
+    if largest > LARGE:
+        return Finding(topic, "warning", f"{seen}, which is large. {advice}")
     if largest == 0:
         return Finding(
             topic, "warning", "always 0 in random play, so there may be little to learn from"
         )
-    if largest < _SMALL:
-        return Finding(topic, "warning", f"{seen}, which is small. Scale them to about -1 to 1")
+    if largest < SMALL:
+        return Finding(topic, "warning", f"{seen}, which is small. {advice}")
     return Finding(topic, "ok", seen)
-
-
-def _feature_names(observations: Observations) -> list[str]:
-    features, images = [], []
-    for place, leaf in observations.leaves.items():
-        name = "obs" + "".join(f"[{key!r}]" for key in place)
-        if isinstance(leaf, Pixels):
-            images.append(name)
-        else:
-            features += [f"{name}[{index}]" for index in range(leaf.size)]
-    return features + images
 
 
 def _observation_scale(play: _Play, observations: Observations) -> Finding:
     """Each feature is judged alone, or a large one would hide a small one."""
     lows, highs, topic = play.lows, play.highs, "observation_scale"
-    large, spread = np.maximum(-lows, highs) > _LARGE, highs - lows
-    odd = np.flatnonzero(large | ((spread > 0) & (spread < _SMALL)))
+    large, spread = np.maximum(-lows, highs) > LARGE, highs - lows
+    odd = np.flatnonzero(large | ((spread > 0) & (spread < SMALL)))
     if not len(odd):
         return _scale(topic, [lows, highs])
-    names = _feature_names(observations)
+    names = feature_names(observations)
     remarks = [
         f"{names[i]} is large, from {lows[i]:.3g} to {highs[i]:.3g}"
         if large[i]

@@ -12,6 +12,7 @@ import numpy as np
 from rl_training.agents.agent import Agent
 from rl_training.agents.builtin import agent_class_for
 from rl_training.agents.saving import FilePath, saved_options, saved_spec, writable
+from rl_training.algorithms.registry import RESERVED, is_auto
 from rl_training.config.fields import positive_count
 from rl_training.config.settings import fixed_setting
 from rl_training.config.train import TrainConfig
@@ -65,7 +66,7 @@ class ManagedAlgorithm:
         self._take(Run.new(config, env, eval_env))
 
     def _take(self, run: Run) -> None:
-        self._run, self.algo_name = run, run.config.algo
+        self._run, self.algo_name = run, type(self).algo_name or run.config.algo
         self._in_use = threading.RLock()
         self._shown: tuple[TrainConfig, TrainConfig] | None = None  # the run's config, and a copy
 
@@ -107,7 +108,9 @@ class ManagedAlgorithm:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        _CLASSES.setdefault(cls.algo_name, cls)
+        known = _CLASSES.setdefault(cls.algo_name, cls)
+        if known.__module__ == __name__ and cls.algo_name not in RESERVED:
+            _CLASSES[cls.algo_name] = known if issubclass(cls, known) else cls
 
     @classmethod
     def load(
@@ -121,12 +124,13 @@ class ManagedAlgorithm:
     ) -> Self:
         """The model in a checkpoint, or at a run folder's latest one. No code in it is run."""
         run = open_run(path, env=env, eval_env=eval_env, device=device, backend=backend)
-        algo = run.config.algo
-        if cls.algo_name not in ("", algo):
+        algo, by_auto = run.config.algo, run.progress.given_to_auto is not None
+        if cls.algo_name not in ("", algo) and not is_auto(cls.algo_name):
             raise CheckpointError(
                 f"{path} holds a {algo} run, not {cls.algo_name}. Use rl_training.load."
             )
-        model: Any = object.__new__(_CLASSES.get(algo, cls) if cls is ManagedAlgorithm else cls)
+        own = Auto if by_auto else _CLASSES.get(algo, cls)
+        model: Any = object.__new__(own if cls is ManagedAlgorithm else cls)
         model._take(run)  # noqa: SLF001 (its own class)
         return model
 
@@ -166,6 +170,8 @@ class ManagedAlgorithm:
             if error := self._edit_of_config():
                 raise error
             self._run = run = self._run.with_replay()
+            if total_timesteps:
+                run.plan_for(total_timesteps)
             result = Training(run, total_timesteps or run.config.total_timesteps, notify)()
             if error := self._edit_of_config():  # by a callback
                 warn(str(error))
@@ -228,6 +234,12 @@ class ManagedAlgorithm:
         self.close()
 
 
+class Auto(ManagedAlgorithm):
+    """Chooses an algorithm and its settings for the task. `config` shows what it chose."""
+
+    algo_name = "auto"
+
+
 class DQN(ManagedAlgorithm):
     """Deep Q-learning, for discrete actions."""
 
@@ -274,6 +286,12 @@ class SAC(ManagedAlgorithm):
     """Soft actor-critic with a learned temperature, for continuous actions."""
 
     algo_name = "sac"
+
+
+class TD7(ManagedAlgorithm):
+    """TD3 with learned embeddings, priorities and policy checkpoints, for continuous actions."""
+
+    algo_name = "td7"
 
 
 def load(

@@ -1,5 +1,7 @@
 """A learner's `outputs` on arrays that stay in place, for both backends."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -19,6 +21,7 @@ class ActingArrays:
             np.zeros((rows, learner.memory_size), np.float32) for _ in range(2)
         )
         self.outputs = np.zeros((rows, action_size), np.float32)
+        self.hold: Callable[[np.ndarray], np.ndarray] | None = None  # makes acting noise persist
         self.first_outputs = self.outputs[0].data  # Python reads these sooner
 
 
@@ -68,4 +71,7 @@ class Forward:
 
     def distribution(self) -> list[np.ndarray]:
         with torch.no_grad():
-            return [x.cpu().numpy().copy() for x in self._learner.distribution(*self._inputs())]
+            returns, probabilities = self._learner.distribution(*self._inputs())
+            return [
+                x.cpu().numpy().copy() for x in (self._learner.unscaled(returns), probabilities)
+            ]

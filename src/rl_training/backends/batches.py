@@ -45,6 +45,8 @@ class Batches(ABC):
         arrays = (self._replay.rows, sampler.noise, sampler.layer_noise, sampler.losses)
         self._rows, self._noise, self._layer_noise, self._losses = map(torch.from_numpy, arrays)
         self._scaling = None if scaling is None else torch.from_numpy(scaling)
+        extremes = self._replay.return_range
+        self._return_range = None if extremes is None else torch.from_numpy(extremes)
         self.batch_axes = [(self._noise, 1)]  # of the tensors that `learn` starts from
 
     @abstractmethod
@@ -58,7 +60,8 @@ class Batches(ABC):
 
     def learn(self) -> None:
         with torch.inference_mode(False), torch.enable_grad():
-            losses = self._learner.learn(self.batch())
+            extremes = None if self._return_range is None else self._send(self._return_range)
+            losses = self._learner.learn(self._learner.prepared(self.batch(), extremes))
             if self._learner.settings.prioritized:  # priorities are on the host, so this waits
                 self._losses.copy_(self._sample_losses(losses.detach().cpu()))
 
@@ -70,7 +73,7 @@ class Batches(ABC):
         features = normalized(features, self._scaling)
         return as_inputs([self._send(features), *(send(x, self._learner.device) for x in images)])
 
-    def _with_actions(self, rows: Tensor, last_rows: Tensor, **fields: Any) -> Batch:
+    def _with_actions(self, rows: Tensor, last_rows: Tensor, noise: Tensor, **fields: Any) -> Batch:
         """`rows` begin the samples' n-step windows, and `last_rows` end them."""
         actions, allowed = rows[:, self._layout.action : self._layout.next_obs], None
         if self._replay.masked:
@@ -82,7 +85,7 @@ class Batches(ABC):
                 actions if self._learner.settings.continuous else actions[:, 0].long()
             ),
             next_allowed=allowed,
-            noise=self._send(self._noise.T),
+            noise=self._send(noise.T),
             layer_noise=tuple(self._send(self._layer_noise)) if noisy else (None, None),
             **fields,
         )
@@ -105,6 +108,7 @@ class _Transitions(Batches):
         return self._with_actions(
             rows,
             rows,
+            self._noise,
             obs=self._observations(rows[:, : at.action], [x[0] for x in self._images]),
             next_obs=self._observations(following, [x[1] for x in self._images]),
             rewards=self._send(rows[:, at.reward]),
@@ -188,6 +192,7 @@ class _Sequences(Batches):
         self._arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
         self._inputs = {name: torch.from_numpy(array) for name, array in self._arrays.items()}
         self.batch_axes[:] = [(tensor, 1) for tensor in self._inputs.values()]
+        self.batch_axes += [(self._noise, 1)] * bool(self._learner.noise_size)
 
     def batch(self) -> Batch:
         given, at, table = self._inputs, self._layout, self._rows
@@ -199,12 +204,15 @@ class _Sequences(Batches):
             burn_in = self._observations(table[:, : at.action][before], images)
             burn_in_memory = self._send(self._memory[before[0]])
 
+        noise = self._noise.view(self._learner.noise_size, self._sequences.length, rows.shape[1])
+
         def by_sample(*names: str) -> dict[str, Any]:
             return {name: self._send(given[name].flatten()) for name in names}
 
         return self._with_actions(
             table[given["first_rows"].flatten()],
             table[given["last_rows"].flatten()],
+            noise[:, : len(given["positions"])].flatten(1),
             obs=(),
             next_obs=(),
             **by_sample("rewards", "discounts", "weights"),

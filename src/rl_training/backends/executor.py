@@ -1,5 +1,6 @@
 """A learner joined to its backend: the part of an agent that `reset_nets_and_opts` replaces."""
 
+import contextlib
 import functools
 import math
 
@@ -62,8 +63,10 @@ class Executor:
         )
         with torch_threads(1):
             self.learner = on_chosen_device(options, make)
+        if getattr(settings, "recurrent", None) and not self.learner.memory_size:
+            raise settings.error("recurrent", "would be ignored, as this learner has no memory.")
         device = self.learner.device
-        self._lent = False  # whether the user has been given the modules
+        self.lent = False  # whether the user has been given the modules
         self._users_acting = self._watched = _acts_with_users_code(self.learner)
         self._choose_backend(None)
         parameters = [
@@ -95,13 +98,13 @@ class Executor:
 
     def expect_changes(self) -> None:
         """The user has the modules, so compiled code must look out for hooks and other changes."""
-        self._lent = True
+        self.lent = True
         if not self._watched:
             self._watched = True
             self._choose_backend(self._refusal)
 
     def follow_edits(self) -> None:
-        if self._lent:
+        if self.lent:
             for part in self.learner.trainables.values():
                 part.follow_edits()
 
@@ -123,7 +126,7 @@ class Executor:
 
         Nothing is compiled for arrays that are used only `once`.
         """
-        if self._lent:
+        if self.lent:
             self.follow_edits()
         noise = None if rng is None else self.learner.acting_noise(rng, arrays.rows)
         if (found := self._forwards.get((arrays, noise is None))) is None:
@@ -131,7 +134,7 @@ class Executor:
         forward, call = found
         seed = None
         if noise is not None:
-            forward.noise[...] = noise  # type: ignore[index]
+            forward.noise[...] = arrays.hold(noise) if arrays.hold else noise  # type: ignore[index]
         if self._users_acting:
             seed = self._seed if rng is None else int(rng.bit_generator.random_raw())
         try:
@@ -197,7 +200,7 @@ class Executor:
 
     def update(self, replay: AgentReplay, step: int) -> None:
         learner, beta_at = self.learner, self._beta_at
-        if self._lent:
+        if self.lent:
             self.follow_edits()
         if replay is not self._replay or replay.masked != self._masked:
             self._learn_from(replay)
@@ -224,11 +227,16 @@ class Executor:
 
     def sync_targets(self) -> None:
         self.follow_edits()
-        if self._is_small:
+        with self._copying():
             self.learner.sync_targets()
-            return
-        with torch_threads(1):
-            self.learner.sync_targets()
+
+    def end_episode(self, total_reward: float) -> None:
+        self.follow_edits()
+        with self._copying():
+            self.learner.end_episode(total_reward)
+
+    def _copying(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._is_small else torch_threads(1)
 
     def losses(self) -> dict[str, float]:
         """The last update's figures."""
@@ -241,6 +249,8 @@ class Executor:
                 raise TrainingError(
                     f"training diverged: {name} is {kind} at update {learner.updates}. {_ADVICE}"
                 )
+        if learner.reward_scale is not None and "q_mean" in losses:
+            losses["q_mean"] /= learner.reward_scale.item()
         return losses
 
     def require_finite(self) -> None:

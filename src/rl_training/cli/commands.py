@@ -33,11 +33,12 @@ def config_source(
     if file is not None and algo is None:
         source = read_config(file)
     elif file is None and algo is not None and env_id is not None:
-        algo = registry.get_algorithm_spec(algo).name
+        algo = registry.AUTO if registry.is_auto(algo) else registry.get_algorithm_spec(algo).name
         env_id = resolve_env_id(env_id, may_import=True)
         shipped = shipped_config(algo, env_id)
         chosen = f"tuned config {algo}/{Path(shipped.name).name}" if shipped else "default settings"
-        say(f"Using the {chosen} for {algo} on {env_id}.")
+        if not registry.is_auto(algo):
+            say(f"Using the {chosen} for {algo} on {env_id}.")
         source = shipped or ConfigSource("", {"algo": algo, "env_id": env_id})
     else:
         raise InputError("Give either ALGO and ENV_ID, like `c51 CartPole-v1`, or --config FILE.")
@@ -69,8 +70,7 @@ def train(
         with source.locating_errors():
             config = config_of(source.values)
             resolved = resolve(config)
-            train_fn = registry.get_algorithm_spec(config.algo).train_fn
-            if train_fn is not registry.train:
+            if train_fn := registry.own_train_fn(config.algo):
                 if run_dir is not None or ray is not None:
                     flag = "--run-dir" if ray is None else "--ray"
                     raise InputError(f"{config.algo} has its own train_fn, which takes no {flag}.")
@@ -86,6 +86,8 @@ def train(
                 run = Run.new(config, cluster=cluster)
             else:
                 run = run_at(RunFolder(run_dir), config, cluster)
+        if registry.is_auto(config.algo):
+            say(f"auto chose {run.config.algo}. The run's config.yaml has its settings.")
         _learn(out, run, config.total_timesteps)
 
 
@@ -149,12 +151,14 @@ def evaluate(out: TextIO, path: Path, num_episodes: int | None, seed: int | None
 def show_config(out: TextIO, source: ConfigSource) -> None:
     with source.locating_errors():
         config = resolve(config_of(source.values))
-        if registry.get_algorithm_spec(config.algo).train_fn is registry.train:
-            require_trainable(config)
+        if not registry.own_train_fn(config.algo):
+            config = require_trainable(config)
     out.write(to_yaml(config.model_dump(mode="json")))
 
 
 def show_algorithms(out: TextIO) -> None:
+    if registry.is_auto(registry.AUTO):
+        print("auto=Chooses an algorithm and its settings for the task (any actions)", file=out)
     for name in registry.list_algorithms():
         spec = registry.get_algorithm_spec(name)
         actions = "continuous" if spec.settings.continuous else "discrete"

@@ -1,11 +1,12 @@
 """Settings of the algorithms for continuous actions. Noise is in units of half the action range."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, TypeVar
 
 from pydantic import Field
 
 from rl_training.config.fields import (
     Count,
+    Fraction,
     IsName,
     IsReal,
     NonNegative,
@@ -14,56 +15,79 @@ from rl_training.config.fields import (
     Real,
     Sizes,
 )
-from rl_training.config.settings import SHAPING, Atoms, Settings
+from rl_training.config.settings import SHAPING, Atoms, Memory, Settings
 
 LOG_STD_RANGE = (-20.0, 2.0)  # of a Gaussian policy
 SMALLEST_EMBEDDING_SCALE = 1e-8
 
+Self = TypeVar("Self", bound="ActorCriticSettings")
 
-class _ActorAndCritics(Settings):
+
+class ContinuousSettings(Settings):
+    """What every algorithm with an actor and critics has."""
+
+    continuous = True
+    n_critics: ClassVar[int] = 2
+
     batch_size: PositiveCount = 256
-    """Transitions in an update."""
+    """Transitions in an update. If recurrent it counts sequences, and defaults to 256 steps."""
     buffer_capacity: PositiveCount = 1_000_000
     hidden_sizes: Annotated[Sizes, SHAPING] = (256, 256)
     critic_hidden_sizes: Annotated[Sizes | None, SHAPING] = None
     """By default, `hidden_sizes`."""
     critic_activation: Annotated[Literal["relu", "elu"], IsName, SHAPING] = "relu"
     """`elu` gives the actor a smoother slope to climb."""
-    embedding_size: Annotated[Count, SHAPING] = 0
-    """The width of the critics' learned embeddings. With 0 there are none."""
     actor_lr: Positive | None = None
     """By default, `learning_rate`."""
     critic_lr: Positive | None = None
     """By default, `learning_rate`."""
-    tau: Annotated[float, Field(gt=0, le=1), IsReal] = 0.005
-    """How far the targets move towards the networks each time."""
-    critic: Annotated[Literal["scalar", "categorical"], IsName, SHAPING] = "scalar"
-    """Or `categorical`, which takes `n_atom`, `v_min` and `v_max`."""
-
-
-class ActorCriticSettings(_ActorAndCritics, Atoms):
-    """What TD3, DDPG and SAC share."""
-
-    continuous = True
-    n_critics: ClassVar[int] = 2
 
     def _unused(self) -> dict[str, str]:
         unused = super()._unused()
         if self.actor_lr and self.critic_lr:
             unused["learning_rate"] = "actor_lr and critic_lr are both set"
-        if self.critic == "scalar":
-            unused |= dict.fromkeys(("n_atom", "v_min", "v_max"), "critic is scalar")
         return unused
 
+    def _check(self) -> None:
+        super()._check()
+        if self.residual and len(self.critic_sizes()) < 2:
+            raise self.error("residual", "needs two or more critic_hidden_sizes.")
+
+    def critic_sizes(self) -> tuple[int, ...]:
+        return self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
+
     def _hidden_layers(self) -> tuple[int, ...]:
-        return self.hidden_sizes + (self.critic_hidden_sizes or ())
+        return self.hidden_sizes + self.critic_sizes()
 
 
-class TD3Settings(ActorCriticSettings):
-    """Settings of `td3`."""
+class ActorCriticSettings(ContinuousSettings, Atoms, Memory):
+    """What TD3, DDPG and SAC share."""
 
-    title = "TD3"
+    embedding_size: Annotated[Count, SHAPING] = 0
+    """The width of the critics' learned embeddings. With 0 there are none."""
+    tau: Annotated[float, Field(gt=0, le=1), IsReal] = 0.005
+    """How far the targets move towards the networks each time."""
+    critic: Annotated[Literal["scalar", "categorical"], IsName, SHAPING] = "scalar"
+    """Or `categorical`, which takes `n_atom`, `v_min` and `v_max`."""
 
+    def _unused(self) -> dict[str, str]:
+        if self.critic == "categorical":
+            return super()._unused() | {"loss": "a categorical critic's is a cross-entropy"}
+        return super()._unused() | dict.fromkeys(("n_atom", "v_min", "v_max"), "critic is scalar")
+
+    def _check(self) -> None:
+        super()._check()
+        if self.recurrent and self.embedding_size:
+            raise self.error("embedding_size", "cannot be used with recurrent. Set it to 0.")
+
+    def scheduled_for(self: Self, total_timesteps: int | None) -> Self:
+        settings = super().scheduled_for(total_timesteps)
+        if self.recurrent and "batch_size" not in self.model_fields_set:
+            return settings.replace(batch_size=max(1, self.batch_size // self.sequence_length))
+        return settings
+
+
+class _DelayedAndSmoothed(ContinuousSettings):
     noise_std: NonNegative = 0.1
     """Of the exploration noise."""
     policy_delay: PositiveCount = 2
@@ -72,6 +96,54 @@ class TD3Settings(ActorCriticSettings):
     """Of the noise on the target's action."""
     target_noise_clip: NonNegative = 0.5
     """That noise's limit."""
+
+
+class TD3Settings(_DelayedAndSmoothed, ActorCriticSettings):
+    """Settings of `td3`."""
+
+    title = "TD3"
+
+
+class TD7Settings(_DelayedAndSmoothed):
+    """Settings of `td7`. The defaults are the paper's."""
+
+    title = "TD7"
+
+    learning_rate: Positive = 3e-4
+    loss: Annotated[Literal["squared", "huber"], IsName] = "huber"
+    learning_starts: Count = 25_000
+    critic_activation: Annotated[Literal["relu", "elu"], IsName, SHAPING] = "elu"
+    prioritized: bool = True
+    priority_alpha: Fraction = 0.4
+    """The power of the larger TD error, which counts as at least 1."""
+    embedding_size: Annotated[PositiveCount, SHAPING] = 256
+    """The width of the learned embeddings."""
+    target_update_interval: PositiveCount = 250
+    """Steps between copies into the targets and the fixed embeddings."""
+    policy_checkpoints: Annotated[bool, SHAPING] = True
+    """Greedy actions come from the policy whose worst training episode was best."""
+    assessment_episodes: PositiveCount = 20
+    """Episodes that a policy is judged on, after `long_assessment_from`. Until then, one."""
+    long_assessment_from: Count = 750_000
+    """In updates."""
+
+    def _unused(self) -> dict[str, str]:
+        unused = super()._unused() | {"priority_beta": "TD7 has no importance weights"}
+        if self.lr_schedule == "constant":
+            unused["schedule_steps"] = "lr_schedule is constant"
+        if not self.policy_checkpoints:
+            keys = ("assessment_episodes", "long_assessment_from")
+            unused |= dict.fromkeys(keys, "policy_checkpoints is false")
+        return unused
+
+    def _check(self) -> None:
+        super()._check()
+        if not (self.hidden_sizes and self.critic_sizes()):
+            name = "critic_hidden_sizes" if self.hidden_sizes else "hidden_sizes"
+            raise self.error(name, "is empty, but its first entry sizes TD7's input layer.")
+
+    def beta_at(self, step: int) -> float:
+        return 0.0
 
 
 class DDPGSettings(ActorCriticSettings):

@@ -1,8 +1,8 @@
 """Settings of the algorithms for discrete actions."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from rl_training.config.fields import (
     Count,
@@ -13,16 +13,10 @@ from rl_training.config.fields import (
     Positive,
     PositiveCount,
 )
-from rl_training.config.settings import SHAPING, Atoms, Settings, Steps, Switch
-
-Core = Literal["lstm", "gru"]
+from rl_training.config.settings import SHAPING, Atoms, Memory, Steps, Switch
 
 
-def _off_as_none(value: Any) -> Any:
-    return None if str(value).lower() in ("false", "none") else value
-
-
-class DQNSettings(Settings):
+class DQNSettings(Memory):
     """Settings of `dqn`."""
 
     continuous = False
@@ -37,12 +31,6 @@ class DQNSettings(Settings):
     """A dueling head."""
     noisy: Switch = False
     """Noisy layers."""
-    recurrent: Annotated[Core | None, IsName, BeforeValidator(_off_as_none), SHAPING] = None
-    """`lstm` or `gru`."""
-    sequence_length: Steps = 16
-    """Steps in a recurrent agent's sequences."""
-    burn_in: Annotated[int, Field(ge=0, le=10_000), IsWhole] = 8
-    """Steps before a sequence that refresh its memory."""
     exploration: Annotated[Literal["epsilon_greedy", "multinomial"], IsName] = "epsilon_greedy"
     """Or `multinomial`, which draws from the softmax of the values over `temperature`."""
     epsilon_start: Fraction = 1.0
@@ -60,8 +48,6 @@ class DQNSettings(Settings):
 
     def _unused(self) -> dict[str, str]:
         unused = super()._unused()
-        if not self.recurrent:
-            unused |= dict.fromkeys(("sequence_length", "burn_in"), "recurrent is not set")
         if self.exploration == "multinomial":
             keys = ["epsilon_start", "epsilon_end", "epsilon_schedule"]
             keys += ["exploration_steps", "exploration_fraction"]
@@ -73,10 +59,8 @@ class DQNSettings(Settings):
 
     def _check(self) -> None:
         super()._check()
-        if self.recurrent and not self.hidden_sizes:
-            raise self.error(
-                "hidden_sizes", "is empty, but its last entry sizes the recurrent core."
-            )
+        if self.residual and self.noisy:
+            raise self.error("residual", "cannot be used with noisy layers. Set noisy: false.")
 
     def scheduled_for(self, total_timesteps: int | None) -> "DQNSettings":
         settings = super().scheduled_for(total_timesteps)
@@ -105,6 +89,9 @@ class C51Settings(DQNSettings, Atoms):
     priority_alpha: Fraction = 0.5
     """The power of the loss, for priorities."""
 
+    def _unused(self) -> dict[str, str]:
+        return super()._unused() | {"loss": "C51's loss is a cross-entropy"}
+
 
 class QRDQNSettings(DQNSettings):
     """Settings of `qr_dqn`."""
@@ -117,6 +104,9 @@ class QRDQNSettings(DQNSettings):
     """Quantiles for each action."""
     kappa: NonNegative = 1.0
     """Errors below this are squared."""
+
+    def _unused(self) -> dict[str, str]:
+        return super()._unused() | {"loss": "kappa shapes the quantile loss"}
 
 
 class RainbowSettings(C51Settings):

@@ -5,7 +5,7 @@ import numbers
 import re
 import reprlib
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -57,6 +57,10 @@ def _whole(value: Any) -> int:
     return int(number)
 
 
+def _real_or_auto(value: Any) -> float | str:
+    return "auto" if _name(value) == "auto" else _real(value)
+
+
 def _sizes(value: Any) -> Any:
     if (isinstance(value, str) and "," in value) or isinstance(value, Mapping | set):
         raise ValueError("is not a list. Write one like [64, 64]")
@@ -76,6 +80,7 @@ IsWhole = BeforeValidator(_whole)
 IsReal = BeforeValidator(_real)
 
 Real = Annotated[float, IsReal]
+RealOrAuto = Annotated[float | Literal["auto"], BeforeValidator(_real_or_auto)]
 Positive = Annotated[float, Field(gt=0), IsReal]
 NonNegative = Annotated[float, Field(ge=0), IsReal]
 Fraction = Annotated[float, Field(ge=0, le=1), IsReal]

@@ -2,16 +2,17 @@
 
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from rl_training.config.fields import (
     Count,
     Fraction,
     IsName,
     IsWhole,
+    NonNegative,
     Positive,
     PositiveCount,
-    Real,
+    RealOrAuto,
     Section,
     Sizes,
 )
@@ -44,6 +45,12 @@ class Settings(Section):
     """Rewards in each target."""
     learning_rate: Positive = 1e-3
     """Adam's."""
+    adam_eps: Positive = 1e-8
+    """What Adam adds to its denominator."""
+    weight_decay: NonNegative = 0.0
+    """Each step shrinks the networks' parameters by this times the learning rate, as in AdamW."""
+    loss: Annotated[Literal["squared", "huber"], IsName] = "squared"
+    """Of the TD error. `huber` is linear past 1, so rare large errors count for less."""
     lr_schedule: Annotated[Literal["constant", "linear"], IsName] = "constant"
     """`linear` lowers every rate over `schedule_steps`."""
     lr_final_fraction: Fraction = 0.1
@@ -62,10 +69,16 @@ class Settings(Section):
     """The hidden layers after the encoder."""
     layer_norm: Switch = False
     """Normalises each hidden layer before its activation."""
+    residual: Switch = False
+    """Normalised residual blocks: `hidden_sizes` is their width, then each one's inner width."""
     encoder: Annotated[str, IsName, SHAPING] = "auto"
     """`auto`, `nature`, `small`, `wide`, `flatten`, or a registered name."""
     normalize_obs: Switch = False
     """Standardises features by their running mean and deviation."""
+    normalize_reward: bool = False
+    """The learner sees rewards scaled so that the returns seen so far lie within -5 and 5."""
+    noise_repeat: Steps = 1
+    """Each draw of exploration noise lasts k steps, up to this, with a chance that goes as 1/k²."""
     max_grad_norm: Positive | None = None
     """Clips each network's gradient to this norm."""
     prioritized: bool = False
@@ -80,6 +93,8 @@ class Settings(Section):
     def _unused(self) -> dict[str, str]:
         """The keys that have no effect beside the others, each with the reason."""
         unused = {} if self.train_frequency else {"gradient_steps": "train_frequency is null"}
+        if self.residual:
+            unused["layer_norm"] = "residual blocks are normalised already"
         if not self.prioritized:
             unused |= dict.fromkeys(("priority_alpha", "priority_beta"), "prioritized is false")
         if self.lr_schedule == "constant":
@@ -95,6 +110,8 @@ class Settings(Section):
                 raise IgnoredKeyError(str(error), error.key)
         if self.layer_norm and not any(self._hidden_layers()):
             raise self.error("layer_norm", "would be ignored, because there are no hidden layers.")
+        if self.residual and len(self.hidden_sizes) < 2:
+            raise self.error("residual", "needs two or more hidden_sizes, such as [64, 64].")
 
     def _hidden_layers(self) -> tuple[int, ...]:
         return self.hidden_sizes
@@ -109,6 +126,10 @@ class Settings(Section):
         if self.schedule_steps is None and "schedule_steps" not in self._unused():
             return self.replace(schedule_steps=total_timesteps or _STEP_WISE_SCHEDULE)
         return self
+
+    def follows_returns(self) -> bool:
+        """Whether the learner needs the range of the returns that have been seen."""
+        return self.normalize_reward
 
     def _progress_at(self, step: int) -> float:
         return min(1.0, step / (self.schedule_steps or _STEP_WISE_SCHEDULE))
@@ -135,19 +156,52 @@ class Settings(Section):
         return self.model_dump(mode="json", exclude=set(self._unused()))
 
 
+def _off_as_none(value: Any) -> Any:
+    return None if str(value).lower() in ("false", "none") else value
+
+
+class Memory(Settings):
+    """A recurrent core, and the sequences that it learns from."""
+
+    recurrent: Annotated[
+        Literal["lstm", "gru"] | None, IsName, BeforeValidator(_off_as_none), SHAPING
+    ] = None
+    """`lstm` or `gru`."""
+    sequence_length: Steps = 16
+    """Steps in a recurrent agent's sequences."""
+    burn_in: Annotated[int, Field(ge=0, le=10_000), IsWhole] = 8
+    """Steps before a sequence that refresh its memory."""
+
+    def _unused(self) -> dict[str, str]:
+        unused = super()._unused()
+        if not self.recurrent:
+            unused |= dict.fromkeys(("sequence_length", "burn_in"), "recurrent is not set")
+        return unused
+
+    def _check(self) -> None:
+        super()._check()
+        if self.recurrent and not self.hidden_sizes:
+            raise self.error(
+                "hidden_sizes", "is empty, but its last entry sizes the recurrent core."
+            )
+
+
 class Atoms(Settings):
     """The support of a categorical value distribution."""
 
     n_atom: Annotated[int, Field(ge=2), IsWhole, SHAPING] = 51
     """Atoms of the return distribution."""
-    v_min: Real = -10.0
-    """The lowest atom."""
-    v_max: Real = 10.0
-    """The highest atom."""
+    v_min: RealOrAuto = -10.0
+    """The lowest atom, in the environment's units. `auto` follows the returns seen so far."""
+    v_max: RealOrAuto = 10.0
+    """The highest atom, or `auto`."""
+
+    def follows_returns(self) -> bool:
+        return super().follows_returns() or "auto" in (self.v_min, self.v_max)
 
     def _check(self) -> None:
         super()._check()
-        if self.v_min >= self.v_max:
+        if self.v_min != "auto" and self.v_max != "auto" and self.v_min >= self.v_max:
             name = "v_max" if "v_max" in self.model_fields_set else "v_min"
             raise self.error(
                 name,

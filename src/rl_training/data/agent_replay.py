@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_training.config.discrete import DQNSettings
-from rl_training.config.settings import Settings
+from rl_training.config.settings import Memory, Settings
 from rl_training.data.frames import FrameStore
 from rl_training.data.priorities import Priorities
 from rl_training.data.replay import ReplayBuffer
@@ -39,6 +38,8 @@ class AgentReplay(ReplayBuffer):
         self._mask_words = 0 if settings.continuous else -(-action_size // MASK_BITS)
         self._features_end = 4 * obs.features if obs.images else obs.features
         self.masked = False  # whether any row has ever had a mask
+        # The lowest and the highest discounted return so far. Kernels read it in place.
+        self.return_range = np.zeros(2, np.float32) if settings.follows_returns() else None
         self._is_open = False
         self.moves = 0  # times that its arrays have moved, after which compiled code is outdated
         self._saved: tuple[Tree | None, Path, str] | None = None
@@ -61,7 +62,7 @@ class AgentReplay(ReplayBuffer):
             FrameStore(capacity, *pair) for pair in zip(obs.images, obs.starts, strict=True)
         ]
         self.sequences = self.priorities = None
-        if isinstance(settings, DQNSettings) and settings.recurrent:
+        if isinstance(settings, Memory) and settings.recurrent:
             window = (settings.sequence_length, settings.burn_in, settings.n_step)
             self.sequences = Sequences(capacity, self._memory_size, *window)
         if settings.prioritized:

@@ -22,7 +22,8 @@ class Sampler:
         self.replay, self._rng = replay, replay.rng
         self.indices = np.zeros(batch_size, np.int64)
         self.weights = np.ones(batch_size, np.float32)  # importance weights
-        self.noise = np.zeros((noise_size, batch_size), np.float32)  # standard normal
+        steps = 1 if replay.sequences is None else replay.sequences.length
+        self.noise = np.zeros((noise_size * steps, batch_size), np.float32)  # standard normal
         # For the noisy layers of a network, and of its target.
         self.layer_noise = np.zeros((2, layer_noise_size), np.float32)
         self.images = [  # of `obs` and `next_obs`

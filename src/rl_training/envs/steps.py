@@ -32,6 +32,7 @@ class Steps:
         self.masked = False  # whether there has ever been an action mask
         self.stored = 0  # rows that the agent has taken in
         self._put_vector = compiled(self._put_if_vector) if observations.is_vector else None
+        self._copy_vector = compiled(self._copy_if_vector) if observations.is_vector else None
         self._resets: tuple[np.ndarray, np.ndarray | None, np.ndarray | None] | None = None
 
     def _mask(self, obs: Any, given: Any) -> Any:
@@ -39,6 +40,8 @@ class Steps:
         return obs[self._observations.mask_key] if given is None and self._mask_in_obs else given
 
     def put_obs(self, row: int, obs: Any, mask: Any, ended: bool, what: str) -> None:
+        if mask is None and not self.masked and self._copy_vector and self._copy_vector(row, obs):
+            return
         encoded = self._observations.encode(obs, what)
         if mask is not None or self._mask_in_obs:
             self.allowed[row] = self.allowed_by(obs, mask, ended)
@@ -57,6 +60,10 @@ class Steps:
             self.obs[row, index] = vector[index]
         return True
 
+    def _copy_if_vector(self, row: int, obs: object) -> bool:
+        singles, doubles = vector_in(obs, np.float32), vector_in(obs, np.float64)
+        return self._copied(row, singles) or self._copied(row, doubles)
+
     def _mark(self, row: int, reward: float, terminated: bool, truncated: bool) -> None:
         self.rewards[row], self.taken[row] = reward, True
         self.terminated[row], self.ended[row] = terminated, terminated or truncated
@@ -65,10 +72,7 @@ class Steps:
         self, row: int, obs: object, reward: float, terminated: bool, truncated: bool
     ) -> bool:
         """The usual step, with a finite vector. NumPy would take most of its time."""
-        singles, doubles = vector_in(obs, np.float32), vector_in(obs, np.float64)
-        if abs(reward) <= FLOAT32_MAX and (
-            self._copied(row, singles) or self._copied(row, doubles)
-        ):
+        if abs(reward) <= FLOAT32_MAX and self._copy_if_vector(row, obs):
             self._mark(row, reward, terminated, truncated)
             return True
         return False

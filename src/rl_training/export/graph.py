@@ -92,9 +92,10 @@ class PolicyGraph(nn.Module):
         obs, memory = [flat, *images] if images else flat, inputs.get(MEMORY)
 
         outputs, next_memory = self._learner.outputs(obs, None, memory)
-        results = {"q_values": outputs, "next_memory": next_memory}
+        results = {"q_values": self._learner.unscaled(outputs), "next_memory": next_memory}
         if self._learner.distributional:
-            results["support"], results["probabilities"] = self._learner.distribution(obs, memory)
+            support, results["probabilities"] = self._learner.distribution(obs, memory)
+            results["support"] = self._learner.unscaled(support)
         if self.mask_names:
             forbidden = self._forbidden([inputs[name] for name in self.mask_names])
             outputs = outputs.masked_fill(forbidden, -torch.inf)

@@ -8,15 +8,19 @@ from torch import Tensor, nn
 from rl_training.config.continuous import LOG_STD_RANGE, ActorCriticSettings
 from rl_training.envs.layout import ObsLayout
 from rl_training.networks.encoders import Encoder, Inputs
-from rl_training.networks.mlp import Mlp
+from rl_training.networks.mlp import mlp_for
+
+
+def _encoder(settings: ActorCriticSettings, obs: ObsLayout) -> Encoder:
+    """A recurrent agent's networks are given features that its `History` has encoded."""
+    return Encoder(obs, "auto" if settings.recurrent else settings.encoder)
 
 
 class _Policy(nn.Module):
     def __init__(self, settings: ActorCriticSettings, obs: ObsLayout, outputs: int) -> None:
         super().__init__()
-        self.encoder = Encoder(obs, settings.encoder)
-        sizes = [self.encoder.size, *settings.hidden_sizes, outputs]
-        self.head = Mlp(sizes, layer_norm=settings.layer_norm)
+        self.encoder = _encoder(settings, obs)
+        self.head = mlp_for(settings, [self.encoder.size, *settings.hidden_sizes, outputs])
 
 
 class Actor(_Policy):
@@ -42,16 +46,15 @@ class Critics(nn.Module):
 
     def __init__(self, settings: ActorCriticSettings, obs: ObsLayout, action_size: int) -> None:
         super().__init__()
-        self.encoder = Encoder(obs, settings.encoder)
-        hidden = settings.critic_hidden_sizes
+        self.encoder = _encoder(settings, obs)
         sizes = [
             self.encoder.size + action_size + 2 * settings.embedding_size,
-            *(settings.hidden_sizes if hidden is None else hidden),
+            *settings.critic_sizes(),
             settings.n_atom if settings.critic == "categorical" else 1,
         ]
         elu = settings.critic_activation == "elu"
         self.members = nn.ModuleList(
-            Mlp(sizes, layer_norm=settings.layer_norm, elu=elu) for _ in range(settings.n_critics)
+            mlp_for(settings, sizes, elu=elu) for _ in range(settings.n_critics)
         )
 
     def forward(

@@ -9,6 +9,10 @@ from rl_training.networks.encoders import Encoder, Inputs
 from rl_training.networks.mlp import Mlp
 
 
+def avg_l1_norm(x: Tensor) -> Tensor:
+    return x / (x.abs().mean(-1, keepdim=True) + SMALLEST_EMBEDDING_SCALE)
+
+
 class StateEmbedding(nn.Module):
     """Observations to (B, size) with a mean magnitude of 1, so that they cannot shrink away."""
 
@@ -23,8 +27,7 @@ class StateEmbedding(nn.Module):
                 nn.init.zeros_(parameter)
 
     def forward(self, obs: Inputs) -> Tensor:
-        outputs = self.head(self.encoder(obs))
-        return outputs / (outputs.abs().mean(-1, keepdim=True) + SMALLEST_EMBEDDING_SCALE)
+        return avg_l1_norm(self.head(self.encoder(obs)))
 
 
 class PairEmbedding(nn.Module):

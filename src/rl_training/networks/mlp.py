@@ -1,10 +1,11 @@
-"""Fully connected networks."""
+"""Fully connected networks, plain and residual."""
 
 import itertools
 from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from rl_training.config.settings import Settings
 from rl_training.machine import require_memory
 
 # Parameters, target, two Adam moments, gradient, and room for a step: six float32 in all.
@@ -57,3 +58,42 @@ class Mlp(nn.Module):
             if noise is not None and depth >= first_noisy:
                 x = x + self.scales[depth - first_noisy](inputs * next(factors)) * next(factors)
         return x
+
+
+class ResidualMlp(nn.Module):
+    """`sizes` are the input, the blocks' width, each block's inner width, and the output.
+
+    A block adds two layers of its normalised input to that input, as in SimBa (Lee et al., 2025).
+    """
+
+    noise_size = 0
+
+    def __init__(self, sizes: Sequence[int], elu: bool = False) -> None:
+        super().__init__()
+        n_in, width, *inner, n_out = sizes
+        require_trainable(width * (n_in + 2 * sum(inner) + n_out))
+        self.first = nn.Linear(n_in, width)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.LayerNorm(width),
+                nn.Linear(width, size),
+                nn.ELU() if elu else nn.ReLU(),
+                nn.Linear(size, width),
+            )
+            for size in inner
+        )
+        self.last = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, n_out))
+
+    def forward(self, x: Tensor, noise: None = None) -> Tensor:
+        x = self.first(x)
+        for block in self.blocks:
+            x = x + block(x)
+        return self.last(x)
+
+
+def mlp_for(
+    settings: Settings, sizes: Sequence[int], noisy_layers: int = 0, elu: bool = False
+) -> Mlp | ResidualMlp:
+    if settings.residual:
+        return ResidualMlp(sizes, elu)
+    return Mlp(sizes, noisy_layers, settings.layer_norm, elu)

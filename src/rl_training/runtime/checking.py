@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from rl_training.algorithms.registry import get_algorithm_spec
+from rl_training.algorithms.registry import get_algorithm_spec, is_auto
 from rl_training.config.fields import UnknownKeysError, by_name
 from rl_training.config.train import AtariSettings, TrainConfig
 from rl_training.envs.actions import Actions, actions_for
@@ -39,9 +39,14 @@ def supported_spaces(env: AnyEnv) -> tuple[Observations, Actions]:
     return observations_for(observations), actions_for(actions)
 
 
-def require_trainable(config: TrainConfig) -> None:
-    """Make the run as `train` does, but for its device and memory: it may go to another machine."""
-    from rl_training.runtime.run import Run
+def require_trainable(config: TrainConfig) -> TrainConfig:
+    """Make the run as `train` does, but for its device and memory: it may go to another machine.
+
+    It returns `config` with what `auto` would choose.
+    """
+    from rl_training.runtime.run import Run, chosen_for
 
     settings = config.algo_kwargs | {"buffer_capacity": _SMALL_REPLAY}
-    Run.new(config.replace(device="cpu", backend="torch", algo_kwargs=settings)).close()
+    small = config.replace(device="cpu", backend="torch", algo_kwargs=settings)
+    with contextlib.closing(Run.new(small)) as run:
+        return chosen_for(config, run.environments) if is_auto(config.algo) else config

@@ -9,7 +9,7 @@ from gymnasium.vector import VectorEnv
 
 from rl_training.config.train import TrainConfig
 from rl_training.envs.actions import Actions, actions_for
-from rl_training.envs.making import AnyEnv, EnvFactory, EnvMaker, spaces_of
+from rl_training.envs.making import AnyEnv, EnvFactory, EnvMaker, spaces_of, time_limit
 from rl_training.envs.observations import Observations, observations_for, space_in
 from rl_training.envs.remote import RemoteEnv, SubprocessEnv
 from rl_training.errors import InputError
@@ -52,6 +52,7 @@ class Environments:
         self._spares: list[AnyEnv] = []
         self.config = config
         self.spaces: tuple[Observations, Actions]
+        self.time_limit: int | None = None
         weakref.finalize(self, _close_all, self._open)
 
     def _advice_for_one_environment(self) -> str:
@@ -79,6 +80,7 @@ class Environments:
         """Take the spaces from the first training environment, and a vector one's size."""
         self._spares = [env := self._new_for_training()]
         self.spaces, config = _spaces(env, self.config), self.config
+        self.time_limit = env.time_limit if isinstance(env, RemoteEnv) else time_limit(env)
         if isinstance(env, VectorEnv) and config.num_envs in (1, env.num_envs):
             self.config = config.replace(vectorized=True, num_envs=int(env.num_envs))
         self._require_fit(env, "training")

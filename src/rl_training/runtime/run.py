@@ -13,7 +13,7 @@ from rl_training.agents.agent import Agent
 from rl_training.agents.builtin import agent_class_for
 from rl_training.agents.locking import reading
 from rl_training.agents.saving import saved_options, saved_spec
-from rl_training.algorithms.registry import get_algorithm_spec
+from rl_training.algorithms.registry import get_algorithm_spec, is_auto
 from rl_training.config.fields import positive_count, whole_number
 from rl_training.config.train import AgentOptions, TrainConfig
 from rl_training.envs.making import EnvFactory
@@ -24,7 +24,8 @@ from rl_training.runtime.environments import Environments, Remote
 from rl_training.runtime.evaluation import Evaluator
 from rl_training.runtime.folder import RunFolder
 from rl_training.runtime.own_environments import OwnEnvironments
-from rl_training.runtime.resolving import require_fit, resolve
+from rl_training.runtime.recipes import Task, chosen
+from rl_training.runtime.resolving import require_fit, resolve, with_settings_resolved
 from rl_training.runtime.signals import StopRequest
 from rl_training.storage.file import Checkpoint, read_checkpoint, write_checkpoint
 from rl_training.storage.tree import Tree, checkpoint_errors, count
@@ -38,6 +39,7 @@ class Progress:
     best_return: float | None = None
     reached_goal: bool = False
     seconds: float = 0.0
+    given_to_auto: dict[str, Any] | None = None  # the user's `algo_kwargs`, if `auto` chose
 
     def __post_init__(self) -> None:
         count(self.planned_timesteps), count(self.reported_step)
@@ -55,6 +57,24 @@ class Location:
     fall_back: "Callable[[CheckpointError], Run] | None" = None  # if its replay proves damaged
     fell_back: bool = False  # the folder's latest checkpoint is damaged
     pinned: bool = False  # the user named this folder, so the run must not move to another
+
+
+def chosen_for(config: TrainConfig, environments: Environments) -> TrainConfig:
+    observations, actions = environments.spaces
+    task = Task(observations.layout, actions, environments.time_limit)
+    return with_settings_resolved(chosen(config, task))
+
+
+def _new_agent(config: TrainConfig, environments: Environments) -> Agent:
+    require_fit(config, environments.spaces[1])
+    spec = get_algorithm_spec(config.algo)
+    options = AgentOptions(
+        seed=config.seed, device=config.device, backend=config.backend, threads=config.threads
+    )
+    parts = (spec, spec.settings(**config.algo_kwargs), options, *environments.spaces)
+    agent = agent_class_for(spec.settings).of(*parts)
+    agent.replay.open()  # one that cannot fit in memory is refused now
+    return agent
 
 
 class Run:
@@ -89,15 +109,11 @@ class Run:
         own = OwnEnvironments(env, eval_env)
         environments = Environments(config, env, eval_env, cluster)
         environments.discover()
-        config, spec = environments.config, get_algorithm_spec(config.algo)
-        require_fit(config, environments.spaces[1])
-        options = AgentOptions(
-            seed=config.seed, device=config.device, backend=config.backend, threads=config.threads
-        )
-        parts = (spec, spec.settings(**config.algo_kwargs), options, *environments.spaces)
-        agent = agent_class_for(spec.settings).of(*parts)
-        agent.replay.open()  # one that cannot fit in memory is refused now
-        return cls(config, agent, environments, Progress(config.total_timesteps), own)
+        config, progress = environments.config, Progress(config.total_timesteps)
+        if is_auto(config.algo):
+            asked, config = config.algo_kwargs, chosen_for(config, environments)
+            progress.given_to_auto = {key: config.algo_kwargs.get(key) for key in asked}
+        return cls(config, _new_agent(config, environments), environments, progress, own)
 
     @classmethod
     def restored(
@@ -141,6 +157,18 @@ class Run:
             self._replay, self.location = self.agent.replay, None
             self.config = self.config.replace(algo_kwargs=self.agent.settings.active())
             self.progress = Progress(self.progress.planned_timesteps)
+
+    def plan_for(self, total: int) -> None:
+        """Let `auto` choose again for a budget that it learns of only now, if nothing is lost."""
+        self.follow_agent()
+        given, agent = self.progress.given_to_auto, self.agent
+        used = self.location or agent.total_steps or len(agent.replay) or agent.executor.lent
+        if given is None or used or "total_timesteps" in self.config.model_fields_set:
+            return
+        asked = self.config.replace(algo_kwargs=given, total_timesteps=total)
+        config = chosen_for(asked, self.environments)
+        agent.become(_new_agent(config, self.environments))
+        self.config, self._replay, self.progress.planned_timesteps = config, agent.replay, total
 
     def _state(self, with_experience: bool) -> Tree:
         self.follow_agent()

@@ -25,6 +25,7 @@ from rl_training.machine import cpu_name, usable_cores, versions
 from rl_training.runtime.callbacks import Callbacks, Metrics
 from rl_training.runtime.folder import MetricsFile, RunFolder
 from rl_training.runtime.run import Location, Run
+from rl_training.runtime.scales import CHECK_STEP, advice_on_scales
 from rl_training.runtime.signals import StopRequest
 from rl_training.runtime.tensorboard import TensorBoardLog
 
@@ -226,9 +227,14 @@ class Training:
         self._report_if_due()  # a run that was stopped just before a report still owes it
         while agent.total_steps < self._total and not (stop.requested or run.progress.reached_goal):
             pause = min(self._total, *(_next_multiple(agent.total_steps, n) for n in intervals))
+            if agent.total_steps < CHECK_STEP:
+                pause = min(pause, CHECK_STEP)
             deadline = self._saved_at + patience
             run.collector.collect(int(pause), deadline, stop, listener)
             stop.run_deferred_handlers()
+            checking = agent.total_steps == min(CHECK_STEP, self._total)
+            if checking and (advice := advice_on_scales(agent)):
+                warn(advice)
             if agent.executor.placement != self._placement:  # the update could not be compiled
                 self._describe()
             self._report_if_due()

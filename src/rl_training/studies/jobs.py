@@ -40,7 +40,7 @@ class Job:
         if (run := saved_run(self.folder)) is None:
             return None  # the run itself falls back to its previous checkpoint, or says why not
         saved, progress = run
-        require_same_run(self.folder.path, saved, progress["planned_timesteps"], self.config)
+        require_same_run(self.folder.path, saved, progress, self.config)
         total, best = self.config.total_timesteps, progress["best_return"]
         at_goal = progress["reached_goal"] and total <= saved.total_timesteps
         if not at_goal and progress["reported_step"] < total:

@@ -64,7 +64,7 @@ class Planner:
     def checked(self, config: TrainConfig) -> TrainConfig:
         """One thread unless it asks for more, so that no result depends on the machine's cores."""
         resolved = resolve(config)
-        if registry.get_algorithm_spec(config.algo).train_fn is not registry.train:
+        if registry.own_train_fn(config.algo):
             raise ConfigError(f"algo: {config.algo} has its own train_fn, which cannot resume.")
         task = resolved.model_dump_json(include=_TASK)
         if task not in self._actions:
@@ -72,6 +72,8 @@ class Planner:
                 self._actions[task] = supported_spaces(env)[1]
         require_fit(resolved, self._actions[task])
         inputs = tuple(map(resolved.algo_kwargs.get, ("encoder", "normalize_obs")))
+        if registry.is_auto(config.algo):  # its keys are checked once it has chosen
+            inputs = (json.dumps(config.algo_kwargs, default=str),)
         if inputs != ("auto", False) and (task, inputs) not in self._built:  # this needs torch
             require_trainable(resolved)
             self._built.add((task, inputs))
@@ -148,9 +150,7 @@ def _other_run(at: Path, config: TrainConfig) -> TrainConfig | None:
     if run := _first_run(at):
         saved, progress = run
         try:
-            require_same_run(
-                at, saved, progress["planned_timesteps"], config.replace(seed=saved.seed)
-            )
+            require_same_run(at, saved, progress, config.replace(seed=saved.seed))
         except InputError:
             return saved
     return None
