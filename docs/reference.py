@@ -7,14 +7,14 @@ import json
 import re
 from pathlib import Path
 
-from rl_training.config import continuous, discrete, settings, study, train
+from rl_training.config import continuous, dataset, discrete, settings, study, train
 from rl_training.config.fields import Section
 
 DOCS = Path(__file__).parent
 
 _CLASSES = {
     name: kind
-    for module in (continuous, discrete, settings, study, train)
+    for module in (continuous, dataset, discrete, settings, study, train)
     for name, kind in vars(module).items()
 }
 _TABLE = re.compile(r"(<!-- keys of (\w+)(?: beyond (\w+))? -->\n).*?(<!-- end -->)", re.DOTALL)

@@ -69,7 +69,11 @@ def small():
         kwargs = {"hidden_sizes": [9, 7], "batch_size": 8, "learning_starts": 20}
         kwargs |= {"buffer_capacity": 70, "n_step": 3, "train_frequency": 2}
         if has_setting(algo, "target_update_interval"):
-            kwargs |= {"target_update_interval": 17, "exploration_steps": 100}
+            kwargs |= {"target_update_interval": 17}
+        if has_setting(algo, "exploration_steps"):
+            kwargs |= {"exploration_steps": 100}
+        if algo == "td7":
+            kwargs |= {"embedding_size": 6}
         defaults = {"total_timesteps": 120, "log_interval": 20, "eval_interval": 40}
         defaults |= {"eval_episodes": 2, "device": "cpu"}
         if "env" not in fields and "env_id" not in fields:

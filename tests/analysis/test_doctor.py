@@ -75,5 +75,8 @@ def test_each_feature_has_its_own_scale(cli, monkeypatch):
 
 def test_a_camera_with_continuous_actions_passes_as_it_trains(cli, monkeypatch):
     outcome = examined(cli, monkeypatch, Box(0, 255, (36, 36, 3), np.uint8), Box(-1, 1, (1,)))
-    assert (outcome.status, outcome.values["algorithms"]) == (0, "ok: ddpg, sac, td3")
+    assert (outcome.status, outcome.values["algorithms"]) == (
+        0,
+        "ok: ddpg, iql, sac, td3, td3_bc, td7",
+    )
     assert cli("config", "sac", "Still-v0").status == 0

@@ -22,9 +22,10 @@ def test_every_export_exists(package):
 def test_the_top_level_exports_the_api_and_the_agents():
     assert set(rl_training.__all__) == {*rl_training.api.__all__, *rl_training.agents.__all__}
     exported = [getattr(rl_training, name) for name in rl_training.__all__]
-    assert (
-        sorted(kind.algo_name for kind in exported if getattr(kind, "algo_name", "")) == ALGORITHMS
-    )
+    assert sorted(kind.algo_name for kind in exported if getattr(kind, "algo_name", "")) == [
+        "auto",
+        *ALGORITHMS,
+    ]
 
 
 def test_configs_and_the_registry_do_not_import_torch():

@@ -70,7 +70,7 @@ def test_set_without_a_value_removes_a_key(cli):
 
 def test_list(cli):
     listed = cli("list").values
-    assert list(listed) == ALGORITHMS
+    assert list(listed) == ["auto", *ALGORITHMS]
     assert "Pendulum-v1" in listed["td3"]
 
 

@@ -9,11 +9,25 @@ if TYPE_CHECKING:
         C51Agent,
         DDPGAgent,
         DQNAgent,
+        IQLAgent,
+        IQNAgent,
         QRDQNAgent,
         SACAgent,
         TD3Agent,
+        TD3BCAgent,
         TD7Agent,
     )
 
-__all__ = ["C51Agent", "DDPGAgent", "DQNAgent", "QRDQNAgent", "SACAgent", "TD3Agent", "TD7Agent"]
+__all__ = [
+    "C51Agent",
+    "DDPGAgent",
+    "DQNAgent",
+    "IQLAgent",
+    "IQNAgent",
+    "QRDQNAgent",
+    "SACAgent",
+    "TD3Agent",
+    "TD3BCAgent",
+    "TD7Agent",
+]
 __getattr__ = lazy_exports(__name__, {".builtin": __all__})

@@ -12,6 +12,7 @@ from rl_training.agents.clock import (
     EPISODE_END,
     EXPERIENCE,
     LEAD,
+    RELABELLING,
     SINCE_COPY,
     STEPS,
     TARGET_COPY,
@@ -19,6 +20,7 @@ from rl_training.agents.clock import (
     Clock,
 )
 from rl_training.agents.episodes import Episodes, Experience
+from rl_training.agents.hindsight import Hindsight
 from rl_training.agents.locking import AgentLock, learning, reading, replacing, stepping
 from rl_training.agents.logs import LoggedSteps
 from rl_training.agents.prediction import Predictor
@@ -30,7 +32,9 @@ from rl_training.config.settings import Settings, fixed_setting
 from rl_training.config.train import AgentOptions
 from rl_training.data.agent_replay import AgentReplay
 from rl_training.data.normalizer import Normalizer
+from rl_training.data.origins import LOGS
 from rl_training.envs.actions import Actions, actions_from
+from rl_training.envs.goals import Goals
 from rl_training.envs.observations import Observations, observations_from
 from rl_training.envs.steps import Steps
 from rl_training.envs.values import as_numbers, flags_of, one_flag
@@ -72,6 +76,7 @@ class Agent:
                 "normalize_obs", "would be ignored, because there are only images."
             )
         self.normalizer = Normalizer(observations.layout) if settings.normalize_obs else None
+        self._goals = Goals(observations) if settings.hindsight else None
         seeds = np.random.SeedSequence(options.seed).spawn(4)
         names = ("networks", "replay", "acting", "predicting")
         self._rngs = dict(zip(names, map(np.random.default_rng, seeds), strict=True))
@@ -110,13 +115,17 @@ class Agent:
         self._replay = AgentReplay(self._settings, *sizes, self._rngs["replay"])
         self._clock = Clock(self._settings)
         self._counts = self._clock.counts
-        self._experience = Experience(self._replay, self.normalizer, self._clock)
+        self._hindsight = None
+        if self._goals is not None:
+            parts = self._replay, self.normalizer, self._rngs["acting"]
+            self._hindsight = Hindsight(self._settings, self._goals, *parts)
+        self._experience = Experience(self._replay, self.normalizer, self._clock, self._hindsight)
         self._logs: LoggedSteps | None = None
         self._started = False  # whether `start` has been called since the last `end` or `reset`
         self._make_rows(1)
 
-    def _new_episodes(self, rows: int) -> Episodes:
-        return Episodes(rows, self._experience, self.executor, self._rngs["acting"])
+    def _new_episodes(self, rows: int, *source: int) -> Episodes:
+        return Episodes(rows, self._experience, self.executor, self._rngs["acting"], *source)
 
     def _make_rows(self, rows: int) -> None:
         self.episodes, self._steps = self._new_episodes(rows), Steps(*self._spaces, rows)
@@ -157,6 +166,16 @@ class Agent:
             modules |= {name: part.online, f"{name}_target": part.target}
         return modules
 
+    def use_goals_of(self, env: Any) -> None:
+        """For `hindsight`: whose `compute_reward` to call. It is not saved."""
+        if self._goals is None:
+            raise InputError("use_goals_of would be ignored, because hindsight is false.")
+        self._goals.judge_by(env)
+
+    def _require_goals(self) -> None:
+        if self._goals is not None and not self._goals.has_judge:
+            raise CallOrderError("Hindsight needs the environment. Call use_goals_of(env) first.")
+
     # The way of every step
 
     def set_rows(self, rows: int) -> None:
@@ -167,6 +186,8 @@ class Agent:
 
     def begin(self, steps: Steps) -> None:
         """Begin an episode in each row of `steps.first`."""
+        if self._goals is not None:
+            self._require_goals()
         if steps.masked:
             self.masked = True
         self.episodes.begin(steps)
@@ -188,12 +209,16 @@ class Agent:
     def store(self, steps: Steps, start: int, stop: int) -> None:
         """Take in these rows of `steps`, and make each update at the row where it falls due."""
         episodes, counts = self.episodes, self._counts
+        if self._goals is not None:
+            self._require_goals()
         if steps.masked:
             self._replay.masked = True
         while start < stop:
             steps.stored = start = episodes.store(steps, start, stop)
             if due := counts[DUE]:
                 counts[DUE] = 0
+                if due & RELABELLING:
+                    episodes.relabel()
                 if due & UPDATE:
                     for _ in self._gradient_steps:
                         self.executor.update(self._replay, counts[STEPS] + counts[LEAD])
@@ -440,8 +465,9 @@ class Agent:
         `action_mask` marks the actions that each `next_obs` allows. It warns if logged steps
         are pushed out of replay before any update could learn from them.
         """
+        self._require_goals()
         self._logs = self._logs or LoggedSteps(
-            self._new_episodes(1), self._experience, self._spaces
+            self._new_episodes(1, LOGS), self._experience, self._spaces
         )
         columns = (obs, actions, rewards, next_obs, terminated, truncated)
         self._logs.add(self.executor, columns, action_mask)
@@ -549,6 +575,7 @@ class Agent:
             "learner": self.executor.state(),
             "normalizer": self.normalizer and self.normalizer.state(),
             "return_range": self._replay.return_range,
+            "ends_at_goal": self._hindsight and self._hindsight.ends_at_goal,
             "experience": None,
         }
         if with_experience:
@@ -598,6 +625,8 @@ class Agent:
             self.normalizer.restore(core["normalizer"])
         if self._replay.return_range is not None:
             read_into(self._replay.return_range, core["return_range"])
+        if self._hindsight is not None:
+            self._hindsight.ends_at_goal = bool(core["ends_at_goal"])
         if (experience := core["experience"]) is not None:
             self._counts[EXPERIENCE] = count(experience["steps"])
             self._make_rows(max(1, count(experience["episodes"]["running"].shape[0])))

@@ -118,6 +118,12 @@ class QRDQNAgent(_DiscreteAgent):
     _algo = "qr_dqn"
 
 
+class IQNAgent(_DiscreteAgent):
+    """Step-wise IQN. `settings` are the `algo_kwargs` of `iqn`."""
+
+    _algo = "iqn"
+
+
 class DDPGAgent(_ContinuousAgent):
     """Step-wise DDPG. Bounds are as for `TD3Agent`, and `settings` are `ddpg`'s `algo_kwargs`."""
 
@@ -134,6 +140,18 @@ class TD7Agent(_ContinuousAgent):
     """Step-wise TD7. Bounds are as for `TD3Agent`, and `settings` are `td7`'s `algo_kwargs`."""
 
     _algo = "td7"
+
+
+class TD3BCAgent(_ContinuousAgent):
+    """Step-wise TD3+BC. Give it logs with `add_transitions`, and then call `update`."""
+
+    _algo = "td3_bc"
+
+
+class IQLAgent(_ContinuousAgent):
+    """Step-wise IQL. Give it logs with `add_transitions`, and then call `update`."""
+
+    _algo = "iql"
 
 
 # `TD3Agent`'s arguments that have another name under `algo_kwargs`.
@@ -273,6 +291,9 @@ _CLASSES: dict[type, type[Agent]] = {
         ("ddpg", DDPGAgent),
         ("sac", SACAgent),
         ("td7", TD7Agent),
+        ("iqn", IQNAgent),
+        ("td3_bc", TD3BCAgent),
+        ("iql", IQLAgent),
     )
 }
 

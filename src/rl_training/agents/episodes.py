@@ -2,20 +2,23 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_training.agents.clock import DUE, EPISODE_END, EXPERIENCE, Clock
+from rl_training.agents.clock import DUE, EPISODE_END, EXPERIENCE, RELABELLING, Clock
 from rl_training.agents.exploration import explorer_for
+from rl_training.agents.hindsight import Hindsight
 from rl_training.agents.repeats import Repeats
 from rl_training.agents.support import SupportWatch
 from rl_training.backends.executor import Executor
 from rl_training.config.settings import Atoms
 from rl_training.data.agent_replay import AgentReplay
 from rl_training.data.normalizer import Normalizer
+from rl_training.data.origins import FIRST_ENVIRONMENT
 from rl_training.data.returns import ReturnWatch
 from rl_training.data.sequences import NONE
+from rl_training.data.trajectories import LONGEST, ROW, TERMINATED, Trajectories
 from rl_training.data.windows import Windows
 from rl_training.envs.actions import Actions
 from rl_training.envs.steps import Steps
@@ -31,15 +34,22 @@ class Experience(NamedTuple):
     replay: AgentReplay
     normalizer: Normalizer | None
     clock: Clock
+    hindsight: Hindsight | None
 
 
 class Episodes:
     """A row for each environment. The methods that take a row are written to be compiled."""
 
     def __init__(
-        self, rows: int, experience: Experience, executor: Executor, rng: np.random.Generator
+        self,
+        rows: int,
+        experience: Experience,
+        executor: Executor,
+        rng: np.random.Generator,
+        source: int = FIRST_ENVIRONMENT,
     ) -> None:
-        self._replay, self._normalizer, self._clock = experience
+        self._replay, self._normalizer, self._clock, self._hindsight = experience
+        self._source = source  # of the first row
         learner, settings = executor.learner, executor.learner.settings
         self.rows, self.arrays = rows, executor.arrays_for(rows)
         self.explorer = explorer_for(settings, self.arrays.outputs, rng)
@@ -60,6 +70,10 @@ class Episodes:
         if settings.noise_repeat > 1:
             self.repeats = self.explorer.repeats = Repeats(settings.noise_repeat, rows, rng)
             self.arrays.hold = functools.partial(self.repeats.hold, "learner")
+        self._trajectories = None
+        if settings.hindsight:
+            sizes = self.actions.shape[1], self.allowed.shape[1]
+            self._trajectories = Trajectories(rows, learner.obs, *sizes)
         self._assessed = learner.assesses_episodes
         self._scores = np.zeros((rows, 2))  # each episode's return and length, if it is assessed
         self.last_score = np.zeros(1)
@@ -78,11 +92,29 @@ class Episodes:
             self.repeats.left[row] = 0
         if self._assessed:
             self._scores[row] = 0
+        if self._trajectories is not None:
+            self._trajectories.lengths[row] = 0
+
+    def _keep_for_hindsight(self, kept: Trajectories, row: int, steps: Steps, at: int) -> None:
+        kept.allowed[row, kept.lengths[row]] = steps.allowed[at]
+        kept.push(row, self.obs[row], self.actions[row], steps.rewards[at], steps.obs[at])
+        if steps.terminated[at] or steps.ended[at] or kept.lengths[row] == LONGEST:
+            kept.finished[ROW], kept.finished[TERMINATED] = row, steps.terminated[at]
+            self._clock.counts[DUE] |= RELABELLING
+
+    def relabel(self) -> None:
+        """Store the episode that has just finished again, with other goals."""
+        assert self._hindsight is not None
+        kept = self._trajectories
+        assert kept is not None
+        self._hindsight.relabel(kept, kept.finished[ROW], bool(kept.finished[TERMINATED]))
 
     def store_row(self, row: int, steps: Steps, at: int) -> None:
         """Take in what the row's action led to, which is in row `at` of `steps`."""
         if self._normalizer is not None:
             self._normalizer.add(self.obs[row])
+        if self._trajectories is not None:
+            self._keep_for_hindsight(self._trajectories, row, steps, at)
         self._windows.push(row, self.obs[row], self.actions[row], steps.rewards[at])
         self.obs[row], self.allowed[row] = steps.obs[at], steps.allowed[at]
         terminated, ended = steps.terminated[at], steps.ended[at]
@@ -106,7 +138,9 @@ class Episodes:
     def _finish_windows(self, row: int, terminated: bool, all_of_them: bool) -> None:
         windows, replay = self._windows, self._replay
         while windows.lengths[row] >= (1 if all_of_them else windows.n_step):
+            reward, is_last = windows.oldest_reward(row), all_of_them and windows.lengths[row] == 1
             number = windows.pop(row, replay, self.obs[row], self.allowed[row], terminated)
+            replay.origins.put(number % replay.capacity, self._source + row, reward, is_last)
             if replay.sequences is not None:
                 replay.sequences.add(number, self._last_stored[row], self.arrays.memory[row])
                 self._last_stored[row] = number
@@ -189,8 +223,9 @@ class Episodes:
             "last_stored": self._last_stored,
         } | ({"scores": self._scores} if self._assessed else {})
 
-    def _parts(self) -> dict[str, Windows | ReturnWatch | Repeats]:
-        parts = {"windows": self._windows, "returns": self.returns, "repeats": self.repeats}
+    def _parts(self) -> dict[str, Any]:
+        parts: dict[str, Any] = {"windows": self._windows, "returns": self.returns}
+        parts |= {"repeats": self.repeats, "trajectories": self._trajectories}
         return {name: part for name, part in parts.items() if part is not None}
 
     def state(self) -> Tree:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rl_training.agents.clock import DUE
 from rl_training.agents.episodes import Episodes, Experience
 from rl_training.backends.executor import Executor
 from rl_training.envs.actions import Actions
@@ -23,7 +24,7 @@ class LoggedSteps:
     def __init__(
         self, episode: Episodes, experience: Experience, spaces: tuple[Observations, Actions]
     ) -> None:
-        self.episode, (self._replay, self._normalizer, _) = episode, experience
+        self.episode, (self._replay, self._normalizer, self._clock, _) = episode, experience
         self._observations, self._actions = spaces
         self._steps = Steps(*spaces, _CHUNK)
         self._before = self._observations.layout.zeros(_CHUNK)
@@ -31,15 +32,18 @@ class LoggedSteps:
         self._unlearned = self._updates = 0  # steps added since that number of updates
         self._compiled: tuple[int, Callable[[int, int], int]] | None = None
 
-    def _store(self, start: int, stop: int) -> None:
+    def _store(self, at: int, stop: int) -> int:
+        """Take in steps until an episode is due for hindsight, and return the next one."""
         episode = self.episode
-        for at in range(start, stop):
+        while at < stop and not self._clock.counts[DUE]:
             if not episode.running[0]:
                 episode.begin_row(0, self._before[at])
             episode.actions[0] = self._taken[at]
             episode.store_row(0, self._steps, at)
+            at += 1
         if self._normalizer is not None:
             self._normalizer.refresh()
+        return at
 
     def add(self, executor: Executor, columns: tuple[Any, ...], action_mask: Any) -> None:
         """`columns` are the arguments of `add_transitions`."""
@@ -83,17 +87,21 @@ class LoggedSteps:
             )
         self._unlearned, self._updates = total, updates
 
-    def _add_chunk(self, executor: Executor, count: int) -> None:
-        episode = self.episode
-        episode.reserve(count)
+    def _store_up_to(self, at: int, stop: int) -> int:
+        self.episode.reserve(stop - at)
         if self._compiled is None or self._compiled[0] != self._replay.moves:
             self._compiled = self._replay.moves, compiled(self._store)
-        store = self._compiled[1]
-        if not executor.learner.memory_size:
-            store(0, count)
-            return
-        for at in range(count):  # each step's memory comes from the one before
-            if not episode.running[0]:
-                episode.begin_row(0, self._before[at])
-            executor.act(episode.arrays, None)
-            store(at, at + 1)
+        at = self._compiled[1](at, stop)
+        if self._clock.counts[DUE]:
+            self._clock.counts[DUE] = 0
+            self.episode.relabel()
+        return at
+
+    def _add_chunk(self, executor: Executor, count: int) -> None:
+        episode, at = self.episode, 0
+        while at < count:
+            if executor.learner.memory_size:  # each step's memory comes from the one before
+                if not episode.running[0]:
+                    episode.begin_row(0, self._before[at])
+                executor.act(episode.arrays, None)
+            at = self._store_up_to(at, at + 1 if executor.learner.memory_size else count)

@@ -3,10 +3,18 @@
 from typing import TYPE_CHECKING
 
 from rl_training._lazy import lazy_exports
-from rl_training.config.continuous import DDPGSettings, SACSettings, TD3Settings, TD7Settings
+from rl_training.config.continuous import (
+    DDPGSettings,
+    IQLSettings,
+    SACSettings,
+    TD3BCSettings,
+    TD3Settings,
+    TD7Settings,
+)
 from rl_training.config.discrete import (
     C51Settings,
     DQNSettings,
+    IQNSettings,
     NStepDQNSettings,
     QRDQNSettings,
     RainbowSettings,
@@ -16,10 +24,13 @@ if TYPE_CHECKING:
     from rl_training.algorithms.actor_critic import categorical_critic_loss
     from rl_training.algorithms.c51 import C51Learner, c51_loss, project_distribution
     from rl_training.algorithms.dqn import DQNLearner, dqn_loss
+    from rl_training.algorithms.iql import IQLLearner
+    from rl_training.algorithms.iqn import IQNLearner, iqn_loss
     from rl_training.algorithms.learner import Batch, Learner
     from rl_training.algorithms.qr_dqn import QRDQNLearner, qr_dqn_loss
     from rl_training.algorithms.sac import SACLearner, sac_loss
     from rl_training.algorithms.td3 import DDPGLearner, TD3Learner, ddpg_loss, td3_loss
+    from rl_training.algorithms.td3_bc import TD3BCLearner
     from rl_training.algorithms.td7 import TD7Learner
 
 __all__ = [
@@ -30,6 +41,10 @@ __all__ = [
     "DDPGSettings",
     "DQNLearner",
     "DQNSettings",
+    "IQLLearner",
+    "IQLSettings",
+    "IQNLearner",
+    "IQNSettings",
     "Learner",
     "NStepDQNSettings",
     "QRDQNLearner",
@@ -37,6 +52,8 @@ __all__ = [
     "RainbowSettings",
     "SACLearner",
     "SACSettings",
+    "TD3BCLearner",
+    "TD3BCSettings",
     "TD3Learner",
     "TD3Settings",
     "TD7Learner",
@@ -45,6 +62,7 @@ __all__ = [
     "categorical_critic_loss",
     "ddpg_loss",
     "dqn_loss",
+    "iqn_loss",
     "project_distribution",
     "qr_dqn_loss",
     "sac_loss",
@@ -57,10 +75,13 @@ __getattr__ = lazy_exports(
         ".actor_critic": ["categorical_critic_loss", "critic_loss"],
         ".c51": ["C51Learner", "c51_loss", "project_distribution"],
         ".dqn": ["DQNLearner", "dqn_loss"],
+        ".iql": ["IQLLearner"],
+        ".iqn": ["IQNLearner", "iqn_loss"],
         ".learner": ["Batch", "Learner"],
         ".qr_dqn": ["QRDQNLearner", "qr_dqn_loss"],
         ".sac": ["SACLearner", "sac_loss"],
         ".td3": ["DDPGLearner", "TD3Learner", "ddpg_loss", "td3_loss"],
+        ".td3_bc": ["TD3BCLearner"],
         ".td7": ["TD7Learner"],
     },
 )

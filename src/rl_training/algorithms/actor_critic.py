@@ -1,4 +1,4 @@
-"""What TD3, DDPG and SAC share: critics, scalar or categorical, and how they are fitted."""
+"""What actor-critics share: critics, scalar or categorical, and how they are fitted."""
 
 from collections.abc import Callable
 from typing import ClassVar, TypeVar
@@ -83,7 +83,7 @@ class ActorCriticLearner(Learner[AnySettings]):
         if settings.critic == "categorical":
             self.use_atoms(settings)
         if size := settings.embedding_size:
-            state = StateEmbedding(obs, settings.encoder, size)
+            state = StateEmbedding(settings, obs, size)
             self.embeddings = Embeddings(
                 self.trainable("state_embedding", state, settings.critic_lr),
                 self.trainable(
@@ -109,6 +109,10 @@ class ActorCriticLearner(Learner[AnySettings]):
         """One step towards `rewards` plus the targets' value of `next_actions`."""
         with torch.no_grad():
             following = self.critics.target(*self.critic_inputs(batch.next_obs, next_actions))
+        return self.fit_critics_to(batch, rewards, following)
+
+    def fit_critics_to(self, batch: Batch, rewards: Tensor, following: Tensor) -> Tensor:
+        """The same, given the next state's outputs (critics, B, ...)."""
         target = (following,) if self.support is None else (following.softmax(-1), self.support)
         outputs = self.critics.online(*self.critic_inputs(batch.obs, batch.actions))
         losses = self.loss_fn(outputs, rewards, batch.discounts, *target)

@@ -60,8 +60,11 @@ class C51Learner(ValueLearner[C51Settings]):
     def distribution(self, obs: Inputs, memory: Tensor | None) -> tuple[Tensor, Tensor]:
         return self.support, self.raw_outputs(obs, None, memory)[0].softmax(-1)
 
+    def mixed(self, outputs: Tensor, policy: Tensor) -> Tensor:
+        return super().mixed(outputs.softmax(-1), policy).clamp(min=1e-30).log()
+
     def learn(self, batch: Batch) -> Tensor:
-        logits, next_logits = self.taken_and_best_next(batch)
+        logits, rewards, next_logits, penalties = self.terms(batch)
         next_probs = next_logits.softmax(-1)
-        losses = self.loss_fn(logits, batch.rewards, batch.discounts, next_probs, self.support)
-        return self.descend(losses, batch, logits)
+        losses = self.loss_fn(logits, rewards, batch.discounts, next_probs, self.support)
+        return self.descend(losses, batch, logits, penalties)

@@ -41,5 +41,5 @@ class DQNLearner(ValueLearner[DQNSettings]):
         return outputs
 
     def learn(self, batch: Batch) -> Tensor:
-        q, next_q = self.taken_and_best_next(batch)
-        return self.descend(self.loss_fn(q, batch.rewards, batch.discounts, next_q), batch, q)
+        q, rewards, next_q, penalties = self.terms(batch)
+        return self.descend(self.loss_fn(q, rewards, batch.discounts, next_q), batch, q, penalties)

@@ -12,6 +12,23 @@ from rl_training.networks.encoders import Inputs
 __all__ = ["QRDQNLearner", "qr_dqn_loss"]
 
 
+def quantile_loss(
+    quantiles: Tensor,
+    levels: Tensor,
+    rewards: Tensor,
+    discounts: Tensor,
+    next_quantiles: Tensor,
+    kappa: float,
+) -> Tensor:
+    """`qr_dqn_loss` for quantiles at any `levels`, (B, N) or (N,)."""
+    targets, levels = rewards[:, None] + discounts[:, None] * next_quantiles, levels[..., None]
+    errors = targets[:, None, :] - quantiles[:, :, None]  # (B, quantile, target)
+    huber = torch.nn.functional.smooth_l1_loss(
+        errors, torch.zeros_like(errors), reduction="none", beta=kappa
+    )
+    return (torch.where(errors < 0, 1 - levels, levels) * huber).mean(2).sum(1)
+
+
 def qr_dqn_loss(
     quantiles: Tensor, rewards: Tensor, discounts: Tensor, next_quantiles: Tensor, kappa: float
 ) -> Tensor:
@@ -22,13 +39,8 @@ def qr_dqn_loss(
     the absolute error at 0.
     """
     count = quantiles.shape[1]
-    levels = (torch.arange(count, device=quantiles.device)[:, None] + 0.5) / count
-    targets = rewards[:, None] + discounts[:, None] * next_quantiles
-    errors = targets[:, None, :] - quantiles[:, :, None]  # (B, quantile, target)
-    huber = torch.nn.functional.smooth_l1_loss(
-        errors, torch.zeros_like(errors), reduction="none", beta=kappa
-    )
-    return (torch.where(errors < 0, 1 - levels, levels) * huber).mean(2).sum(1)
+    levels = (torch.arange(count, device=quantiles.device) + 0.5) / count
+    return quantile_loss(quantiles, levels, rewards, discounts, next_quantiles, kappa)
 
 
 class QRDQNLearner(ValueLearner[QRDQNSettings]):
@@ -46,8 +58,6 @@ class QRDQNLearner(ValueLearner[QRDQNSettings]):
         return quantiles, torch.full_like(quantiles, 1 / self.settings.n_quantiles)
 
     def learn(self, batch: Batch) -> Tensor:
-        quantiles, next_quantiles = self.taken_and_best_next(batch)
-        losses = self.loss_fn(
-            quantiles, batch.rewards, batch.discounts, next_quantiles, self.settings.kappa
-        )
-        return self.descend(losses, batch, quantiles)
+        quantiles, rewards, following, penalties = self.terms(batch)
+        losses = self.loss_fn(quantiles, rewards, batch.discounts, following, self.settings.kappa)
+        return self.descend(losses, batch, quantiles, penalties)

@@ -8,10 +8,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from rl_training.config.continuous import DDPGSettings, SACSettings, TD3Settings, TD7Settings
+from rl_training.config.continuous import (
+    DDPGSettings,
+    IQLSettings,
+    SACSettings,
+    TD3BCSettings,
+    TD3Settings,
+    TD7Settings,
+)
 from rl_training.config.discrete import (
     C51Settings,
     DQNSettings,
+    IQNSettings,
     NStepDQNSettings,
     QRDQNSettings,
     RainbowSettings,
@@ -78,6 +86,9 @@ BUILT_IN = {
         ("ddpg", DDPGSettings, "DDPGLearner", "Deep deterministic policy gradient"),
         ("sac", SACSettings, "SACLearner", "Soft actor-critic"),
         ("td7", TD7Settings, "TD7Learner", "TD3 with embeddings, priorities and checkpoints"),
+        ("iqn", IQNSettings, "IQNLearner", "Implicit quantile networks"),
+        ("td3_bc", TD3BCSettings, "TD3BCLearner", "TD3 with behaviour cloning, for logs"),
+        ("iql", IQLSettings, "IQLLearner", "Implicit Q-learning, for logs"),
     )
 }
 _SPECS = dict(BUILT_IN)

@@ -38,6 +38,10 @@ class TD3Learner(ActorCriticLearner[TD3Settings | DDPGSettings]):
         obs, memory = self.recalled(obs, memory)
         return self.actor.online(obs), memory
 
+    def actor_loss(self, batch: Batch, actions: Tensor, values: Tensor) -> Tensor:
+        """From the actor's actions, and the first critic's values of them."""
+        return -values.mean()
+
     def learn(self, batch: Batch) -> Tensor:
         settings = self.settings
         with torch.no_grad():
@@ -45,8 +49,9 @@ class TD3Learner(ActorCriticLearner[TD3Settings | DDPGSettings]):
         losses = self.fit_critics(batch, batch.rewards, next_actions)
 
         if self.updates % settings.policy_delay == 0:
-            inputs = self.critic_inputs(batch.obs, self.actor.online(batch.obs))
-            actor_loss = -self.expected(self.critics.online(*inputs, first_only=True)).mean()
+            actions = self.actor.online(batch.obs)
+            values = self.critics.online(*self.critic_inputs(batch.obs, actions), first_only=True)
+            actor_loss = self.actor_loss(batch, actions, self.expected(values))
             self.actor.descend(actor_loss, self.updates // settings.policy_delay)
             self.actor.move_target(settings.tau)
             self.critics.move_target(settings.tau)

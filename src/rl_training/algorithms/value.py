@@ -1,7 +1,7 @@
-"""What DQN, C51 and QR-DQN share: one action-value network, on transitions or on sequences."""
+"""What the discrete algorithms share: one action-value network, on transitions or on sequences."""
 
 from abc import abstractmethod
-from typing import TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,11 +20,28 @@ def _pick(outputs: Tensor, actions: Tensor) -> Tensor:
     return outputs[torch.arange(len(outputs), device=outputs.device), actions]
 
 
+class _Outputs(NamedTuple):
+    now: Tensor  # the network's, at `obs`
+    following: Tensor  # the target's, at `next_obs`
+    ranking: Tensor  # those that choose the next action
+    earlier: Tensor | None  # the target's, at `obs`
+
+
+class Terms(NamedTuple):
+    """What a loss is made of."""
+
+    taken: Tensor  # the network's output for the action taken
+    rewards: Tensor
+    following: Tensor  # the target's output for the next action
+    penalties: Tensor | None  # CQL's (Kumar et al., 2020)
+
+
 class ValueLearner(Learner[ValueSettings]):
     stat_names = ("loss", "q_mean")
+    network_class: ClassVar[type[QNetwork]] = QNetwork
 
     def build_q(self, obs: ObsLayout, actions: int, atoms: int = 0) -> None:
-        network = QNetwork(self.settings, obs, actions, atoms)
+        network = self.network_class(self.settings, obs, actions, atoms)
         self._atoms = atoms
         self.q = self.trainable("q", network)
         self.layer_noise_size = network.head.noise_size
@@ -46,33 +63,84 @@ class ValueLearner(Learner[ValueSettings]):
         outputs, memory = self.raw_outputs(obs, noise, memory)
         return self.expected(outputs), memory
 
-    def taken_and_best_next(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The network's output for the action taken, and the target's for the best next action.
+    def head_inputs(self, batch: Batch) -> list[tuple[Tensor | None, ...]]:
+        """What the network, and then its target, take beside the features."""
+        return [(noise,) for noise in batch.layer_noise]
 
-        With `double`, the network chooses that action (van Hasselt et al., 2016). It is always
-        one that the next state's mask allows.
-        """
-        online, target, double = self.q.online, self.q.target, self.settings.double
-        noise, target_noise = batch.layer_noise
+    def mixed(self, outputs: Tensor, policy: Tensor) -> Tensor:
+        """The outputs (B, A, ...) of all actions as those of a policy (B, A)."""
+        return (outputs * policy.view(*policy.shape, *[1] * (outputs.ndim - 2))).sum(1)
+
+    def _outputs(self, batch: Batch) -> _Outputs:
+        online, target, settings = self.q.online, self.q.target, self.settings
+        own, targets = self.head_inputs(batch)
         if batch.sequences is None:
-            outputs = online(batch.obs, noise)
+            now = online(batch.obs, *own)
             with torch.no_grad():
-                next_outputs = target(batch.next_obs, target_noise)
-                ranking = online(batch.next_obs, noise) if double else next_outputs
-        else:
-            unrolled, following = batch.sequences.unrolled, batch.sequences.next_positions
-            features = unrolled(online.features)
-            outputs = online.values(features[batch.sequences.positions], noise)
-            with torch.no_grad():
-                next_outputs = target.values(unrolled(target.features)[following], target_noise)
-                ranking = online.values(features[following], noise) if double else next_outputs
-        values = self.expected(ranking)
-        if batch.next_allowed is not None:
-            values = values.masked_fill(~batch.next_allowed, -torch.inf)
-        return _pick(outputs, batch.actions), _pick(next_outputs, values.argmax(1))
+                following = target(batch.next_obs, *targets)
+                ranking = online(batch.next_obs, *own) if settings.double else following
+                earlier = target(batch.obs, *targets) if settings.munchausen else None
+            return _Outputs(now, following, ranking, earlier)
+        unrolled, here = batch.sequences.unrolled, batch.sequences.positions
+        features, there = unrolled(online.features), batch.sequences.next_positions
+        now = online.values(features[here], *own)
+        with torch.no_grad():
+            remembered = unrolled(target.features)
+            following = target.values(remembered[there], *targets)
+            ranking = online.values(features[there], *own) if settings.double else following
+            earlier = target.values(remembered[here], *targets) if settings.munchausen else None
+        return _Outputs(now, following, ranking, earlier)
 
-    def descend(self, losses: Tensor, batch: Batch, taken: Tensor) -> Tensor:
-        loss = (batch.weights * losses).mean()
+    def _softened(self, batch: Batch, values: Tensor, earlier: Tensor) -> tuple[Tensor, Tensor]:
+        """Munchausen's rewards, with the entropy in them, and the next state's policy."""
+        settings, temperature = self.settings, self.settings.munchausen_temperature
+        if batch.next_allowed is not None:
+            raise settings.error("munchausen", "cannot be used with action masks.")
+        log_policy = _pick((self.expected(earlier) / temperature).log_softmax(1), batch.actions)
+        bonus = settings.munchausen_scale * (temperature * log_policy).clamp(min=-1)
+        next_log_policy = (values / temperature).log_softmax(1)
+        policy = next_log_policy.exp()
+        entropy = -(policy * next_log_policy).sum(1)
+        return batch.rewards + bonus + batch.discounts * temperature * entropy, policy
+
+    def terms(self, batch: Batch) -> Terms:
+        """A subclass may give its own two, through `taken_and_best_next`."""
+        if type(self).taken_and_best_next is ValueLearner.taken_and_best_next:
+            return self._terms(batch)
+        taken, following = self.taken_and_best_next(batch)
+        return Terms(taken, batch.rewards, following, None)
+
+    def _terms(self, batch: Batch) -> Terms:
+        """With `double`, the network chooses the next action (van Hasselt et al., 2016).
+
+        That is always one that the next state's mask allows.
+        """
+        now, following, ranking, earlier = self._outputs(batch)
+        values, penalties = self.expected(ranking), None
+        if self.settings.conservative:
+            own = self.expected(now)
+            penalties = self.settings.conservative * (own.logsumexp(1) - _pick(own, batch.actions))
+        if earlier is not None:
+            rewards, policy = self._softened(batch, values, earlier)
+            following = self.mixed(following, policy)
+        else:
+            if batch.next_allowed is not None:
+                values = values.masked_fill(~batch.next_allowed, -torch.inf)
+            rewards, following = batch.rewards, _pick(following, values.argmax(1))
+        return Terms(_pick(now, batch.actions), rewards, following, penalties)
+
+    def taken_and_best_next(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Two of the `terms`, for a learner that has no use for the others."""
+        for key in ("munchausen", "conservative"):
+            if getattr(self.settings, key):
+                raise self.settings.error(key, "would be ignored by this learner.")
+        terms = self._terms(batch)
+        return terms.taken, terms.following
+
+    def descend(
+        self, losses: Tensor, batch: Batch, taken: Tensor, penalties: Tensor | None = None
+    ) -> Tensor:
+        loss = (batch.weights * (losses if penalties is None else losses + penalties)).mean()
         self.q.descend(loss, self.updates)
         self.stats.copy_(torch.stack([loss.detach(), self.expected(taken.detach()).mean()]))
         return losses

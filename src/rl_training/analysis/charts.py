@@ -1,6 +1,8 @@
 """The charts of a report, as Plotly figures."""
 
 import html
+import itertools
+from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,7 +10,7 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from rl_training.analysis.comparison import Score
-from rl_training.analysis.results import Result
+from rl_training.analysis.results import EVALUATION, Result
 from rl_training.analysis.statistics import mean_with_band
 
 if TYPE_CHECKING:
@@ -60,6 +62,24 @@ def _on_grid(runs: list[Result], name: str | None, axis: int) -> tuple[np.ndarra
     return grid, np.array(curves)
 
 
+def _add_baselines(figure: Any, groups: dict[str, list[Result]], name: str) -> None:
+    """A level line for each fixed policy, at its mean over the runs that have scored it."""
+    scores = defaultdict(list)
+    for run in itertools.chain(*groups.values()):
+        for policy, metrics in run.baselines.items():
+            if name in metrics and figure.data:
+                scores[policy].append(metrics[name])
+    for rank, (policy, values) in enumerate(scores.items()):
+        figure.add_scatter(
+            x=[0, max(max(trace.x) for trace in figure.data)],
+            y=[float(np.mean(values))] * 2,
+            mode="lines",
+            name=_text(policy),
+            line={"color": "rgb(90,90,90)", "width": 1.5, "dash": ("dashdot", "dot")[rank % 2]},
+            showlegend=True,
+        )
+
+
 def curves(
     title: str,
     groups: dict[str, list[Result]],
@@ -96,7 +116,10 @@ def curves(
             showlegend=True,
             legendgroup=str(rank),
         )
-    figure.update_xaxes(title="environment steps" if axis == STEPS else "seconds")
+    _add_baselines(figure, groups, name or EVALUATION)
+    offline = any(runs[0].settings.get("offline_updates") for runs in groups.values())
+    steps = "offline updates, then environment steps" if offline else "environment steps"
+    figure.update_xaxes(title=steps if axis == STEPS else "seconds")
     if (name or "").endswith("loss") and 0 < 100 * lowest < highest:
         figure.update_yaxes(type="log", dtick=1)
     figure.update_layout(

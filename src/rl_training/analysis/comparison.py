@@ -162,4 +162,12 @@ class Comparison:
         for env, groups in self.runs.items():
             for run in itertools.chain(*groups.values()):
                 rows.append(["final", env, run.group, "", run.seed, float(run.returns[-1]), "", ""])
+                for name in run.measures:
+                    value = float(run.series(name)[2, -1])
+                    rows.append([f"final {name}", env, run.group, "", run.seed, value, "", ""])
+                for policy, metrics in run.baselines.items():
+                    rows += [
+                        [f"baseline {k}", env, policy, "", run.seed, x, "", ""]
+                        for k, x in metrics.items()
+                    ]
         return rows

@@ -42,7 +42,7 @@ def _table(table: Table) -> str:
     return f'<h3>{escape(table.title)}</h3><div class="table"><table>{rows}</table></div>'
 
 
-def _grid(*figures: Any) -> str:
+def _grid(figures: list[Any]) -> str:
     texts = [escape(figure.to_json()) for figure in figures if figure is not None]
     charts = "".join(f'<div class="chart" data-figure="{text}"></div>' for text in texts)
     return f'<div class="grid">{charts}</div>'
@@ -52,7 +52,8 @@ def _episode(result: Result) -> str:
     """The run's return distributions along one greedy episode."""
     from rl_training.envs.making import require_single
     from rl_training.export.playing import action_names, play
-    from rl_training.runtime.opening import best_checkpoint, open_run
+    from rl_training.runtime.folder import best_checkpoint
+    from rl_training.runtime.opening import open_run
 
     title = f"{result.group} on {result.env}, seed {result.seed}"
     try:
@@ -61,21 +62,25 @@ def _episode(result: Result) -> str:
                 raise InputError("It was scored on an environment that only its script can make.")
             env = require_single(run.environments.for_evaluation())
             moments = list(play(run, env, seed=0, max_steps=_EPISODE_STEPS))
-            return _grid(charts.distributions(title, moments, action_names(run, env)))
+            return _grid([charts.distributions(title, moments, action_names(run, env))])
     except (InputError, TrainingError) as error:
         return f"<p>{escape(f'{title} could not be played. {error}')}</p>"
 
 
-def _sections(comparison: Comparison) -> Iterator[str]:
+def sections(comparison: Comparison) -> Iterator[str | list[Any]]:
+    """HTML, and rows of figures."""
     order = comparison.groups
     yield from (f'<p class="note">{escape(note)}</p>' for note in comparison.notes)
 
     yield "<h2>Learning curves</h2><p>Means over seeds, with 95% bootstrap intervals.</p>"
     for env, groups in comparison.runs.items():
-        yield _grid(
+        yield [
             charts.curves(f"{env}: return over steps", groups, order),
             charts.curves(f"{env}: return over time", groups, order, axis=charts.SECONDS),
-        )
+        ]
+        names = dict.fromkeys(x for runs in groups.values() for run in runs for x in run.measures)
+        if names:
+            yield [charts.curves(f"{env}: {name}", groups, order, name) for name in names]
 
     yield (
         "<h2>Which is better?</h2><p>A run's score is its last evaluation. The interquartile mean "
@@ -85,7 +90,7 @@ def _sections(comparison: Comparison) -> Iterator[str]:
     )
     envs = dict.fromkeys(score.env for score in comparison.scores)
     by_env = {env: [score for score in comparison.scores if score.env == env] for env in envs}
-    yield _grid(*(charts.intervals(f"IQM: {env}", by_env[env], order) for env in envs))
+    yield [charts.intervals(f"IQM: {env}", by_env[env], order) for env in envs]
     yield from (_table(t) for t in (comparison.score_table(), comparison.duel_table()) if t.rows)
 
     if tables := comparison.setting_tables():
@@ -93,9 +98,8 @@ def _sections(comparison: Comparison) -> Iterator[str]:
 
     yield "<h2>Inside the runs</h2>"
     for env, groups in comparison.runs.items():
-        names = DIAGNOSTICS.items()
         yield f"<h3>{escape(env)}</h3>"
-        yield _grid(*(charts.curves(title, groups, order, name) for name, title in names))
+        yield [charts.curves(title, groups, order, name) for name, title in DIAGNOSTICS.items()]
 
     firsts = [runs[0] for groups in comparison.runs.values() for runs in groups.values()]
     keys = {"algo_kwargs.n_atom", "algo_kwargs.n_quantiles"}
@@ -108,11 +112,12 @@ def _sections(comparison: Comparison) -> Iterator[str]:
         yield from map(_episode, playable[:_MOST_EPISODES])
 
 
-def render(comparison: Comparison, title: str) -> str:
+def render(parts: list[str | list[Any]], title: str) -> str:
+    body = "".join(part if isinstance(part, str) else _grid(part) for part in parts)
     return (
         '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<link rel="icon" href="data:,"><title>{escape(title)}</title><style>{_STYLE}</style>'
-        f"</head><body><h1>{escape(title)}</h1>{''.join(_sections(comparison))}"
+        f"</head><body><h1>{escape(title)}</h1>{body}"
         f"<script>{get_plotlyjs()}</script><script>{_DRAW}</script></body></html>\n"
     )

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 
 from rl_training.config.reading import read_config
 from rl_training.errors import InputError, warn
+from rl_training.runtime.callbacks import BUILT_IN_METRICS, Metrics
 from rl_training.runtime.folder import Line, RunFolder
 from rl_training.studies.running import MANIFEST, read_manifest
 
@@ -20,14 +21,19 @@ DIAGNOSTICS = {
     "loss": "Loss",
     "critic_loss": "Critic loss",
     "q_mean": "Mean value",
+    "dead_units": "Share of dead units",
+    "clipped_targets": "Share of clipped targets",
     "steps_per_second": "Steps per second",
 }
 _COLUMNS = (EVALUATION, TRAINING, *DIAGNOSTICS)  # of a run's table, after steps and seconds
+_MOST_MEASURES = 24
 _UNNAMED = "own environment"
 
 # Keys that say where a run was or what it logged, not what it did.
 _INCIDENTAL = {"seed", "output_dir", "log_interval", "checkpoint_interval", "tensorboard"}
 _INCIDENTAL |= {"device", "backend", "threads", "restore_env", "subprocess_envs"}
+# A run from before these keys is like one that leaves them so.
+_UNUSED = {"best_metric": EVALUATION, "init_from": None, "dataset": None, "offline_updates": 0}
 
 
 @dataclass
@@ -38,6 +44,8 @@ class Result:
     settings: dict[str, Any]  # by dotted key
     table: np.ndarray  # a row for each line of metrics, with NaN for those that it lacks
     variant: str | None  # its name in a study
+    measures: tuple[str, ...] = ()  # the user's own metrics, which end the table
+    baselines: dict[str, Metrics] = field(default_factory=dict)
     group: str = ""
 
     @property
@@ -47,7 +55,9 @@ class Result:
 
     def series(self, name: str) -> np.ndarray:
         """Steps, seconds and values, (3, lines that have this metric)."""
-        rows = self.table[:, [0, 1, 2 + _COLUMNS.index(name)]]
+        if name not in (names := _COLUMNS + self.measures):
+            return np.zeros((3, 0))
+        rows = self.table[:, [0, 1, 2 + names.index(name)]]
         return rows[~np.isnan(rows[:, 2])].T
 
     @property
@@ -65,15 +75,16 @@ class Result:
 
     @property
     def finished(self) -> bool:
-        return self.at_goal or self.steps >= self.settings.get("total_timesteps", 0)
+        phases = ("offline_updates", "total_timesteps")
+        return self.at_goal or self.steps >= sum(self.settings.get(key, 0) for key in phases)
 
 
-def _table(lines: list[Line]) -> np.ndarray:
+def _table(lines: list[Line], names: tuple[str, ...]) -> np.ndarray:
     rows = [
-        (step, metrics.get("time_elapsed", 0), *(metrics.get(name, np.nan) for name in _COLUMNS))
+        (step, metrics.get("time_elapsed", 0), *(metrics.get(name, np.nan) for name in names))
         for step, metrics in lines
     ]
-    return np.array(rows, float).reshape(-1, 2 + len(_COLUMNS))
+    return np.array(rows, float).reshape(-1, 2 + len(names))
 
 
 def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -118,10 +129,16 @@ def _result(folder: RunFolder, variant: str | None) -> Result:
     trained_on = env or str(values.get("env_id") or _UNNAMED)
     scored_on = eval_env if eval_env and values.get("eval_interval") else trained_on
     settings = _flat({k: v for k, v in values.items() if k not in _INCIDENTAL and k != "env_id"})
+    settings = {key: x for key, x in settings.items() if _UNUSED.get(key, [x]) != x}
     if trained_on != scored_on:
         settings["trained_on"] = trained_on
-    table = _table(folder.read_metrics())
-    return Result(folder, scored_on, values.get("seed"), settings, table, variant)
+    lines = folder.read_metrics()
+    names = dict.fromkeys(name for _, metrics in lines for name in metrics)
+    measures = tuple(name for name in names if name not in BUILT_IN_METRICS)[:_MOST_MEASURES]
+    table, baselines = _table(lines, _COLUMNS + measures), folder.read_baselines()
+    return Result(
+        folder, scored_on, values.get("seed"), settings, table, variant, measures, baselines
+    )
 
 
 def _shorten_env_names(results: list[Result]) -> None:

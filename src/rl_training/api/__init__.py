@@ -1,19 +1,21 @@
 """Managed algorithms: the library owns the loop."""
 
-from rl_training.api.managed import (
+from rl_training.api.algorithms import (
     C51,
     DDPG,
     DQN,
+    IQL,
+    IQN,
     QRDQN,
     SAC,
     TD3,
+    TD3BC,
     TD7,
     Auto,
-    ManagedAlgorithm,
     NStepDQN,
     Rainbow,
-    load,
 )
+from rl_training.api.managed import ManagedAlgorithm, load
 from rl_training.config.train import TrainConfig
 from rl_training.runtime.callbacks import Callback
 from rl_training.runtime.training import TrainResult
@@ -22,9 +24,12 @@ __all__ = [
     "C51",
     "DDPG",
     "DQN",
+    "IQL",
+    "IQN",
     "QRDQN",
     "SAC",
     "TD3",
+    "TD3BC",
     "TD7",
     "Auto",
     "Callback",

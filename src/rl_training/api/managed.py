@@ -1,4 +1,4 @@
-"""A class for each registered algorithm, and `load`."""
+"""The managed model, which runs any registered algorithm, and `load`."""
 
 import contextlib
 import copy
@@ -12,16 +12,19 @@ import numpy as np
 from rl_training.agents.agent import Agent
 from rl_training.agents.builtin import agent_class_for
 from rl_training.agents.saving import FilePath, saved_options, saved_spec, writable
-from rl_training.algorithms.registry import RESERVED, is_auto
-from rl_training.config.fields import positive_count
+from rl_training.algorithms.registry import AUTO, RESERVED, is_auto
+from rl_training.config.fields import whole_number
 from rl_training.config.settings import fixed_setting
 from rl_training.config.train import TrainConfig
 from rl_training.envs.making import EnvFactory
 from rl_training.errors import CheckpointError, ConfigError, InputError, warn
 from rl_training.runtime.callbacks import Callback, Callbacks
+from rl_training.runtime.evaluation import Policy
 from rl_training.runtime.opening import open_run
+from rl_training.runtime.progress import ProgressDisplay, is_watched
 from rl_training.runtime.run import Run
 from rl_training.runtime.training import Training, TrainResult
+from rl_training.runtime.writing_out import write_dataset
 from rl_training.storage.file import read_checkpoint
 
 Self = TypeVar("Self", bound="ManagedAlgorithm")
@@ -109,7 +112,7 @@ class ManagedAlgorithm:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         known = _CLASSES.setdefault(cls.algo_name, cls)
-        if known.__module__ == __name__ and cls.algo_name not in RESERVED:
+        if known.__module__.startswith("rl_training.") and cls.algo_name not in RESERVED:
             _CLASSES[cls.algo_name] = known if issubclass(cls, known) else cls
 
     @classmethod
@@ -129,7 +132,7 @@ class ManagedAlgorithm:
             raise CheckpointError(
                 f"{path} holds a {algo} run, not {cls.algo_name}. Use rl_training.load."
             )
-        own = Auto if by_auto else _CLASSES.get(algo, cls)
+        own = _CLASSES.get(AUTO if by_auto else algo, cls)
         model: Any = object.__new__(own if cls is ManagedAlgorithm else cls)
         model._take(run)  # noqa: SLF001 (its own class)
         return model
@@ -159,20 +162,29 @@ class ManagedAlgorithm:
         total_timesteps: int | None = None,
         *,
         callbacks: Iterable[Callback] | Callback | None = None,
+        progress: bool | None = None,
     ) -> TrainResult:
         """Train until `total_timesteps`, counted from the start of the run, so a second call
         continues the first. SIGINT, SIGTERM and SIGHUP save a checkpoint, then raise.
+
+        By default, `progress` is shown only in a terminal or a notebook.
         """
         notify = Callbacks(self, callbacks)
         if total_timesteps is not None:
-            total_timesteps = positive_count(total_timesteps, "total_timesteps")
-        with self._alone("learn"):
+            least = 0 if self._run.config.offline_updates else 1
+            total_timesteps = whole_number(total_timesteps, "total_timesteps", least)
+        with self._alone("learn"), contextlib.ExitStack() as stack:
             if error := self._edit_of_config():
                 raise error
             self._run = run = self._run.with_replay()
             if total_timesteps:
                 run.plan_for(total_timesteps)
-            result = Training(run, total_timesteps or run.config.total_timesteps, notify)()
+            total = run.config.total_timesteps if total_timesteps is None else total_timesteps
+            if is_watched() if progress is None else progress:
+                notify.add(
+                    stack.enter_context(contextlib.closing(ProgressDisplay(run.config, total)))
+                )
+            result = Training(run, total, notify)()
             if error := self._edit_of_config():  # by a callback
                 warn(str(error))
             return result
@@ -182,14 +194,44 @@ class ManagedAlgorithm:
         self._run.stop()
 
     def evaluate(
-        self, *, num_episodes: int | None = None, seed: int | None = None
+        self,
+        *,
+        num_episodes: int | None = None,
+        seed: int | None = None,
+        policy: Policy | None = None,
     ) -> dict[str, float]:
         """Play greedy episodes, the k-th reset with `seed + k`. Training is not disturbed.
 
-        Without a seed these are the episodes that the best checkpoint is chosen on.
+        Without a seed these are the episodes that the best checkpoint is chosen on. A `policy`, from
+        an observation to an action, plays in the agent's place. Its `reset()`, if it has one, is
+        called before each episode.
         """
         with self._alone("evaluate"):
-            return self._run.evaluate(num_episodes, seed)
+            return self._run.evaluate(num_episodes, seed, policy)
+
+    def add_baseline(self, name: str, policy: Policy) -> dict[str, float]:
+        """Score a fixed policy on the run's evaluation episodes, for a line in its report."""
+        with self._alone("add_baseline"):
+            self._run.progress.baselines[str(name)] = scores = self.evaluate(policy=policy)
+            self._run.keep_baselines()
+            return dict(scores)
+
+    def log(self, /, **values: float) -> None:
+        """Add numbers to the next line of metrics. Of several with one name, the last counts."""
+        self._run.log(values)
+
+    def save_dataset(
+        self,
+        path: FilePath,
+        *,
+        num_episodes: int | None = None,
+        seed: int | None = None,
+        policy: Policy | None = None,
+    ) -> Path:
+        """Write a Minari dataset into a new folder: replay, or episodes like `evaluate`'s."""
+        with self._alone("save_dataset"):
+            write_dataset(self._run, Path(path), num_episodes, seed, policy)
+        return Path(path)
 
     def predict(
         self,
@@ -232,66 +274,6 @@ class ManagedAlgorithm:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-class Auto(ManagedAlgorithm):
-    """Chooses an algorithm and its settings for the task. `config` shows what it chose."""
-
-    algo_name = "auto"
-
-
-class DQN(ManagedAlgorithm):
-    """Deep Q-learning, for discrete actions."""
-
-    algo_name = "dqn"
-
-
-class NStepDQN(ManagedAlgorithm):
-    """DQN with 3-step returns by default."""
-
-    algo_name = "n_step_dqn"
-
-
-class C51(ManagedAlgorithm):
-    """Categorical DQN. Set `v_min` and `v_max` to cover the task's discounted returns."""
-
-    algo_name = "c51"
-
-
-class Rainbow(ManagedAlgorithm):
-    """C51 with prioritized replay, a dueling head, noisy layers, double and 3-step returns."""
-
-    algo_name = "rainbow"
-
-
-class QRDQN(ManagedAlgorithm):
-    """Quantile regression DQN, which learns return distributions and needs no range for them."""
-
-    algo_name = "qr_dqn"
-
-
-class TD3(ManagedAlgorithm):
-    """Twin delayed deterministic policy gradient, for continuous actions."""
-
-    algo_name = "td3"
-
-
-class DDPG(ManagedAlgorithm):
-    """Deep deterministic policy gradient, for continuous actions."""
-
-    algo_name = "ddpg"
-
-
-class SAC(ManagedAlgorithm):
-    """Soft actor-critic with a learned temperature, for continuous actions."""
-
-    algo_name = "sac"
-
-
-class TD7(ManagedAlgorithm):
-    """TD3 with learned embeddings, priorities and policy checkpoints, for continuous actions."""
-
-    algo_name = "td7"
 
 
 def load(

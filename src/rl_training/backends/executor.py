@@ -157,7 +157,7 @@ class Executor:
         self._forwards[arrays, noise is None] = found = forward, self._acting.outputs(forward)
         return found
 
-    def _holding(self, obs: np.ndarray, memory: np.ndarray | None) -> ActingArrays:
+    def holding(self, obs: np.ndarray, memory: np.ndarray | None) -> ActingArrays:
         arrays = self.arrays_for(len(obs))
         arrays.obs[:], arrays.memory[:] = obs, 0 if memory is None else memory
         return arrays
@@ -170,7 +170,7 @@ class Executor:
         Compiled code takes them one at a time, so each gets the same numbers in any batch.
         """
         if len(obs) > 1 and (self._users_acting or self._acting is self._torch):
-            self.act(arrays := self._holding(obs, memory), rng, once=True)
+            self.act(arrays := self.holding(obs, memory), rng, once=True)
             return arrays.outputs, arrays.next_memory
         one, results = self._one_row, []
         for row in range(len(obs)):
@@ -184,7 +184,7 @@ class Executor:
 
     def distribution(self, obs: np.ndarray, memory: np.ndarray | None) -> list[np.ndarray]:
         """The learner's `distribution`, on arrays."""
-        forward = Forward(self.learner, self._holding(obs, memory), self._scaling, None)
+        forward = Forward(self.learner, self.holding(obs, memory), self._scaling, None)
         return self._torch.seeded(forward.distribution)(self._seed)
 
     # Learning

@@ -60,6 +60,10 @@ Ray = Annotated[
         metavar="ADDRESS", help="A Ray cluster, for the runs or for a single run's environments."
     ),
 ]
+Policy = Annotated[
+    str | None,
+    typer.Option(metavar="MODULE:NAME", help="A function that plays in the agent's place."),
+]
 Workers = Annotated[
     int | None,
     typer.Option(metavar="N", min=1, help="Runs at a time. By default, they fill the cores."),
@@ -144,6 +148,7 @@ def evaluate(
     seed: Annotated[
         int | None, typer.Option(metavar="S", help="Play fresh episodes, seeded S, S+1, ...")
     ] = None,
+    policy: Policy = None,
     imports: Imports = None,
 ) -> None:
     """Score a checkpoint on greedy episodes.
@@ -153,7 +158,7 @@ def evaluate(
     with command(imports) as out:
         from rl_training.cli import commands
 
-        commands.evaluate(out, checkpoint, num_episodes, seed)
+        commands.evaluate(out, checkpoint, num_episodes, seed, policy)
 
 
 @app.command()
@@ -208,13 +213,19 @@ def report(
         "report.html"
     ),
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the numbers too.")] = None,
+    figures: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Write each figure as a file too.")
+    ] = None,
+    figure_format: Annotated[
+        str | None, typer.Option(metavar="pdf|svg|png", help="Of those files. By default, pdf.")
+    ] = None,
     imports: Imports = None,
 ) -> None:
     """Compare runs in one HTML file that works offline."""
     with command(imports) as out:
         from rl_training.cli import outputs
 
-        outputs.report(out, folders, output, csv)
+        outputs.report(out, folders, output, csv, figures, figure_format)
 
 
 @app.command()
@@ -261,6 +272,24 @@ def export(
         outputs.export(out, checkpoint, output, action_mask)
 
 
+@app.command()
+def dataset(
+    checkpoint: CheckpointPath,
+    output: Annotated[Path, typer.Option(metavar="FOLDER", help="A new folder.")],
+    num_episodes: Annotated[
+        int | None, typer.Option(metavar="N", help="Play greedy episodes, in place of replay.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="S", help="Seed them S, S+1, ...")] = None,
+    policy: Policy = None,
+    imports: Imports = None,
+) -> None:
+    """Write a run's replay, or new episodes, as a Minari dataset."""
+    with command(imports) as out:
+        from rl_training.cli import outputs
+
+        outputs.dataset(out, checkpoint, output, num_episodes, seed, policy)
+
+
 @app.command("config")
 def show_config(
     algo: Algo = None,
@@ -290,21 +319,24 @@ def list_algorithms(imports: Imports = None) -> None:
 
 @app.command()
 def doctor(
-    env_id: Annotated[str, typer.Argument(help="A Gymnasium id, or module:Id.")],
+    env_id: Annotated[
+        str | None, typer.Argument(help="A Gymnasium id, module:Id, or a dataset.")
+    ] = None,
+    config: Config = None,
     sets: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Set env_kwargs.NAME or wrappers."),
+        typer.Option("--set", metavar="KEY=VALUE", help="Set env_kwargs, wrappers or dataset."),
     ] = None,
     imports: Imports = None,
 ) -> None:
-    """Check an environment before a long run.
+    """Check an environment or a dataset before a long run.
 
     Exits with 1 if training on it would fail.
     """
     with command(imports) as out:
         from rl_training.cli import commands
 
-        commands.doctor(out, env_id, sets)
+        commands.doctor(out, env_id, sets, config)
 
 
 def main() -> None:

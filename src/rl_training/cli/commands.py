@@ -3,16 +3,17 @@
 import contextlib
 import json
 import shlex
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from rl_training.algorithms import registry
 from rl_training.cli.terminal import one_line, say, show_run
 from rl_training.config.fields import positive_count
 from rl_training.config.reading import ConfigSource, read_config, to_yaml
 from rl_training.config.shipped import shipped_config, shipped_configs
-from rl_training.envs.making import resolve_env_id, with_environment_resolved
+from rl_training.envs.making import import_module, resolve_env_id, with_environment_resolved
 from rl_training.errors import InputError, require_extra, warn
 from rl_training.runtime.checking import config_of, require_trainable
 from rl_training.runtime.resolving import resolve
@@ -40,6 +41,8 @@ def config_source(
         if not registry.is_auto(algo):
             say(f"Using the {chosen} for {algo} on {env_id}.")
         source = shipped or ConfigSource("", {"algo": algo, "env_id": env_id})
+    elif file is None and algo is not None and any(x.startswith("dataset") for x in sets or []):
+        source = ConfigSource("", {"algo": algo})
     else:
         raise InputError("Give either ALGO and ENV_ID, like `c51 CartPole-v1`, or --config FILE.")
     for assignment in [*(sets or []), *([] if total is None else [f"total_timesteps={total}"])]:
@@ -88,7 +91,7 @@ def train(
                 run = run_at(RunFolder(run_dir), config, cluster)
         if registry.is_auto(config.algo):
             say(f"auto chose {run.config.algo}. The run's config.yaml has its settings.")
-        _learn(out, run, config.total_timesteps)
+        _learn(out, run, resolved.total_timesteps)
 
 
 def resume(
@@ -107,14 +110,14 @@ def resume(
 
 
 def _learn(out: TextIO, opened: "Run", total: int | None) -> None:
-    from rl_training.cli.progress import ProgressDisplay
     from rl_training.runtime.callbacks import Callbacks
+    from rl_training.runtime.progress import ProgressDisplay
     from rl_training.runtime.training import Training
 
     with contextlib.closing(opened.with_replay()) as run:
-        total = total or run.config.total_timesteps
+        total = run.config.total_timesteps if total is None else total
         try:
-            with contextlib.closing(ProgressDisplay(total)) as display:
+            with contextlib.closing(ProgressDisplay(run.config, total)) as display:
                 result = Training(run, total, Callbacks(run, display))()
         except (KeyboardInterrupt, SystemExit):
             if run.location and (folder := run.location.folder).latest.exists():
@@ -130,15 +133,34 @@ def _show_result(out: TextIO, result: "TrainResult", backend: str) -> None:
     show_run(out, backend, *paths, result.metrics)
 
 
-def evaluate(out: TextIO, path: Path, num_episodes: int | None, seed: int | None) -> None:
+def policy_named(name: str) -> Callable[[Any], Any]:
+    """`module:function`, or a class, whose instance is then the policy."""
+    module, _, attribute = name.rpartition(":")
+    if not module:
+        raise InputError(f"--policy takes module:function, not {name!r}.")
+    import_module(module)
+    if not callable(policy := getattr(sys.modules[module], attribute, None)):
+        raise InputError(f"--policy: the module {module} has no function {attribute!r}.")
+    return policy() if isinstance(policy, type) else policy
+
+
+def evaluate(
+    out: TextIO, path: Path, num_episodes: int | None, seed: int | None, policy: str | None
+) -> None:
     from rl_training.agents.saving import saved_spec
-    from rl_training.runtime.opening import best_checkpoint, run_in_file
+    from rl_training.runtime.folder import RunFolder, best_checkpoint
+    from rl_training.runtime.opening import run_in_file
     from rl_training.storage.file import read_checkpoint
 
     checkpoint = read_checkpoint(best_checkpoint(path))
     checkpoint.verify()
     spec = saved_spec(checkpoint)
-    if spec.evaluate_fn is registry.evaluate:
+    if policy is not None:
+        with contextlib.closing(run_in_file(checkpoint)) as run:
+            metrics = run.evaluate(num_episodes, seed, policy_named(policy))
+        if path.is_dir() and num_episodes is None and seed is None:
+            RunFolder(path).add_baselines({policy.rpartition(":")[2]: metrics})
+    elif spec.evaluate_fn is registry.evaluate:
         with contextlib.closing(run_in_file(checkpoint)) as run:
             metrics = run.evaluate(num_episodes, seed)
     elif seed is None:
@@ -150,9 +172,10 @@ def evaluate(out: TextIO, path: Path, num_episodes: int | None, seed: int | None
 
 def show_config(out: TextIO, source: ConfigSource) -> None:
     with source.locating_errors():
-        config = resolve(config_of(source.values))
-        if not registry.own_train_fn(config.algo):
-            config = require_trainable(config)
+        config = config_of(source.values)
+        config = (
+            resolve(config) if registry.own_train_fn(config.algo) else require_trainable(config)
+        )
     out.write(to_yaml(config.model_dump(mode="json")))
 
 
@@ -169,16 +192,26 @@ def show_algorithms(out: TextIO) -> None:
         print(f"{name}={spec.description} ({details})", file=out)
 
 
-def doctor(out: TextIO, env_id: str, sets: list[str] | None) -> None:
+def doctor(out: TextIO, name: str | None, sets: list[str] | None, file: Path | None) -> None:
+    from rl_training.analysis.dataset_doctor import examine_dataset
     from rl_training.analysis.doctor import KEYS, examine
+    from rl_training.data.datasets.reading import is_dataset
 
-    source = ConfigSource("", {"algo": "any", "env_id": env_id})
+    source = ConfigSource("", {"algo": "any"}) if file is None else read_config(file)
+    if name is not None:
+        source.values |= {"dataset": {"path": name}} if is_dataset(name) else {"env_id": name}
     for assignment in sets or []:
         source.set(assignment)
-    config = config_of(source.values)
-    if idle := sorted(source.values.keys() - {"algo", *KEYS}):
+    with source.locating_errors():
+        config = config_of(source.values)
+    if file is None and (idle := sorted(source.values.keys() - {"algo", "dataset", *KEYS})):
         warn(f"doctor checks the environment alone, so it ignores {', '.join(idle)}.")
-    findings = examine(with_environment_resolved(config, may_import=True))
+    findings = []
+    if config.env_id or config.dataset is None:
+        config = with_environment_resolved(config, may_import=True)
+        findings = examine(config)
+    if config.dataset is not None:
+        findings += examine_dataset(config)
     for finding in findings:
         print(f"{finding.topic}={finding.verdict}: {one_line(finding.detail)}", file=out)
     if any(finding.verdict == "error" for finding in findings):

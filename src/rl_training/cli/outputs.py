@@ -1,4 +1,4 @@
-"""What `report`, `record` and `export` do."""
+"""What `report`, `record`, `dataset` and `export` do."""
 
 import contextlib
 import csv
@@ -34,11 +34,22 @@ def _cell(value: object) -> object:
     return "" if isinstance(value, float) and math.isnan(value) else value
 
 
-def report(out: TextIO, folders: list[Path], output: Path, numbers: Path | None) -> None:
-    require_extra("report", "report", "plotly")
+def report(
+    out: TextIO,
+    folders: list[Path],
+    output: Path,
+    numbers: Path | None,
+    figures: Path | None,
+    figure_format: str | None,
+) -> None:
+    require_extra("report", "report", "plotly", *["matplotlib"] * (figures is not None))
+    if figure_format is not None and figures is None:
+        raise InputError("--figure-format needs --figures FOLDER.")
+    if (suffix := "." + (figure_format or "pdf").lower()) not in (".pdf", ".svg", ".png"):
+        raise InputError(f"--figure-format is pdf, svg or png, not {figure_format!r}.")
 
     from rl_training.analysis.comparison import Comparison
-    from rl_training.analysis.report import render
+    from rl_training.analysis.report import render, sections
     from rl_training.analysis.results import load_results
 
     comparison = Comparison(*load_results(folders))
@@ -50,9 +61,18 @@ def report(out: TextIO, folders: list[Path], output: Path, numbers: Path | None)
             )
             write_text(numbers, text.getvalue())
         print(f"csv_path={numbers.absolute()}", file=out)
+    parts = list(sections(comparison))
+    if figures is not None:
+        from rl_training.analysis.figures import save_figures
+
+        with _writing(figures / f"figure{suffix}", suffix):
+            save_figures(
+                [x for part in parts if isinstance(part, list) for x in part], figures, suffix
+            )
+        print(f"figures_path={figures.absolute()}", file=out)
     with _writing(output, ".html", ".htm"):
         names = [folder.resolve().name for folder in folders]
-        write_text(output, render(comparison, ", ".join(names) if len(names) < 4 else "Report"))
+        write_text(output, render(parts, ", ".join(names) if len(names) < 4 else "Report"))
     for table in (comparison.score_table(), comparison.duel_table()):
         show_table(*table)
     for note in comparison.notes:
@@ -66,7 +86,8 @@ def record(
     require_extra("record", "video", "imageio_ffmpeg", "PIL")
 
     from rl_training.export import video
-    from rl_training.runtime.opening import best_checkpoint, open_run
+    from rl_training.runtime.folder import best_checkpoint
+    from rl_training.runtime.opening import open_run
 
     run = open_run(best_checkpoint(path), device="cpu")
     if substitution := run.own.substitution(run.config, training=False):
@@ -77,12 +98,30 @@ def record(
     print(f"video_path={output.absolute()}\nmetrics={json.dumps(metrics)}", file=out)
 
 
+def dataset(
+    out: TextIO,
+    path: Path,
+    output: Path,
+    episodes: int | None,
+    seed: int | None,
+    policy: str | None,
+) -> None:
+    from rl_training.api import ManagedAlgorithm
+    from rl_training.cli.commands import policy_named
+    from rl_training.runtime.folder import best_checkpoint
+
+    playing = None if policy is None else policy_named(policy)
+    with ManagedAlgorithm.load(path if episodes is None else best_checkpoint(path)) as model:
+        written = model.save_dataset(output, num_episodes=episodes, seed=seed, policy=playing)
+    print(f"dataset_path={written.absolute()}", file=out)
+
+
 def export(out: TextIO, path: Path, output: Path, masked: bool) -> None:
     require_extra("export", "onnx", "onnx", "onnxscript", "onnxruntime")
 
     from rl_training.api import load
     from rl_training.export import onnx
-    from rl_training.runtime.opening import best_checkpoint
+    from rl_training.runtime.folder import best_checkpoint
 
     loaded = load(best_checkpoint(path), device="cpu")
     with _writing(output, ".onnx"):

@@ -15,7 +15,7 @@ from rl_training.config.fields import (
     Real,
     Sizes,
 )
-from rl_training.config.settings import SHAPING, Atoms, Memory, Settings
+from rl_training.config.settings import SHAPING, Atoms, Memory, Settings, Switch
 
 LOG_STD_RANGE = (-20.0, 2.0)  # of a Gaussian policy
 SMALLEST_EMBEDDING_SCALE = 1e-8
@@ -102,6 +102,37 @@ class TD3Settings(_DelayedAndSmoothed, ActorCriticSettings):
     """Settings of `td3`."""
 
     title = "TD3"
+
+
+class TD3BCSettings(TD3Settings):
+    """Settings of `td3_bc`. The defaults are the paper's."""
+
+    title = "TD3+BC"
+
+    learning_rate: Positive = 3e-4
+    normalize_obs: Switch = True
+    alpha: NonNegative = 2.5
+    """The weight of value against closeness to the logged actions. With 0 it only imitates."""
+
+
+class IQLSettings(ActorCriticSettings):
+    """Settings of `iql`. The defaults are the paper's for locomotion."""
+
+    title = "IQL"
+
+    learning_rate: Positive = 3e-4
+    normalize_obs: Switch = True
+    noise_std: NonNegative = 0.1
+    """Of the exploration noise."""
+    expectile: Annotated[float, Field(gt=0, lt=1), IsReal] = 0.7
+    """Of the logged actions' values, that a state is worth. 0.5 is their mean."""
+    beta: NonNegative = 3.0
+    """An action is imitated with the weight exp(beta x its advantage), up to 100."""
+
+    def _check(self) -> None:
+        super()._check()
+        if self.critic == "categorical":
+            raise self.error("critic", "must be scalar, because IQL's target is one number.")
 
 
 class TD7Settings(_DelayedAndSmoothed):

@@ -45,9 +45,20 @@ class DQNSettings(Memory):
     """The same, as a share of the total."""
     temperature: Positive = 1.0
     """For `multinomial`."""
+    munchausen: bool = False
+    """Soft targets, and the log-policy of the action taken added to its reward."""
+    munchausen_temperature: Positive = 0.03
+    """Of that policy, in the learner's units of reward."""
+    munchausen_scale: Fraction = 0.9
+    """The weight of the log-policy."""
+    conservative: NonNegative = 0.0
+    """The weight of CQL's penalty, which holds down the values of actions that logs lack."""
 
     def _unused(self) -> dict[str, str]:
         unused = super()._unused()
+        if not self.munchausen:
+            keys = ["munchausen_temperature", "munchausen_scale"]
+            unused |= dict.fromkeys(keys, "munchausen is false")
         if self.exploration == "multinomial":
             keys = ["epsilon_start", "epsilon_end", "epsilon_schedule"]
             keys += ["exploration_steps", "exploration_fraction"]
@@ -107,6 +118,20 @@ class QRDQNSettings(DQNSettings):
 
     def _unused(self) -> dict[str, str]:
         return super()._unused() | {"loss": "kappa shapes the quantile loss"}
+
+
+class IQNSettings(QRDQNSettings):
+    """Settings of `iqn`."""
+
+    title = "IQN"
+
+    n_quantiles: Annotated[int, Field(ge=1, le=1024), IsWhole] = 16
+    """Levels that are drawn for each sample and its target, and that an action is judged on."""
+
+    def _check(self) -> None:
+        super()._check()
+        if not self.hidden_sizes:
+            raise self.error("hidden_sizes", "is empty, but the levels join its first layer.")
 
 
 class RainbowSettings(C51Settings):

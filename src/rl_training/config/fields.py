@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 import re
 import reprlib
 from collections.abc import Callable, Mapping
@@ -75,6 +76,15 @@ def _mapping(value: Any) -> Any:
     return {} if value is None else value
 
 
+def _path(value: Any) -> Any:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, int) and not isinstance(value, bool):
+        return str(value)
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise ValueError("is not a path")
+    return value
+
+
 IsName = BeforeValidator(_name)
 IsWhole = BeforeValidator(_whole)
 IsReal = BeforeValidator(_real)
@@ -87,11 +97,13 @@ Fraction = Annotated[float, Field(ge=0, le=1), IsReal]
 Count = Annotated[int, Field(ge=0), IsWhole]
 PositiveCount = Annotated[int, Field(ge=1), IsWhole]
 Sizes = Annotated[tuple[PositiveCount, ...], Field(max_length=64), BeforeValidator(_sizes)]
+FileName = Annotated[str, BeforeValidator(_path)]
 Keywords = Annotated[dict[str, Any], BeforeValidator(_mapping)]
 
 _RANGES = {
     "greater_than": "above {gt:g}",
     "greater_than_equal": "at least {ge:g}",
+    "less_than": "below {lt:g}",
     "less_than_equal": "at most {le:g}",
 }
 

@@ -72,13 +72,19 @@ class Settings(Section):
     residual: Switch = False
     """Normalised residual blocks: `hidden_sizes` is their width, then each one's inner width."""
     encoder: Annotated[str, IsName, SHAPING] = "auto"
-    """`auto`, `nature`, `small`, `wide`, `flatten`, or a registered name."""
+    """`auto`, `nature`, `small`, `wide`, `impala`, `flatten`, or a registered name."""
+    encoder_width: Annotated[Positive, Field(le=64), SHAPING] = 1.0
+    """Multiplies `impala`'s 16, 32 and 32 channels."""
     normalize_obs: Switch = False
     """Standardises features by their running mean and deviation."""
     normalize_reward: bool = False
     """The learner sees rewards scaled so that the returns seen so far lie within -5 and 5."""
     noise_repeat: Steps = 1
     """Each draw of exploration noise lasts k steps, up to this, with a chance that goes as 1/k²."""
+    hindsight: bool = False
+    """Also stores each step with goals that its episode went on to achieve."""
+    hindsight_goals: Annotated[int, Field(ge=1, le=64), IsWhole] = 4
+    """Such goals for each step. Each takes a place in replay."""
     max_grad_norm: Positive | None = None
     """Clips each network's gradient to this norm."""
     prioritized: bool = False
@@ -93,6 +99,10 @@ class Settings(Section):
     def _unused(self) -> dict[str, str]:
         """The keys that have no effect beside the others, each with the reason."""
         unused = {} if self.train_frequency else {"gradient_steps": "train_frequency is null"}
+        if self.encoder != "impala":
+            unused["encoder_width"] = "encoder is not impala"
+        if not self.hindsight:
+            unused["hindsight_goals"] = "hindsight is false"
         if self.residual:
             unused["layer_norm"] = "residual blocks are normalised already"
         if not self.prioritized:
@@ -180,6 +190,8 @@ class Memory(Settings):
 
     def _check(self) -> None:
         super()._check()
+        if self.recurrent and self.hindsight:
+            raise self.error("hindsight", "cannot be used with recurrent.")
         if self.recurrent and not self.hidden_sizes:
             raise self.error(
                 "hidden_sizes", "is empty, but its last entry sizes the recurrent core."
@@ -212,7 +224,7 @@ class Atoms(Settings):
 def fixed_setting(what: str) -> ConfigError:
     return ConfigError(
         f"Changing {what} would have no effect, because settings are fixed when a model or an "
-        "agent is made. Make one with the new settings, and copy the networks into it: "
+        "agent is made. Start a run with the new settings and init_from, or copy the networks: "
         "new.networks[name].load_state_dict(old.networks[name].state_dict()) for each name."
     )
 

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from rl_training.config.dataset import DatasetSettings, dataset_setting
 from rl_training.config.fields import (
     Count,
+    FileName,
     Fraction,
     IsName,
     IsWhole,
@@ -23,6 +25,10 @@ from rl_training.config.fields import (
 )
 from rl_training.config.reading import read_config
 from rl_training.config.settings import Settings, owners_of
+from rl_training.errors import suggest
+
+_OWN_MEASURES = {"return", "return_mean", "return_std", "length", "length_mean"}
+_OWN_MEASURES |= {"episodes", "success_rate"}
 
 Backend = Annotated[Literal["auto", "fused", "torch"], IsName]
 Threads = Annotated[
@@ -79,16 +85,18 @@ def _wrappers(entries: Any) -> Any:
     return wrappers
 
 
-def _folder(value: Any) -> Any:
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if isinstance(value, int) and not isinstance(value, bool):
-        return str(value)
-    if not isinstance(value, str) or not value or "\0" in value:
-        raise ValueError("is not a path")
-    return value
+Folder = FileName
 
 
-Folder = Annotated[str, BeforeValidator(_folder)]
+def _info_keys(keys: Any) -> Any:
+    if not isinstance(keys, Mapping | None):
+        raise ValueError("needs sum, mean or last for each key, such as {cost: sum}")
+    for key, how in (keys or {}).items():
+        if not isinstance(key, str) or str(how).strip().lower() not in ("sum", "mean", "last"):
+            raise ValueError(f"needs sum, mean or last for the key {key!r}, not {how!r}")
+        if key in _OWN_MEASURES:
+            raise ValueError(f"has {key}, whose metrics would take the names of built-in ones")
+    return {key: how.strip().lower() for key, how in (keys or {}).items()}
 
 
 def _algo_kwargs(value: Any) -> Any:
@@ -146,11 +154,11 @@ class TrainConfig(Section):
     algo: Annotated[str, IsName]
     """A name from `rl-training list`."""
     env_id: Annotated[str, AfterValidator(str.strip)] | None = None
-    """A Gymnasium id, or `module:Id`. Required unless Python passes `env=`."""
+    """A Gymnasium id, or `module:Id`. Required unless there is `env=` or a `dataset`."""
     seed: Count = 0
     """Decides networks, replay, exploration and episodes."""
-    total_timesteps: PositiveCount = 100_000
-    """Steps from the start of the run."""
+    total_timesteps: Count = 100_000
+    """Steps from the start of the run. With 0 it learns from its `dataset` alone."""
     output_dir: Folder = "runs"
     """The run's folder is made under this."""
     device: Device = "auto"
@@ -175,6 +183,16 @@ class TrainConfig(Section):
     """Steps between checkpoints. By default five minutes, and with 0 only at the ends."""
     stop_return: Real | None = None
     """Ends the run when an evaluation's mean reaches this."""
+    info_keys: Annotated[dict[str, str], BeforeValidator(_info_keys)] = Field(default_factory=dict)
+    """Keys of `info` to measure in each episode, each with `sum`, `mean` or `last`."""
+    best_metric: Annotated[str, AfterValidator(str.strip)] = "eval_return_mean"
+    """What the best checkpoint is chosen on. With a leading `-`, lower is better."""
+    init_from: FileName | None = None
+    """A checkpoint, or a run folder for its best one, whose networks the run starts with."""
+    dataset: Annotated[FileName | DatasetSettings | None, BeforeValidator(dataset_setting)] = None
+    """Logged steps that replay starts with: a path, or a mapping that names a table's columns."""
+    offline_updates: Count = 0
+    """Updates before the first step. 50,000 by default if the run takes no step or is `auto`'s."""
     restore_env: bool = True
     """Replays unfinished episodes on resume. Make it false for hardware."""
     subprocess_envs: bool = False
@@ -192,7 +210,45 @@ class TrainConfig(Section):
     algo_kwargs: Annotated[Keywords, BeforeValidator(_algo_kwargs)] = Field(default_factory=dict)
     """The algorithm's settings."""
 
+    @property
+    def length(self) -> int:
+        """The `step` of the last line of metrics, where each offline update counts as one."""
+        return self.offline_updates + self.total_timesteps
+
+    @property
+    def starts_trained(self) -> bool:
+        """Whether its networks have learned something before its first step."""
+        return bool(self.init_from or self.offline_updates)
+
+    def _best_name(self) -> str:
+        name = self.best_metric.removeprefix("-")
+        return f"eval_{name}" if name in {*self.info_keys, "success_rate"} else name
+
+    def merit(self, metrics: Mapping[str, float]) -> float | None:
+        """`best_metric` in these metrics, with the sign that makes higher better."""
+        value = metrics.get(self._best_name())
+        return -value if value is not None and self.best_metric.startswith("-") else value
+
+    def _check_best_metric(self) -> None:
+        own = ["return_mean", "success_rate", *self.info_keys]
+        names = [f"{kind}_{name}" for kind in ("eval", "episode") for name in own]
+        names += ["eval_return_std", "episode_length_mean"]
+        if (name := self._best_name()) not in names:
+            advice = f"{suggest(name, names)} A key of info must be in info_keys."
+            raise self.error("best_metric", f"names {name!r}, which is not measured. {advice}")
+        if self.best_metric != "eval_return_mean" and not self.eval_interval:
+            raise self.error("best_metric", "would be ignored, because eval_interval is 0.")
+
     def _check(self) -> None:
+        self._check_best_metric()
+        if self.offline_updates and self.dataset is None:
+            raise self.error("offline_updates", "needs a dataset to learn from.")
+        untold = self.dataset is not None and "offline_updates" not in self.model_fields_set
+        if not self.length and not untold:
+            raise self.error(
+                "total_timesteps",
+                "is out of range. It must be at least 1, unless there are offline_updates.",
+            )
         if self.stop_return is not None and not self.eval_interval:
             raise self.error(
                 "stop_return", "is compared with evaluations, so it needs an eval_interval above 0."

@@ -7,6 +7,7 @@ import numpy as np
 
 from rl_training.config.settings import Memory, Settings
 from rl_training.data.frames import FrameStore
+from rl_training.data.origins import Origins
 from rl_training.data.priorities import Priorities
 from rl_training.data.replay import ReplayBuffer
 from rl_training.data.sequences import Sequences
@@ -53,7 +54,7 @@ class AgentReplay(ReplayBuffer):
         if self._is_open:
             return
         settings, capacity, obs = self._settings, self.capacity, self.obs_layout
-        floats = self.layout.mask + self._mask_words + 16 * settings.prioritized
+        floats = self.layout.mask + self._mask_words + 2 + 16 * settings.prioritized
         floats += self._memory_size and self._memory_size + 10
         size = 4 * floats * capacity + sum(FrameStore.bytes_for(capacity, i) for i in obs.images)
         require_memory(size, f"A replay of {capacity:,} transitions", "Lower buffer_capacity.")
@@ -61,6 +62,7 @@ class AgentReplay(ReplayBuffer):
         self._stores = [
             FrameStore(capacity, *pair) for pair in zip(obs.images, obs.starts, strict=True)
         ]
+        self.origins = Origins(capacity)
         self.sequences = self.priorities = None
         if isinstance(settings, Memory) and settings.recurrent:
             window = (settings.sequence_length, settings.burn_in, settings.n_step)
@@ -116,6 +118,11 @@ class AgentReplay(ReplayBuffer):
         features = (self._next_obs if following else self._obs)[rows]
         return [features, *(store.get(rows, following) for store in self._stores)]
 
+    def encoded(self, rows: np.ndarray, following: bool) -> np.ndarray:
+        """The same, as the agent was given them."""
+        features, *images = self.observations(rows, following)
+        return self.obs_layout.join(features, images)
+
     def gather_images(self, rows: np.ndarray, out: list[np.ndarray]) -> None:
         for store, images in zip(self._stores, out, strict=True):
             store.get_both(rows, images)
@@ -135,6 +142,7 @@ class AgentReplay(ReplayBuffer):
             "added": self.added,
             "masked": self.masked,
             "rows": self.rows[:filled],
+            "origins": self.origins.state(filled),
             "images": [store.state(filled) for store in self._stores],
             "priorities": self.priorities and self.priorities.state(filled),
             "sequences": self.sequences and self.sequences.state(filled),
@@ -158,6 +166,8 @@ class AgentReplay(ReplayBuffer):
     def _restore(self, state: Tree) -> None:
         filled = len(self)
         read_into(self.rows[:filled], state["rows"])
+        if "origins" in state:
+            self.origins.restore(state["origins"], filled)
         for store, saved in zip(self._stores, state["images"], strict=True):
             store.restore(saved, filled)
         if self.priorities is not None:

@@ -25,6 +25,9 @@ class Windows:
         self._obs[row, at], self._actions[row, at], self._rewards[row, at] = obs, action, reward
         self.lengths[row] += 1
 
+    def oldest_reward(self, row: int) -> float:
+        return self._rewards[row, self._oldest[row]]
+
     def pop(
         self, row: int, replay: AgentReplay, obs: np.ndarray, allowed: np.ndarray, terminated: bool
     ) -> int:

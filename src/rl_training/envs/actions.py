@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import DTypeLike
 
+from rl_training.envs.leaves import space_of_choices
 from rl_training.envs.values import (
     as_flags,
     as_numbers,
@@ -143,6 +144,9 @@ class DiscreteActions:
     def require_valid(self, actions: np.ndarray) -> None:
         indices_of(actions, 0, self.size, "A stored action")
 
+    def space(self) -> Space:
+        return space_of_choices(self._counts, self._starts)
+
     def describe(self) -> Tree:
         return {"type": "Discrete", "n": self._counts.tolist(), "start": self._starts.tolist()}
 
@@ -211,6 +215,9 @@ class BoxActions:
 
     def require_valid(self, actions: np.ndarray) -> None:
         require_finite(actions, "A stored action")
+
+    def space(self) -> Space:
+        return spaces.Box(self.low, self.high, self._shape, self._dtype.type)
 
     def describe(self) -> Tree:
         low, high = self.low.tolist(), self.high.tolist()

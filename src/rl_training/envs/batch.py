@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rl_training.envs.measures import Measures
 from rl_training.envs.statistics import Statistics
 from rl_training.envs.steps import Steps
 from rl_training.storage.tree import Tree
@@ -35,8 +36,8 @@ class Seeds:
 class EnvBatch(ABC):
     """A round is a `reset` if one is due, and then a step of every row."""
 
-    def __init__(self, steps: Steps) -> None:
-        self.steps = steps
+    def __init__(self, steps: Steps, measures: Measures) -> None:
+        self.steps, self.measures = steps, measures  # an ended episode's stay until the next round
         self.stepped = 0  # rows of this round whose results are in `steps`
         self.reset_due = True
         self.finished: list[tuple[int, float, int]] = []  # this round's rows, returns and lengths

@@ -11,6 +11,7 @@ import numpy as np
 from rl_training.config.train import AtariSettings
 from rl_training.envs.actions import Actions
 from rl_training.envs.faults import RAISED, EnvironmentFault, EnvironmentLost, bad_data, fault_in
+from rl_training.envs.measures import Measures
 from rl_training.envs.monitor import (
     FIRST_STATISTICS,
     RAW_REWARD,
@@ -49,7 +50,10 @@ class Episode:
         record: bool = False,
         atari: AtariSettings | None = None,
         frozen: Statistics | None = None,
+        measures: Measures | None = None,
     ) -> None:
+        self._measures = measures
+        self.last: Any = None  # what `reset` or `step` has just returned
         self.env: Any = None
         self._steps, self._actions, self._row = steps, actions, row
         self._record, self._atari = record, atari
@@ -92,7 +96,9 @@ class Episode:
         self.seed, self.log = seed, bytearray() if self._record else None
         self.length, self.total_reward, self.ended = 0, 0.0, False
         self.first_statistics, self.statistics = info.get(FIRST_STATISTICS), info.get(STATISTICS)
-        self.raw_return = None
+        self.raw_return, self.last = None, result
+        if self._measures is not None:
+            self._measures.clear(self._row)
 
     def _put_with_info(
         self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: dict[str, Any]
@@ -101,6 +107,8 @@ class Episode:
         if (raw := info.get(RAW_REWARD)) is not None:
             raw = one_reward(raw)
         reward = self._steps.put(self._row, obs, mask, reward, terminated, truncated, _OBSERVATION)
+        if self._measures is not None:
+            self._measures.add(self._row, info)
         if raw is not None:
             self.raw_return = (self.raw_return or 0.0) + raw
         self.statistics = info.get(STATISTICS)
@@ -109,7 +117,7 @@ class Episode:
     def step(self, action: Any) -> bool:
         """Whether the episode has ended. After a fault, the record is as it was."""
         try:
-            result = self.env.step(self._actions.decode(action))
+            self.last = result = self.env.step(self._actions.decode(action))
         except RAISED as error:
             raise fault_in("step", error) from error
         try:
@@ -149,7 +157,9 @@ class Episode:
             return True
         if self.log is None:
             return False
-        twin = Episode(self._steps, self._actions, self._row, atari=self._atari)
+        twin = Episode(
+            self._steps, self._actions, self._row, atari=self._atari, measures=self._measures
+        )
         twin.env, recorded = self.env, self.obs.copy()
         twin.statistics = self.first_statistics
         try:

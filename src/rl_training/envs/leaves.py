@@ -15,6 +15,12 @@ _SMALLEST_SIDE = 3  # of a bool or uint8 array with channels, for it to be an im
 _SURE_SIDE = 32  # of any other array
 
 
+def space_of_choices(counts: np.ndarray, starts: np.ndarray) -> Space:
+    if counts.ndim:
+        return spaces.MultiDiscrete(counts, start=np.broadcast_to(starts, counts.shape))
+    return spaces.Discrete(int(counts), start=int(starts))
+
+
 class Numbers:
     """To float32 features as they are."""
 
@@ -24,6 +30,12 @@ class Numbers:
     def encode(self, values: np.ndarray, what: str) -> np.ndarray:
         features = require_finite(values, what).astype(np.float32, order="C", copy=False)
         return features.reshape(len(values), self.size)
+
+    def decode(self, features: np.ndarray) -> np.ndarray:
+        return features.reshape(len(features), *self.shape)
+
+    def space(self) -> Space:
+        return spaces.Box(-np.inf, np.inf, self.shape)
 
     def describe(self) -> Tree:
         return {"type": "Box", "shape": list(self.shape)}
@@ -42,6 +54,13 @@ class Categories:
         features = np.zeros((len(values), self.size), np.float32)
         features[np.arange(len(values))[:, None], indices + self._offsets] = 1
         return features
+
+    def decode(self, features: np.ndarray) -> np.ndarray:
+        indices = features.nonzero()[1].reshape(len(features), -1) - self._offsets
+        return indices.reshape(len(features), *self.shape) + self.starts
+
+    def space(self) -> Space:
+        return space_of_choices(self.counts, self.starts)
 
     def describe(self) -> Tree:
         return {"type": "Discrete", "n": self.counts.tolist(), "start": self.starts.tolist()}
@@ -75,6 +94,18 @@ class Pixels:
         if self.channels_last:
             values = np.moveaxis(values, -1, -3)
         return values.reshape(len(values), *self.image.shape)
+
+    def decode(self, images: np.ndarray) -> np.ndarray:
+        shape = self.shape
+        first = (*shape[:-3], shape[-1], *shape[-3:-1]) if self.channels_last else shape
+        values = images.reshape(len(images), *first)
+        values = np.moveaxis(values, -3, -1) if self.channels_last else values
+        if self.high == 1:
+            return values / np.float32(255)
+        return values if self.high == 255 else np.rint(values * (self.high / 255)).astype(np.uint8)
+
+    def space(self) -> Space:
+        return spaces.Box(0, self.high, self.shape, np.float32 if self.high == 1 else np.uint8)
 
     def describe(self) -> Tree:
         padded = self.image.padded

@@ -84,10 +84,10 @@ class EnvMaker:
         factory, config = self.factory, self.config
         if factory is None:  # names are looked up here, where they have been registered
             if config.env_id is None:
-                raise InputError(
-                    "This run's environment came from a Python function. Pass it again: "
-                    "rl_training.load(path, env=make_env)."
-                )
+                cause = "This run's environment came from a Python function. Pass it again"
+                if config.dataset is not None:
+                    cause = "This run has a dataset, and no env_id. Pass an environment"
+                raise InputError(f"{cause}: rl_training.load(path, env=make_env).")
             spec = spec_of(config.env_id)
             vector = config.vectorized and (training or spec.entry_point is None)
             copies = config.num_envs if vector else None

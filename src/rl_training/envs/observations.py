@@ -1,7 +1,7 @@
 """Observations as an environment gives them, to the flat arrays that agents keep."""
 
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -97,10 +97,49 @@ class Observations:
             return self.encode_batch(obs, "The batch of observations"), True
         return self.encode(obs)[None], False
 
+    def decode_batch(self, encoded: np.ndarray) -> Any:
+        """The reverse of `encode_batch`."""
+        (features, *images), parts = self.layout.split(encoded), {}
+        for place, leaf in self.leaves.items():
+            if isinstance(leaf, Pixels):
+                parts[place] = leaf.decode(images.pop(0))
+            else:
+                parts[place] = leaf.decode(features[:, : leaf.size])
+                features = features[:, leaf.size :]
+        return nested(parts)
+
+    def space(self) -> Space:
+        """Without the bounds of its numbers."""
+        parts = {place: leaf.space() for place, leaf in self.leaves.items()}
+        return nested(parts, lambda named: spaces.Dict(list(named.items())), spaces.Tuple)
+
     def describe(self) -> list[Tree]:
         parts = [{"at": list(place), **leaf.describe()} for place, leaf in self.leaves.items()]
         marked = [_SHORT_MASK_KEY] if self.mask_key == _SHORT_MASK_KEY else None
         return [part | {"is_mask": True} if part["at"] == marked else part for part in parts]
+
+
+def nested(
+    parts: dict[Place, Any],
+    mapping: Callable[[Any], Any] = dict,
+    sequence: Callable[[Any], Any] = tuple,
+) -> Any:
+    """The whole that has these parts."""
+    if () in parts:
+        return parts[()]
+    inner = {
+        key: nested({at[1:]: x for at, x in parts.items() if at[0] == key}, mapping, sequence)
+        for key in dict.fromkeys(place[0] for place in parts)
+    }
+    return sequence(inner.values()) if list(inner) == list(range(len(inner))) else mapping(inner)
+
+
+def parts_of(whole: Any, place: Place = ()) -> dict[Place, Any]:
+    """The reverse of `nested`."""
+    if not isinstance(whole, dict | tuple):
+        return {place: whole}
+    items = whole.items() if isinstance(whole, dict) else enumerate(whole)
+    return {at: x for key, part in items for at, x in parts_of(part, (*place, key)).items()}
 
 
 def space_in(description: list[Tree]) -> list[Tree]:

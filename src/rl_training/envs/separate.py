@@ -11,6 +11,7 @@ from rl_training.envs.actions import Actions
 from rl_training.envs.batch import EnvBatch, Seeds
 from rl_training.envs.episode import Episode
 from rl_training.envs.faults import EnvironmentLost
+from rl_training.envs.measures import Measures
 from rl_training.envs.remote import RemoteEnv
 from rl_training.envs.statistics import Statistics, packed, unpacked
 from rl_training.envs.steps import Steps
@@ -25,10 +26,17 @@ class SeparateEnvs(EnvBatch):
     """Remote ones are all sent their actions before the first answer is awaited."""
 
     def __init__(self, steps: Steps, actions: Actions, config: TrainConfig) -> None:
-        super().__init__(steps)
+        super().__init__(steps, Measures(config.info_keys, steps.rows))
         self._actions, self._remote, self._warned = actions, False, False
         self._episodes = [
-            Episode(steps, actions, row, record=config.restore_env, atari=config.atari)
+            Episode(
+                steps,
+                actions,
+                row,
+                record=config.restore_env,
+                atari=config.atari,
+                measures=self.measures,
+            )
             for row in range(steps.rows)
         ]
         self._array: np.ndarray | None = None  # of actions, and a view of each of its rows

@@ -15,6 +15,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from rl_training.envs.actions import Actions
 from rl_training.envs.batch import EnvBatch, Seeds
 from rl_training.envs.faults import RAISED, EnvironmentFault, bad_data, fault_in
+from rl_training.envs.measures import Measures
 from rl_training.envs.monitor import VectorMonitor, copies_have_mask_method, reset_options
 from rl_training.envs.observations import MASK_KEY
 from rl_training.envs.statistics import Statistics, packed, unpacked
@@ -49,9 +50,15 @@ class VectorEnvs(EnvBatch):
     """With `frozen`, the wrappers' running statistics stay at those values."""
 
     def __init__(
-        self, steps: Steps, actions: Actions, *, record: bool, frozen: Statistics | None = None
+        self,
+        steps: Steps,
+        actions: Actions,
+        *,
+        record: bool,
+        frozen: Statistics | None = None,
+        measures: Measures | None = None,
     ) -> None:
-        super().__init__(steps)
+        super().__init__(steps, measures or Measures({}, steps.rows))
         self._actions, self._record = actions, record
         self._dtype = np.float32 if actions.continuous else np.min_scalar_type(actions.size - 1)
         self._env: Any = None
@@ -158,6 +165,7 @@ class VectorEnvs(EnvBatch):
         self._first_statistics = first
         self._seed, self._log, self._rounds = seed, bytearray() if self._record else None, 0
         self.returns[:] = self.lengths[:] = 0
+        self.measures.clear(...)
         self._reset_done = True
 
     def reset_ended(self) -> None:
@@ -193,6 +201,8 @@ class VectorEnvs(EnvBatch):
             finals = self._finals_in(info)
         try:
             steps.put_batch(tuple(result[:4]), self._masks_in(info), self._waiting, finals, _NAMES)
+            if info or self.measures.any:
+                self._measure(info, finals is not None)
             if self._monitor is not None:
                 raw = self._monitor.raw_reward()
                 self._raw_rewards[:] = steps.rewards if raw is None else rewards_of(raw, steps.rows)
@@ -207,6 +217,14 @@ class VectorEnvs(EnvBatch):
             self._log = self._log if len(self._log) <= MAX_RECORDED_BYTES else None
         self._rounds += 1
         self.stepped, self._reset_done = steps.rows, False
+
+    def _measure(self, info: Any, with_finals: bool) -> None:
+        taken, ended = self.steps.taken, self.steps.ended
+        self.measures.clear(self.lengths == 0)
+        if with_finals and isinstance(info, dict):  # the rows that end have their reset's `info`
+            self.measures.add_batch(info.get("final_info"), ended)
+            taken = ~ended
+        self.measures.add_batch(info, taken)
 
     def _finals_in(self, info: Any) -> tuple[Any, Any]:
         if isinstance(info, list):  # as `DictInfoToList` leaves it

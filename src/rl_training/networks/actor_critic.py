@@ -13,7 +13,7 @@ from rl_training.networks.mlp import mlp_for
 
 def _encoder(settings: ActorCriticSettings, obs: ObsLayout) -> Encoder:
     """A recurrent agent's networks are given features that its `History` has encoded."""
-    return Encoder(obs, "auto" if settings.recurrent else settings.encoder)
+    return Encoder(obs, "auto" if settings.recurrent else settings.encoder, settings.encoder_width)
 
 
 class _Policy(nn.Module):
@@ -39,6 +39,19 @@ class GaussianActor(_Policy):
     def forward(self, obs: Inputs) -> tuple[Tensor, Tensor]:
         mean, log_std = self.head(self.encoder(obs)).unflatten(-1, (2, -1)).unbind(-2)
         return mean, log_std.clamp(*LOG_STD_RANGE)
+
+
+class StateValue(nn.Module):
+    """Observations to values (B,)."""
+
+    def __init__(self, settings: ActorCriticSettings, obs: ObsLayout) -> None:
+        super().__init__()
+        self.encoder = _encoder(settings, obs)
+        sizes = [self.encoder.size, *settings.critic_sizes(), 1]
+        self.head = mlp_for(settings, sizes, elu=settings.critic_activation == "elu")
+
+    def forward(self, obs: Inputs) -> Tensor:
+        return self.head(self.encoder(obs))[..., 0]
 
 
 class Critics(nn.Module):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_training.config.continuous import SMALLEST_EMBEDDING_SCALE
+from rl_training.config.settings import Settings
 from rl_training.envs.layout import ObsLayout
 from rl_training.networks.encoders import Encoder, Inputs
 from rl_training.networks.mlp import Mlp
@@ -16,9 +17,9 @@ def avg_l1_norm(x: Tensor) -> Tensor:
 class StateEmbedding(nn.Module):
     """Observations to (B, size) with a mean magnitude of 1, so that they cannot shrink away."""
 
-    def __init__(self, obs: ObsLayout, encoder: str, size: int) -> None:
+    def __init__(self, settings: Settings, obs: ObsLayout, size: int) -> None:
         super().__init__()
-        self.encoder = Encoder(obs, encoder)
+        self.encoder = Encoder(obs, settings.encoder, settings.encoder_width)
         self.head = Mlp([self.encoder.size, size, size, size], elu=True)
         # Random biases outweigh the input, so all states would begin with nearly one embedding.
         # They would then part abruptly, and throw off critics that had already converged.

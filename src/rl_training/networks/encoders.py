@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from rl_training.envs.layout import ObsLayout
 from rl_training.errors import ConfigError, InputError, describe, suggest
+from rl_training.networks.impala import impala
 
 Inputs = Tensor | Sequence[Tensor]  # features, or features and then each uint8 image
 EncoderFactory = Callable[[tuple[int, ...]], nn.Module]
@@ -72,6 +73,7 @@ _FOR_IMAGES: dict[str, Callable[[tuple[int, ...], bool], nn.Module]] = {
     "wide": _wide,
     "flatten": lambda shape, pad: nn.Flatten(),
 }
+_IMPALA = "impala"  # users may have registered this name before we did, and theirs then counts
 _REGISTERED: dict[str, EncoderFactory] = {}
 
 
@@ -91,27 +93,27 @@ def register_encoder(name: str, factory: EncoderFactory) -> None:
 class Encoder(nn.Module):
     """Inputs with any leading dimensions to (..., size): encoded images beside plain features."""
 
-    def __init__(self, obs: ObsLayout, name: str) -> None:
+    def __init__(self, obs: ObsLayout, name: str, width: float = 1) -> None:
         super().__init__()
-        names = [*_FOR_IMAGES, *_REGISTERED]
+        ours = _FOR_IMAGES | {_IMPALA: lambda shape, pad: impala(shape[0], width)}
+        names, self.built_in = [*ours, *_REGISTERED], name not in _REGISTERED
         if name not in names:
             raise ConfigError(
                 f"algo_kwargs.encoder: there is no encoder {name!r}. {suggest(name, names)} "
                 "If a module of yours registers it, add --import MODULE.",
                 _KEY,
             )
-        if not obs.images and name in _FOR_IMAGES and name != "auto":
+        if not obs.images and self.built_in and name != "auto":
             raise ConfigError(
                 f"algo_kwargs.encoder: {name} is for images, and there are none.", _KEY
             )
         inputs: list[tuple[tuple[int, ...], bool]] = [(x.shape, x.padded) for x in obs.images]
-        self.built_in = name in _FOR_IMAGES
         self._of_features = not inputs and not self.built_in
         self.size = 0 if self._of_features else obs.features
         self.parts = nn.ModuleList()
         for shape, pad in [((obs.features,), False)] if self._of_features else inputs:
             try:
-                part = _FOR_IMAGES[name](shape, pad) if self.built_in else _REGISTERED[name](shape)
+                part = ours[name](shape, pad) if self.built_in else _REGISTERED[name](shape)
                 self.parts.append(part.eval())
                 with torch.no_grad():
                     self.size += self.parts[-1](torch.zeros(2, *shape)).flatten(1).shape[1]

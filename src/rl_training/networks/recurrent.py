@@ -43,7 +43,7 @@ class History(nn.Module):
         super().__init__()
         assert settings.recurrent
         width = settings.hidden_sizes[-1]
-        self.encoder = Encoder(obs, settings.encoder)
+        self.encoder = Encoder(obs, settings.encoder, settings.encoder_width)
         self.core = Recurrent(settings.recurrent, self.encoder.size, (width, width))
         self.size = self.encoder.size + width
 

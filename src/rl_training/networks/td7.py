@@ -15,7 +15,7 @@ class Embedder(nn.Module):
 
     def __init__(self, settings: TD7Settings, obs: ObsLayout, action_size: int) -> None:
         super().__init__()
-        self.state = StateEmbedding(obs, settings.encoder, settings.embedding_size)
+        self.state = StateEmbedding(settings, obs, settings.embedding_size)
         self.pair = PairEmbedding(action_size, settings.embedding_size)
 
     def forward(self, obs: Inputs, actions: Tensor) -> tuple[Tensor, Tensor]:
@@ -27,7 +27,7 @@ class EmbeddedActor(nn.Module):
     def __init__(self, settings: TD7Settings, obs: ObsLayout, action_size: int) -> None:
         super().__init__()
         hidden = settings.hidden_sizes
-        self.encoder = Encoder(obs, settings.encoder)
+        self.encoder = Encoder(obs, settings.encoder, settings.encoder_width)
         self.first = nn.Linear(self.encoder.size, hidden[0])
         self.head = mlp_for(settings, [hidden[0] + settings.embedding_size, *hidden, action_size])
 
@@ -44,7 +44,7 @@ class EmbeddedCritics(nn.Module):
         hidden, members = settings.critic_sizes(), range(settings.n_critics)
         sizes = [hidden[0] + 2 * settings.embedding_size, *hidden, 1]
         elu = settings.critic_activation == "elu"
-        self.encoder = Encoder(obs, settings.encoder)
+        self.encoder = Encoder(obs, settings.encoder, settings.encoder_width)
         inputs = self.encoder.size + action_size
         self.firsts = nn.ModuleList(nn.Linear(inputs, hidden[0]) for _ in members)
         self.members = nn.ModuleList(mlp_for(settings, sizes, elu=elu) for _ in members)

@@ -10,6 +10,13 @@ from rl_training.errors import InputError, TrainingError, describe, suggest
 
 Metrics = dict[str, float]
 
+BUILT_IN_METRICS = frozenset(
+    """total_steps updates episodes steps_per_second time_elapsed epsilon episode_return_mean
+    episode_length_mean eval_return_mean eval_return_std eval_episodes best_eval_return loss
+    q_mean critic_loss actor_loss value_loss embedding_loss entropy temperature dead_units
+    clipped_targets""".split()  # noqa: SIM905
+)
+
 
 class Callback:
     """Override any of these. `model` is the running model, and `model.stop()` ends its run.
@@ -20,8 +27,11 @@ class Callback:
     def on_start(self, model: Any, metrics: Metrics) -> None:
         """When `learn` begins."""
 
+    def on_step(self, model: Any, metrics: Metrics) -> None:
+        """After each step, with its `reward`, `done`, `env_index` and `total_steps`."""
+
     def on_episode_end(self, model: Any, metrics: Metrics) -> None:
-        """With `episode_return`, `episode_length`, `env_index` and `total_steps`."""
+        """With `episode_return`, `episode_length`, its measures, `env_index` and `total_steps`."""
 
     def on_log(self, model: Any, metrics: Metrics) -> None:
         """With each line of `metrics.jsonl`."""
@@ -70,6 +80,9 @@ class Callbacks:
             if isinstance(callback, type) or not any(hasattr(callback, name) for name in _EVENTS):
                 raise InputError(f"callbacks takes instances of Callback, not {callback!r}.")
             _refuse_misnamed_hooks(callback)
+
+    def add(self, callback: Callback) -> None:
+        self._callbacks.append(callback)
 
     def listen_to(self, event: str) -> bool:
         """Whether any callback does something at this event."""

@@ -4,13 +4,14 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from rl_training.algorithms.registry import get_algorithm_spec, is_auto
+from rl_training.algorithms.registry import get_algorithm_spec
 from rl_training.config.fields import UnknownKeysError, by_name
 from rl_training.config.train import AtariSettings, TrainConfig
 from rl_training.envs.actions import Actions, actions_for
 from rl_training.envs.making import AnyEnv, spaces_of
 from rl_training.envs.observations import Observations, observations_for
 from rl_training.errors import ConfigError
+from rl_training.runtime.resolving import resolve
 
 _SMALL_REPLAY = 1_000
 
@@ -42,11 +43,15 @@ def supported_spaces(env: AnyEnv) -> tuple[Observations, Actions]:
 def require_trainable(config: TrainConfig) -> TrainConfig:
     """Make the run as `train` does, but for its device and memory: it may go to another machine.
 
-    It returns `config` with what `auto` would choose.
+    It returns the config that the run would have.
     """
-    from rl_training.runtime.run import Run, chosen_for
+    from rl_training.runtime.run import Run
+    from rl_training.runtime.starting import Start
 
-    settings = config.algo_kwargs | {"buffer_capacity": _SMALL_REPLAY}
-    small = config.replace(device="cpu", backend="torch", algo_kwargs=settings)
+    small = config.replace(device="cpu", backend="torch")
+    if config.dataset is None:
+        small = small.replace(algo_kwargs=config.algo_kwargs | {"buffer_capacity": _SMALL_REPLAY})
     with contextlib.closing(Run.new(small)) as run:
-        return chosen_for(config, run.environments) if is_auto(config.algo) else config
+        if config.dataset is None:
+            return Start(resolve(config), run.environments).config
+        return run.config.replace(device=config.device, backend=config.backend)

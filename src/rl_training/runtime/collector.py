@@ -9,6 +9,7 @@ from rl_training.agents.agent import Agent
 from rl_training.config.train import TrainConfig
 from rl_training.envs.batch import EnvBatch, Seeds
 from rl_training.envs.episode import MAX_RECORDED_STEPS
+from rl_training.envs.measures import Measured, Measures, means
 from rl_training.envs.separate import SeparateEnvs
 from rl_training.envs.statistics import Statistics, packed, unpacked
 from rl_training.envs.steps import Steps
@@ -32,7 +33,12 @@ class Collector:
         self._steps = steps = Steps(*environments.spaces, config.num_envs)
         self._envs: EnvBatch
         if config.vectorized:
-            self._envs = VectorEnvs(steps, agent.actions, record=config.restore_env)
+            self._envs = VectorEnvs(
+                steps,
+                agent.actions,
+                record=config.restore_env,
+                measures=Measures(config.info_keys, steps.rows),
+            )
         else:
             self._envs = SeparateEnvs(steps, agent.actions, config)
         self._seeds = Seeds(config.seed)
@@ -40,6 +46,8 @@ class Collector:
         self._finished = 0
         self._had_wrapped_scores = False  # as format 1 has under a reward wrapper
         self._recent: deque[tuple[float, int]] = deque(maxlen=_RECENT_EPISODES)
+        self._measured: deque[Measured] = deque(maxlen=_RECENT_EPISODES)  # of the same episodes
+        self._warms_up = not config.starts_trained
 
     def open(self) -> None:
         """Make the environments that are missing, and bring each back to where it was."""
@@ -59,6 +67,7 @@ class Collector:
         if self._had_wrapped_scores:
             self._had_wrapped_scores = False
             self._recent.clear()
+            self._measured.clear()
             warn(
                 f"This run's scores up to step {self._agent.total_steps:,} are of the wrapped "
                 "rewards, and later ones are of the raw task. They cannot be compared, so its "
@@ -90,7 +99,8 @@ class Collector:
         """Take at least one row, and go on to step `until`, the deadline or a request to stop."""
         agent, envs, steps, now = self._agent, self._envs, self._steps, time.perf_counter
         rows, finished, total = steps.rows, envs.finished, agent.total_steps
-        learning_starts, lock, mutex = agent.settings.learning_starts, agent.lock, agent.lock.mutex
+        lock, mutex = agent.lock, agent.lock.mutex
+        random_steps = agent.settings.learning_starts * self._warms_up
         while True:
             if not self._chosen:
                 if envs.reset_due:
@@ -100,7 +110,7 @@ class Collector:
                         with mutex:
                             agent.begin(steps)
                 with mutex:
-                    agent.act(False, total < learning_starts)
+                    agent.act(False, total < random_steps)
                 self._chosen, steps.stored, envs.stepped = True, 0, 0
             start = steps.stored
             end = rows if until - total >= rows else min(rows, start + until - total)
@@ -124,7 +134,7 @@ class Collector:
 
     def _store(self, end: int, listener: Listener) -> None:
         """Store rows up to `end`, and count the episodes that ended in them."""
-        steps, finished = self._steps, self._envs.finished
+        steps, finished, measures = self._steps, self._envs.finished, self._envs.measures
         try:
             with self._agent.lock.mutex:
                 self._agent.store(steps, steps.stored, end)
@@ -133,7 +143,11 @@ class Collector:
             ended = finished[: bisect.bisect_left(finished, (steps.stored,))]
             del finished[: len(ended)]
             self._finished += len(ended)
-            self._recent.extend(episode[1:] for episode in ended[-_RECENT_EPISODES:])
+            for row, total_reward, length in ended[-_RECENT_EPISODES:]:
+                self._recent.append((total_reward, length))
+                self._measured.append(measures.of(row))
+        if ended and measures.any and self._finished >= _RECENT_EPISODES:
+            measures.warn_of_unseen()
         for row, total_reward, length in ended if listener else ():
             assert listener is not None
             listener(
@@ -142,8 +156,18 @@ class Collector:
                     "episode_length": length,
                     "env_index": row,
                     "total_steps": self._agent.total_steps,
+                    **means([measures.of(row)], "episode_"),
                 }
             )
+
+    def last_step(self) -> Metrics:
+        steps, row = self._steps, self._steps.stored - 1
+        return {
+            "total_steps": self._agent.total_steps,
+            "env_index": row,
+            "reward": steps.rewards[row].item(),
+            "done": steps.ended[row].item(),
+        }
 
     def statistics(self) -> Statistics:
         """Those of the first environment's wrappers, which evaluation uses."""
@@ -152,9 +176,9 @@ class Collector:
     def metrics(self) -> Metrics:
         metrics: Metrics = {"episodes": self._finished}
         if self._recent:
-            means = [sum(column) / len(column) for column in zip(*self._recent, strict=True)]
-            metrics["episode_return_mean"], metrics["episode_length_mean"] = means
-        return metrics
+            both = [sum(column) / len(column) for column in zip(*self._recent, strict=True)]
+            metrics["episode_return_mean"], metrics["episode_length_mean"] = both
+        return metrics | means(self._measured, "episode_") if any(self._measured) else metrics
 
     def state(self, with_episodes: bool) -> Tree:
         in_round = self._chosen and with_episodes
@@ -167,6 +191,7 @@ class Collector:
             "finished": self._finished,
             "had_wrapped_scores": self._had_wrapped_scores,
             "recent": list(self._recent),
+            "measured": [list(episode.items()) for episode in self._measured],
             "statistics": packed(self._envs.statistics()),
             "episodes": self._envs.state() if with_episodes else None,
         }
@@ -178,6 +203,8 @@ class Collector:
         self._steps.stored, self._chosen = count(state["turn"], stepped), bool(state["chosen"])
         self._had_wrapped_scores = bool(state["had_wrapped_scores"])
         self._recent.extend((float(total), count(steps)) for total, steps in state["recent"])
+        for pairs in state.get("measured", ()):
+            self._measured.append({str(name): float(value) for name, value in pairs})
         self._envs.take_statistics(unpacked(state["statistics"], len(self._envs.statistics())))
         if state["episodes"] is not None:
             self._envs.restore(state["episodes"])

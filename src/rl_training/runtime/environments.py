@@ -51,6 +51,8 @@ class Environments:
         self._open: list[AnyEnv] = []
         self._spares: list[AnyEnv] = []
         self.config = config
+        self.can_train = env is not None or config.env_id is not None
+        self.can_evaluate = self.can_train or eval_env is not None
         self.spaces: tuple[Observations, Actions]
         self.time_limit: int | None = None
         weakref.finalize(self, _close_all, self._open)
@@ -78,12 +80,23 @@ class Environments:
 
     def discover(self) -> None:
         """Take the spaces from the first training environment, and a vector one's size."""
+        if not self.can_train:
+            env = self._keep(self._evaluation())
+            self.spaces, self.time_limit = _spaces(env, self.config), time_limit(env)
+            self.close(env)
+            return
         self._spares = [env := self._new_for_training()]
         self.spaces, config = _spaces(env, self.config), self.config
         self.time_limit = env.time_limit if isinstance(env, RemoteEnv) else time_limit(env)
         if isinstance(env, VectorEnv) and config.num_envs in (1, env.num_envs):
             self.config = config.replace(vectorized=True, num_envs=int(env.num_envs))
         self._require_fit(env, "training")
+
+    def for_goals(self) -> Any:
+        """One in this process, for its `compute_reward`."""
+        local = next((env for env in self._open if not isinstance(env, RemoteEnv)), None)
+        env = local or self._keep(self._training() if self.can_train else self._evaluation())
+        return getattr(env.unwrapped, "envs", [env])[0] if isinstance(env, VectorEnv) else env
 
     def _require_fit(self, env: AnyEnv, role: str) -> None:
         described = (

@@ -60,6 +60,7 @@ class RunFolder:
         self.metadata = path / "metadata.json"
         self.own_environments = path / OWN_ENVIRONMENTS
         self.metrics = path / "metrics.jsonl"
+        self.baselines = path / "baselines.json"  # the scores of fixed policies, by name
         self.tensorboard = path / "tensorboard"
         self.log = path / "log.txt"  # what a study's run would have shown on the terminal
         self.latest = path / "checkpoints" / "latest.safetensors"
@@ -116,18 +117,31 @@ class RunFolder:
         write_text(self.metadata, json.dumps({"format": FORMAT, **metadata}, indent=2) + "\n")
         write_text(self.config, to_yaml(config.model_dump(mode="json")))
 
+    def read_baselines(self) -> dict[str, Metrics]:
+        try:
+            named = json.loads(self.baselines.read_bytes()).items()
+            return {name: {key: x + 0 for key, x in scores.items()} for name, scores in named}
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError, TypeError, AttributeError):
+            raise InputError(f"{self.baselines} is damaged. Remove it.") from None
+
+    def add_baselines(self, named: dict[str, Metrics]) -> None:
+        if named:
+            write_text(self.baselines, json.dumps(self.read_baselines() | named, indent=2) + "\n")
+
     def digest_of(self, path: Path) -> str | None:
         """Which checkpoint is at `path`, if a readable one is."""
         with contextlib.suppress(CheckpointError):
             return read_checkpoint(path).digest
         return None
 
-    def best_return(self) -> float | None:
-        """The score of the best checkpoint, which may be newer than the latest one."""
+    def best_merit(self, config: TrainConfig) -> float | None:
+        """That of the best checkpoint, which may be newer than the latest one."""
         with contextlib.suppress(CheckpointError, LookupError, TypeError, ValueError):
             best = read_checkpoint(self.best)
             best.verify()
-            return float(best.tree["run"]["progress"]["metrics"]["eval_return_mean"])
+            return float(config.merit(best.tree["run"]["progress"]["metrics"]))  # type: ignore[arg-type]
         return None
 
     def cut_metrics(self, step: int, *, is_new: bool = False) -> None:
@@ -158,6 +172,14 @@ class RunFolder:
                     numbers = {name: value + 0 for name, value in line["metrics"].items()}
                     lines.append((int(line["step"]), numbers))
         return lines
+
+
+def best_checkpoint(path: str | os.PathLike[str]) -> Path:
+    """The checkpoint itself, or a run folder's best one, or its latest if it has no best."""
+    if not Path(path).is_dir():
+        return Path(path)
+    folder = RunFolder(Path(path))
+    return folder.best if folder.best.exists() else folder.latest
 
 
 class MetricsFile:

@@ -27,14 +27,6 @@ def open_run(path: FilePath, **choices: Any) -> Run:
     return run_in_file(read_checkpoint(Path(path)), **choices)
 
 
-def best_checkpoint(path: FilePath) -> Path:
-    """The checkpoint itself, or a run folder's best one, or its latest if it has no best."""
-    if not Path(path).is_dir():
-        return Path(path)
-    folder = RunFolder(Path(path))
-    return folder.best if folder.best.exists() else folder.latest
-
-
 def run_in_file(checkpoint: Checkpoint, **choices: Any) -> Run:
     if "run" not in checkpoint.tree:
         raise CheckpointError(
@@ -88,7 +80,13 @@ def run_at(folder: RunFolder, config: TrainConfig, cluster: Remote | None = None
     """The run of `config` in exactly this folder: a new one, or the one that is there."""
     if folder.holds_a_run() and not _never_saved(folder):
         run = _run_in_folder(folder, cluster=cluster)
-        require_same_run(folder.path, run.config, vars(run.progress), config)
+        require_same_run(
+            folder.path,
+            run.config,
+            run.progress.planned_timesteps,
+            config,
+            run.progress.given_to_auto,
+        )
     else:
         for path in (folder.config, folder.metadata, folder.metrics, folder.best):
             if path.exists() and not folder.holds_a_run():

@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from rl_training.algorithms.registry import BUILT_IN
+from rl_training.algorithms.registry import get_algorithm_spec
+from rl_training.config.settings import Settings
 from rl_training.config.train import TrainConfig
 from rl_training.envs.actions import Actions
 from rl_training.envs.layout import ObsLayout
@@ -11,12 +12,21 @@ from rl_training.errors import IgnoredKeyError
 Keys = dict[str, Any]
 
 
+class Earlier(NamedTuple):
+    """The agent of `init_from`."""
+
+    algo: str
+    settings: Settings
+    shared: Keys  # the settings that its networks need
+
+
 class Task(NamedTuple):
     """All that a recipe may depend on, beside the budget."""
 
     obs: ObsLayout
     actions: Actions
     time_limit: int | None
+    earlier: Earlier | None = None
 
 
 def _between(low: float, value: float, high: float) -> int:
@@ -40,21 +50,33 @@ def _shared(task: Task, total: int) -> Keys:
     }
 
 
-def _continuous(task: Task, total: int) -> Keys:
-    return _shared(task, total) | {
-        "critic": "categorical",
-        "hidden_sizes": [128, 128],
-        "batch_size": 128,
-        "tau": 0.01,
-        "policy_delay": 2,
-        "initial_temperature": 0.01,
-        "target_entropy": -0.5 * task.actions.size,
-        "noise_repeat": 16,
-    }
+def _for_images(task: Task, total: int) -> Keys:
+    """Convolutions cost far more than a step, so updates are smaller and rarer."""
+    if not task.obs.images:
+        return {}
+    keys: Keys = {"batch_size": 32, "learning_rate": 5e-4, "hidden_sizes": [256]}
+    keys["buffer_capacity"] = _between(10_000, total, 200_000)
+    if task.actions.continuous:
+        return keys | {"train_frequency": 2, "hidden_sizes": [256, 256]}
+    keys |= {"train_frequency": 4, "target_update_interval": 1_000, "epsilon_end": 0.01}
+    if all(image.stack > 1 and min(image.shape[1:]) >= 64 for image in task.obs.images):
+        keys |= {"encoder": "small", "gamma": 0.99, "n_step": 10, "train_frequency": 8}
+        keys["target_update_interval"] = _between(1_000, total / 250, 4_000)
+    return keys
 
 
-def _discrete(task: Task, total: int) -> Keys:
-    return _shared(task, total) | {
+def _critics(task: Task, total: int) -> Keys:
+    keys = {"critic": "categorical", "hidden_sizes": [128, 128], "batch_size": 128, "tau": 0.01}
+    return _shared(task, total) | keys | {"policy_delay": 2, "noise_repeat": 16}
+
+
+def _continuous(task: Task, total: int) -> tuple[str, Keys]:
+    entropy = {"initial_temperature": 0.01, "target_entropy": -0.5 * task.actions.size}
+    return "sac", _critics(task, total) | entropy
+
+
+def _discrete(task: Task, total: int) -> tuple[str, Keys]:
+    return "c51", _shared(task, total) | {
         "hidden_sizes": [128, 128],
         "double": True,
         "dueling": True,
@@ -64,14 +86,21 @@ def _discrete(task: Task, total: int) -> Keys:
     }
 
 
+def _from_logs(task: Task, total: int) -> tuple[str, Keys]:
+    if task.actions.continuous:
+        return "td3_bc", _critics(task, total) | {"learning_rate": 1e-3}
+    algo, keys = _discrete(task, total)
+    return algo, keys | {"conservative": 0.3}
+
+
 def _overridden(algo: str, recipe: Keys, given: Keys) -> Keys:
     """The user's keys win, and those of the recipe that they leave without effect are dropped."""
-    kind = BUILT_IN[algo].settings
+    kind = get_algorithm_spec(algo).settings
     while True:
         try:
             kind(**recipe | given)
         except IgnoredKeyError as error:
-            if error.key[-1] in given:
+            if error.key[-1] in given or error.key[-1] not in recipe:
                 raise
             del recipe[error.key[-1]]
         else:
@@ -80,6 +109,14 @@ def _overridden(algo: str, recipe: Keys, given: Keys) -> Keys:
 
 def chosen(config: TrainConfig, task: Task) -> TrainConfig:
     """`config` with an algorithm and its settings in place of `auto`."""
-    algo, recipe = ("sac", _continuous) if task.actions.continuous else ("c51", _discrete)
-    keys = _overridden(algo, recipe(task, config.total_timesteps), config.algo_kwargs)
-    return config.replace(algo=algo, algo_kwargs=keys)
+    recipe = _continuous if task.actions.continuous else _discrete
+    algo, keys = (_from_logs if config.offline_updates else recipe)(task, config.length)
+    keys |= _for_images(task, config.length)
+    if (earlier := task.earlier) and earlier.settings.continuous == task.actions.continuous:
+        if earlier.algo != algo:  # its networks decide, and only its schedules begin anew
+            algo, keys = earlier.algo, earlier.settings.active()
+            keys.pop("schedule_steps", None), keys.pop("epsilon_start", None)
+        keys |= earlier.shared
+    if config.algo_kwargs.get("recurrent") and task.actions.continuous:
+        del keys["batch_size"]  # it would count sequences
+    return config.replace(algo=algo, algo_kwargs=_overridden(algo, keys, config.algo_kwargs))

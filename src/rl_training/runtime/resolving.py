@@ -11,22 +11,53 @@ from rl_training.envs.actions import Actions
 from rl_training.envs.making import with_environment_resolved
 from rl_training.errors import ConfigError, InputError, require_extra, suggest
 
+_OFFLINE_UPDATES = 50_000
+
 
 def with_settings_resolved(config: TrainConfig) -> TrainConfig:
     """Check `algo_kwargs`, fill in its defaults and fix its schedules."""
     settings = get_algorithm_spec(config.algo).settings(**config.algo_kwargs)
     if settings.train_frequency is None:
         raise settings.error("train_frequency", "is null, so the run would never learn.")
-    return config.replace(algo_kwargs=settings.scheduled_for(config.total_timesteps).active())
+    keys = settings.scheduled_for(config.length).active()
+    if config.starts_trained and "epsilon_start" in keys.keys() - settings.model_fields_set:
+        keys["epsilon_start"] = keys["epsilon_end"]  # or it would begin with random actions
+    return config.replace(algo_kwargs=keys)
 
 
-def resolve(config: TrainConfig, *, own_env: bool = False, may_import: bool = True) -> TrainConfig:
+def with_offline_defaults(
+    config: TrainConfig, own_env: bool = False, own_eval_env: bool = False
+) -> TrainConfig:
+    """A run with a dataset needs no environment, and then neither steps nor evaluates."""
+    if config.dataset is None:
+        return config
+    changes, given = {}, config.model_fields_set
+    if not (own_env or config.env_id):
+        changes = {"total_timesteps": 0} | ({} if own_eval_env else {"eval_interval": 0})
+        idle = ("env_kwargs", "atari", "vectorized", "subprocess_envs")
+        for key in (*changes, *idle, *(() if own_eval_env else ("wrappers", "info_keys"))):
+            if key in given and getattr(config, key):
+                raise config.error(key, "needs an environment. Set env_id, or remove it.")
+    steps = changes.get("total_timesteps", config.total_timesteps)
+    if "offline_updates" not in given and (not steps or is_auto(config.algo)):
+        changes["offline_updates"] = _OFFLINE_UPDATES
+    return config.replace(**changes)
+
+
+def resolve(
+    config: TrainConfig,
+    *,
+    own_env: bool = False,
+    own_eval_env: bool = False,
+    may_import: bool = True,
+) -> TrainConfig:
     """Resolve the settings, unless they wait for `auto`'s choice, and look up `env_id`."""
+    config = with_offline_defaults(config, own_env, own_eval_env)
     if not is_auto(config.algo):
         config = with_settings_resolved(config)
     if config.tensorboard:
         require_extra("tensorboard: true", "tensorboard", "tensorboard")
-    if not own_env:
+    if not own_env and (config.env_id or config.dataset is None):
         return with_environment_resolved(config, may_import=may_import)
     for key in ("env_kwargs", "atari"):
         if getattr(config, key):
@@ -42,10 +73,11 @@ def algorithms_for(actions: Actions) -> list[str]:
 def require_fit(config: TrainConfig, actions: Actions) -> None:
     fitting = algorithms_for(actions)
     if config.algo not in fitting and not is_auto(config.algo):
+        source = "the environment" if config.dataset is None else "the data"
         kinds = ("discrete (Discrete)", "continuous (Box)")
         raise ConfigError(
             f"algo: {config.algo} needs a {kinds[not actions.continuous]} action space, but "
-            f"{config.env_id or 'the environment'} has a {kinds[actions.continuous]} one. "
+            f"{config.env_id or source} has a {kinds[actions.continuous]} one. "
             f"{suggest(config.algo, fitting)}",
             ("algo",),
         )
@@ -65,10 +97,13 @@ def _differences(there: TrainConfig, here: TrainConfig) -> list[str]:
 
 
 def require_same_run(
-    folder: Path, saved: TrainConfig, progress: Mapping[str, Any], config: TrainConfig
+    folder: Path,
+    saved: TrainConfig,
+    planned: int,
+    config: TrainConfig,
+    given: Mapping[str, Any] | None = None,
 ) -> None:
-    """Refuse `config` unless it asks for the saved run."""
-    planned, given = progress["planned_timesteps"], progress.get("given_to_auto")
+    """Refuse `config` unless it asks for the saved run. `given` are the keys that `auto` had."""
     if is_auto(config.algo) and given is not None:
         kind = get_algorithm_spec(saved.algo).settings  # it reads values as they may be written
         with contextlib.suppress(ConfigError):  # the differences say more
@@ -78,6 +113,9 @@ def require_same_run(
     elif saved.algo == config.algo:  # keys that are newer than the run have their defaults
         settings = get_algorithm_spec(saved.algo).settings(**saved.algo_kwargs)
         saved = saved.replace(algo_kwargs=settings.active())
+        if config.dataset is not None:  # replay was sized for it
+            capacity = {"buffer_capacity": settings.buffer_capacity}
+            config = config.replace(algo_kwargs=capacity | config.algo_kwargs)
     differences = _differences(saved, resolve(config))
     if differences and _differences(saved, resolve(config.replace(total_timesteps=planned))):
         raise InputError(

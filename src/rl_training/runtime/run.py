@@ -13,20 +13,22 @@ from rl_training.agents.agent import Agent
 from rl_training.agents.builtin import agent_class_for
 from rl_training.agents.locking import reading
 from rl_training.agents.saving import saved_options, saved_spec
-from rl_training.algorithms.registry import get_algorithm_spec, is_auto
+from rl_training.algorithms.registry import AUTO, is_auto
 from rl_training.config.fields import positive_count, whole_number
-from rl_training.config.train import AgentOptions, TrainConfig
+from rl_training.config.train import TrainConfig
+from rl_training.data.datasets.recording import Recording
 from rl_training.envs.making import EnvFactory
-from rl_training.errors import CheckpointError, DamagedCheckpointError, warn
-from rl_training.runtime.callbacks import Metrics
+from rl_training.envs.values import rewards_of
+from rl_training.errors import CheckpointError, DamagedCheckpointError, InputError, warn
+from rl_training.runtime.callbacks import BUILT_IN_METRICS, Metrics
 from rl_training.runtime.collector import Collector
 from rl_training.runtime.environments import Environments, Remote
-from rl_training.runtime.evaluation import Evaluator
+from rl_training.runtime.evaluation import Evaluator, Policy
 from rl_training.runtime.folder import RunFolder
 from rl_training.runtime.own_environments import OwnEnvironments
-from rl_training.runtime.recipes import Task, chosen
-from rl_training.runtime.resolving import require_fit, resolve, with_settings_resolved
+from rl_training.runtime.resolving import resolve
 from rl_training.runtime.signals import StopRequest
+from rl_training.runtime.starting import Start
 from rl_training.storage.file import Checkpoint, read_checkpoint, write_checkpoint
 from rl_training.storage.tree import Tree, checkpoint_errors, count
 
@@ -40,12 +42,16 @@ class Progress:
     reached_goal: bool = False
     seconds: float = 0.0
     given_to_auto: dict[str, Any] | None = None  # the user's `algo_kwargs`, if `auto` chose
+    logged: Metrics = field(default_factory=dict)  # the user's own, for the next line
+    baselines: dict[str, Metrics] = field(default_factory=dict)  # that wait for a folder
 
     def __post_init__(self) -> None:
         count(self.planned_timesteps), count(self.reported_step)
         self.seconds, self.reached_goal = float(self.seconds), bool(self.reached_goal)
         self.best_return = None if self.best_return is None else float(self.best_return)
         self.metrics = {name: value + 0 for name, value in self.metrics.items()}
+        self.logged = {name: float(value) for name, value in self.logged.items()}
+        self.baselines = {name: dict(scores) for name, scores in self.baselines.items()}
 
 
 @dataclass
@@ -57,24 +63,6 @@ class Location:
     fall_back: "Callable[[CheckpointError], Run] | None" = None  # if its replay proves damaged
     fell_back: bool = False  # the folder's latest checkpoint is damaged
     pinned: bool = False  # the user named this folder, so the run must not move to another
-
-
-def chosen_for(config: TrainConfig, environments: Environments) -> TrainConfig:
-    observations, actions = environments.spaces
-    task = Task(observations.layout, actions, environments.time_limit)
-    return with_settings_resolved(chosen(config, task))
-
-
-def _new_agent(config: TrainConfig, environments: Environments) -> Agent:
-    require_fit(config, environments.spaces[1])
-    spec = get_algorithm_spec(config.algo)
-    options = AgentOptions(
-        seed=config.seed, device=config.device, backend=config.backend, threads=config.threads
-    )
-    parts = (spec, spec.settings(**config.algo_kwargs), options, *environments.spaces)
-    agent = agent_class_for(spec.settings).of(*parts)
-    agent.replay.open()  # one that cannot fit in memory is refused now
-    return agent
 
 
 class Run:
@@ -105,15 +93,25 @@ class Run:
         may_import: bool = True,
         cluster: Remote | None = None,
     ) -> "Run":
-        config = resolve(config, own_env=env is not None, may_import=may_import)
-        own = OwnEnvironments(env, eval_env)
-        environments = Environments(config, env, eval_env, cluster)
-        environments.discover()
-        config, progress = environments.config, Progress(config.total_timesteps)
+        may_grow, own = "buffer_capacity" not in config.algo_kwargs, OwnEnvironments(env, eval_env)
+        given = {"own_env": env is not None, "own_eval_env": eval_env is not None}
+        environments = Environments(
+            resolve(config, may_import=may_import, **given), env, eval_env, cluster
+        )
+        if environments.can_evaluate:
+            environments.discover()
+        start = Start(environments.config, environments, may_grow)
+        progress = Progress(start.config.total_timesteps)
         if is_auto(config.algo):
-            asked, config = config.algo_kwargs, chosen_for(config, environments)
-            progress.given_to_auto = {key: config.algo_kwargs.get(key) for key in asked}
-        return cls(config, _new_agent(config, environments), environments, progress, own)
+            keys = start.config.algo_kwargs
+            progress.given_to_auto = {key: keys.get(key) for key in config.algo_kwargs}
+        return cls(start.config, start.agent(), environments, progress, own)
+
+    @property
+    def position(self) -> int:
+        """Offline updates and then steps, as far as they have been made."""
+        steps, offline = self.agent.total_steps, self.config.offline_updates
+        return steps + (offline if steps else min(offline, self.agent.updates))
 
     @classmethod
     def restored(
@@ -165,10 +163,11 @@ class Run:
         used = self.location or agent.total_steps or len(agent.replay) or agent.executor.lent
         if given is None or used or "total_timesteps" in self.config.model_fields_set:
             return
-        asked = self.config.replace(algo_kwargs=given, total_timesteps=total)
-        config = chosen_for(asked, self.environments)
-        agent.become(_new_agent(config, self.environments))
-        self.config, self._replay, self.progress.planned_timesteps = config, agent.replay, total
+        asked = self.config.replace(algo=AUTO, algo_kwargs=given, total_timesteps=total)
+        start = Start(asked, self.environments)
+        agent.become(start.agent())
+        self.config, self._replay = start.config, agent.replay
+        self.progress.planned_timesteps = total
 
     def _state(self, with_experience: bool) -> Tree:
         self.follow_agent()
@@ -193,15 +192,36 @@ class Run:
         twin.own, twin.location = copy.copy(self.own), copy.copy(self.location)
         return twin
 
-    def evaluate(self, num_episodes: int | None = None, seed: int | None = None) -> Metrics:
+    def evaluate(
+        self,
+        num_episodes: int | None = None,
+        seed: int | None = None,
+        policy: Policy | None = None,
+        log: Recording | None = None,
+    ) -> Metrics:
         episodes = self.config.eval_episodes if num_episodes is None else num_episodes
         episodes = positive_count(episodes, "num_episodes")
         seed = None if seed is None else whole_number(seed, "seed", 0)
+        if policy is not None and not callable(policy):
+            raise InputError(f"policy takes a function of an observation, not {policy!r}.")
         if substitution := self.own.substitution(self.config, training=False):
             warn(substitution)
-        metrics = self.evaluator(episodes, seed, StopRequest())
+        metrics = self.evaluator(episodes, seed, StopRequest(), policy, log)
         assert metrics is not None
         return metrics
+
+    def keep_baselines(self) -> None:
+        if self.location is not None:
+            self.location.folder.add_baselines(self.progress.baselines)
+            self.progress.baselines = {}
+
+    @reading
+    def log(self, values: dict[str, Any]) -> None:
+        own = {f"{kind}_{key}" for kind in ("eval", "episode") for key in self.config.info_keys}
+        own |= {*BUILT_IN_METRICS, *self.agent.executor.learner.stat_names}
+        if taken := sorted(own & values.keys()):
+            raise InputError(f"{taken[0]} is one of the run's own metrics. Choose another name.")
+        self.progress.logged |= {k: float(rewards_of(x, 1, k)[0]) for k, x in values.items()}
 
     def changed_scores(self, path: Path) -> tuple[float, float] | None:
         """A best checkpoint's mean return then and here, unless chance explains the difference."""

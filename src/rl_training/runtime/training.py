@@ -11,6 +11,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from rl_training.agents.diagnostics import diagnostics
 from rl_training.envs.faults import EnvironmentFault
 from rl_training.errors import (
     CheckpointError,
@@ -23,6 +24,7 @@ from rl_training.errors import (
 )
 from rl_training.machine import cpu_name, usable_cores, versions
 from rl_training.runtime.callbacks import Callbacks, Metrics
+from rl_training.runtime.claiming import claim_own_folder, leave_another_task
 from rl_training.runtime.folder import MetricsFile, RunFolder
 from rl_training.runtime.run import Location, Run
 from rl_training.runtime.scales import CHECK_STEP, advice_on_scales
@@ -30,6 +32,8 @@ from rl_training.runtime.signals import StopRequest
 from rl_training.runtime.tensorboard import TensorBoardLog
 
 CHECKPOINT_SECONDS = 300.0  # unless `checkpoint_interval` is set
+_UPDATES_AT_ONCE = 8  # offline, between two looks at the time and at signals
+_DIAGNOSTICS_INTERVAL = 50_000  # and at each evaluation
 
 _log = logging.getLogger(__name__)
 
@@ -55,7 +59,7 @@ class Training:
         self._tensorboard: TensorBoardLog | None = None
         self._best_in_folder: float | None = None
         self._clock, self._saved_at = time.perf_counter(), 0.0  # until the folder is ready
-        self._clock_step = self._agent.total_steps
+        self._clock_step, self._end = run.position, run.config.offline_updates + total
         self._saved: tuple[int, int] | None = None  # the step and the last line, when last saved
 
     def __call__(self) -> TrainResult:
@@ -71,12 +75,15 @@ class Training:
                 run.stop_request, run.lock.managed = self._stop, True
             run.follow_agent()
             folder_lock = stack.enter_context(contextlib.ExitStack())
-            self._claim_own_folder(folder_lock)
+            claim_own_folder(run, folder_lock)
             finished = self._finished()
             if not finished:
-                self._leave_another_task(folder_lock)
-                with run.lock.mutex:
-                    run.collector.open()
+                leave_another_task(run, folder_lock)
+                if self._total:
+                    with run.lock.mutex:
+                        run.collector.open()
+                    if self._agent.settings.hindsight:
+                        self._agent.use_goals_of(run.environments.for_goals())
                 if run.config.eval_interval:
                     run.evaluator.open()
             if run.location is None:
@@ -92,52 +99,11 @@ class Training:
     def _on_forced_stop(self) -> None:
         self._run.lock.cut_short = True
 
-    def _leave_another_task(self, folder_lock: contextlib.ExitStack) -> None:
-        """Scores on other environments must not stand in the way of a new best checkpoint."""
-        run, location = self._run, self._run.location
-        if substitution := run.own.substitution(run.config, training=True):
-            # Where nothing has been scored yet, no record is made untrue.
-            (_log.warning if run.progress.best_return is None else warn)(substitution)
-        if run.own.may_differ() and run.progress.best_return is not None:
-            if location is None or not location.folder.best.exists():
-                if run.own.recorded is not None:
-                    run.progress.best_return = None
-            elif scores := run.changed_scores(location.folder.best):
-                change = (
-                    f"The environment is not the one that {location.folder.path} was scored on: "
-                    f"its best checkpoint scored {scores[0]:.6g} there, and {scores[1]:.6g} here."
-                )
-                if location.pinned:
-                    raise InputError(f"{change} Go on from Python, with the run's env=.")
-                warn(f"{change} Training goes on in a new folder, with a new best checkpoint.")
-                folder_lock.close()
-                run.location, run.progress.best_return = None, None
-        run.own.record()
-
-    def _claim_own_folder(self, stack: contextlib.ExitStack) -> None:
-        """Lock the run's folder, or give it up if its history has moved on without this run."""
-        location = self._run.location
-        if location is None:
-            return
-        folder = location.folder
-        with contextlib.ExitStack() as attempt:
-            attempt.enter_context(folder.writing())
-            own = folder.previous if location.fell_back else folder.latest
-            if folder.digest_of(own) == location.digest:
-                stack.enter_context(attempt.pop_all())
-                return
-        if location.pinned:
-            raise InputError(f"Another process has just changed {folder.path}. Try again.")
-        warn(
-            f"{folder.path} has moved on from this checkpoint, so training goes on in a new folder."
-        )
-        self._run.location = None
-
     def _finished(self) -> bool:
         run, step = self._run, self._agent.total_steps
         if run.progress.reached_goal and self._total <= run.config.total_timesteps:
             warn(f"Nothing to do: the run reached its stop_return at step {step:,}.")
-        elif step > self._total or step == self._total == run.progress.reported_step:
+        elif step > self._total or run.position == self._end == run.progress.reported_step:
             warn(
                 f"Nothing to do: the run has taken {step:,} steps, and total_timesteps "
                 f"({self._total:,}) counts from its start. Give a higher total to go on."
@@ -201,7 +167,8 @@ class Training:
             self._tensorboard = self._files.enter_context(
                 contextlib.closing(TensorBoardLog(folder))
             )
-        self._best_in_folder, self._saved_at = folder.best_return(), time.perf_counter()
+        run.keep_baselines()
+        self._best_in_folder, self._saved_at = folder.best_merit(run.config), time.perf_counter()
         if changed:
             self._checkpoint()
 
@@ -217,22 +184,20 @@ class Training:
 
     def _train(self) -> None:
         run, agent, stop, config = self._run, self._agent, self._stop, self._run.config
-        intervals = (config.log_interval, config.eval_interval, config.checkpoint_interval)
         patience = CHECKPOINT_SECONDS if config.checkpoint_interval is None else math.inf
-        listener = None
+        self._listener = None
         if self._notify.listen_to("on_episode_end"):
-            listener = functools.partial(self._notify, "on_episode_end")
+            self._listener = functools.partial(self._notify, "on_episode_end")
+        self._each_step = self._notify.listen_to("on_step")
         self._clock = time.perf_counter()
         self._notify("on_start", self._summary())
         self._report_if_due()  # a run that was stopped just before a report still owes it
-        while agent.total_steps < self._total and not (stop.requested or run.progress.reached_goal):
-            pause = min(self._total, *(_next_multiple(agent.total_steps, n) for n in intervals))
-            if agent.total_steps < CHECK_STEP:
-                pause = min(pause, CHECK_STEP)
+        while run.position < self._end and not (stop.requested or run.progress.reached_goal):
             deadline = self._saved_at + patience
-            run.collector.collect(int(pause), deadline, stop, listener)
+            offline = run.position < config.offline_updates
+            (self._learn_offline if offline else self._collect)(deadline)
             stop.run_deferred_handlers()
-            checking = agent.total_steps == min(CHECK_STEP, self._total)
+            checking = run.position == min(CHECK_STEP, self._end)
             if checking and (advice := advice_on_scales(agent)):
                 warn(advice)
             if agent.executor.placement != self._placement:  # the update could not be compiled
@@ -244,13 +209,36 @@ class Training:
         if stop.signal is None:
             self._notify("on_end", self._summary())
 
+    def _next_pause(self, done: int, total: int) -> int:
+        """In the count of the phase that the run is in, as the intervals are."""
+        config, to_check = self._run.config, CHECK_STEP - self._run.position
+        intervals = (config.log_interval, config.eval_interval, config.checkpoint_interval)
+        pause = min(total, *(_next_multiple(done, interval) for interval in intervals))
+        return int(min(pause, done + to_check) if to_check > 0 else pause)
+
+    def _learn_offline(self, deadline: float) -> None:
+        agent = self._agent
+        pause = self._next_pause(agent.updates, self._run.config.offline_updates)
+        while (left := pause - agent.updates) > 0:
+            agent.update(min(left, _UPDATES_AT_ONCE))
+            if self._stop.pausing or time.perf_counter() >= deadline:
+                return
+
+    def _collect(self, deadline: float) -> None:
+        collector, step = self._run.collector, self._agent.total_steps
+        pause = step + 1 if self._each_step else self._next_pause(step, self._total)
+        collector.collect(pause, deadline, self._stop, self._listener)
+        if self._each_step and self._agent.total_steps > step:
+            self._notify("on_step", collector.last_step())
+
     def _on_multiple(self, interval: int | None) -> bool:
-        return interval is not None and interval > 0 and self._agent.total_steps % interval == 0
+        done = self._agent.total_steps or self._run.position
+        return interval is not None and interval > 0 and done % interval == 0
 
     def _report_if_due(self) -> None:
         run, config, progress = self._run, self._run.config, self._run.progress
-        step = self._agent.total_steps
-        last = step == self._total
+        step = run.position
+        last = step in (config.offline_updates, self._end)  # of a phase
         evaluating = config.eval_interval and (last or self._on_multiple(config.eval_interval))
         due = last or evaluating or self._on_multiple(config.log_interval)
         if not due or step == progress.reported_step:
@@ -263,6 +251,10 @@ class Training:
             if scores is None:
                 return
             metrics |= scores
+        with run.lock.mutex:
+            if evaluating or self._on_multiple(_DIAGNOSTICS_INTERVAL):
+                metrics |= diagnostics(self._agent.executor, self._agent.replay)
+            metrics, progress.logged = progress.logged | metrics, {}
         self._count_time()
         metrics["time_elapsed"] = round(progress.seconds, 3)
         self._metrics.append(step, metrics)
@@ -270,16 +262,21 @@ class Training:
             self._tensorboard.add(step, metrics)
         progress.reported_step, progress.metrics = step, metrics
         if evaluating:
-            self._judge(metrics["eval_return_mean"])
+            self._judge(metrics)
             self._notify("on_eval", metrics)
         self._notify("on_log", metrics)
 
-    def _judge(self, score: float) -> None:
-        progress, goal = self._run.progress, self._run.config.stop_return
-        if progress.best_return is None or score > progress.best_return:
-            progress.best_return = score
-        progress.reached_goal = goal is not None and score >= goal
-        if self._best_in_folder is None or score > self._best_in_folder:
+    def _judge(self, metrics: Metrics) -> None:
+        config, progress, mean = self._run.config, self._run.progress, metrics["eval_return_mean"]
+        if progress.best_return is None or mean > progress.best_return:
+            progress.best_return = mean
+        progress.reached_goal = config.stop_return is not None and mean >= config.stop_return
+        if (score := config.merit(metrics)) is None:
+            warn(
+                f"best_metric is {config.best_metric}, which no episode has given at step "
+                f"{progress.reported_step:,}, so this evaluation cannot make a best checkpoint."
+            )
+        elif self._best_in_folder is None or score > self._best_in_folder:
             try:
                 self._run.save(self._folder.best, with_experience=False)
             except OSError as error:
@@ -293,11 +290,11 @@ class Training:
     def _count_time(self) -> None:
         now = time.perf_counter()
         self._run.progress.seconds += now - self._clock
-        self._clock, self._clock_step = now, self._agent.total_steps
+        self._clock, self._clock_step = now, self._run.position
 
     def _checkpoint(self) -> None:
         run, folder = self._run, self._folder
-        position = (self._agent.total_steps, run.progress.reported_step)
+        position = (run.position, run.progress.reported_step)
         if position != self._saved:  # or the previous checkpoint would be a copy of the latest
             assert run.location is not None
             self._count_time()

@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from rl_training.config.train import TrainConfig
@@ -21,6 +22,13 @@ def saved_run(folder: RunFolder) -> tuple[TrainConfig, dict[str, Any]] | None:
     return None
 
 
+def require_run_of(config: TrainConfig, at: Path, run: tuple[TrainConfig, dict[str, Any]]) -> None:
+    saved, progress = run
+    require_same_run(
+        at, saved, progress["planned_timesteps"], config, progress.get("given_to_auto")
+    )
+
+
 @dataclass(frozen=True, eq=False)
 class Job:
     variant: str
@@ -29,7 +37,7 @@ class Job:
 
     @property
     def name(self) -> str:
-        return f"{self.variant} on {self.config.env_id}, seed {self.config.seed}"
+        return f"{self.variant} on {self.config.env_id or 'its dataset'}, seed {self.config.seed}"
 
     def written(self) -> dict[str, Any]:
         """The keys that were set, as JSON values."""
@@ -40,10 +48,10 @@ class Job:
         if (run := saved_run(self.folder)) is None:
             return None  # the run itself falls back to its previous checkpoint, or says why not
         saved, progress = run
-        require_same_run(self.folder.path, saved, progress, self.config)
+        require_run_of(self.config, self.folder.path, run)
         total, best = self.config.total_timesteps, progress["best_return"]
         at_goal = progress["reached_goal"] and total <= saved.total_timesteps
-        if not at_goal and progress["reported_step"] < total:
+        if not at_goal and progress["reported_step"] < self.config.length:
             return None
         return progress["metrics"] | ({} if best is None else {"best_eval_return": best})
 

@@ -18,8 +18,8 @@ from rl_training.envs.making import EnvMaker, resolve_env_id
 from rl_training.errors import ConfigError, InputError, warn
 from rl_training.runtime.checking import config_of, require_trainable, supported_spaces
 from rl_training.runtime.folder import RunFolder, folder_name, task_name
-from rl_training.runtime.resolving import require_fit, require_same_run, resolve
-from rl_training.studies.jobs import Job, saved_run
+from rl_training.runtime.resolving import require_fit, resolve, with_offline_defaults
+from rl_training.studies.jobs import Job, require_run_of, saved_run
 from rl_training.studies.tuned import TunedConfigs
 
 Layers = dict[tuple[str, ...], Mapping[str, Any]]  # by their place in the file, the lowest first
@@ -66,6 +66,10 @@ class Planner:
         resolved = resolve(config)
         if registry.own_train_fn(config.algo):
             raise ConfigError(f"algo: {config.algo} has its own train_fn, which cannot resume.")
+        if config.dataset is not None or config.init_from is not None:
+            config = with_offline_defaults(config)
+            require_trainable(config)
+            return config.replace(env_id=resolved.env_id, threads=config.threads or 1)
         task = resolved.model_dump_json(include=_TASK)
         if task not in self._actions:
             with contextlib.closing(EnvMaker(resolved)()) as env:
@@ -148,9 +152,9 @@ def _first_run(at: Path) -> tuple[TrainConfig, dict[str, Any]] | None:
 def _other_run(at: Path, config: TrainConfig) -> TrainConfig | None:
     """The config of the seeds under `at`, if they have begun with another than `config`."""
     if run := _first_run(at):
-        saved, progress = run
+        saved = run[0]
         try:
-            require_same_run(at, saved, progress, config.replace(seed=saved.seed))
+            require_run_of(config.replace(seed=saved.seed), at, run)
         except InputError:
             return saved
     return None

@@ -53,15 +53,16 @@ def _storage(path: Path) -> optuna.storages.RDBStorage:
 
 
 def _evaluations(config: TrainConfig) -> int:
-    return -(-config.total_timesteps // config.eval_interval)
+    phases = config.offline_updates, config.total_timesteps
+    return sum(-(-steps // config.eval_interval) for steps in phases)
 
 
 def _curve(job: Job) -> list[float]:
-    """The run's evaluations so far. One that stops at its goal keeps that score to the end."""
-    lines = job.folder.read_metrics()
-    scores = [metrics["eval_return_mean"] for _, metrics in lines if "eval_return_mean" in metrics]
+    """`best_metric` at each evaluation. A run that stops at its goal keeps its score to the end."""
+    lines = [metrics for _, metrics in job.folder.read_metrics() if "eval_return_mean" in metrics]
+    scores = [score for score in map(job.config.merit, lines) if score is not None]
     goal = job.config.stop_return
-    if scores and goal is not None and scores[-1] >= goal:
+    if scores and goal is not None and lines[-1]["eval_return_mean"] >= goal:
         scores += scores[-1:] * (_evaluations(job.config) - len(scores))
     return scores
 

@@ -1,0 +1,122 @@
+"""Hindsight experience replay (Andrychowicz et al., 2017), with goals from the episode's future."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from rl_training.config.settings import Settings
+from rl_training.data.agent_replay import AgentReplay
+from rl_training.data.normalizer import Normalizer
+from rl_training.data.origins import NO_SOURCE
+from rl_training.data.trajectories import Trajectories
+from rl_training.envs.goals import Goals
+from rl_training.native.methods import compiled
+
+_CHUNK = 256  # transitions
+
+
+class Hindsight:
+    """Puts a finished episode's steps into replay again, each with other goals.
+
+    A transition keeps one goal through its whole n-step window, which ends early where that goal
+    would have ended the episode.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        goals: Goals,
+        replay: AgentReplay,
+        normalizer: Normalizer | None,
+        rng: np.random.Generator,
+    ) -> None:
+        self._settings, self._goals, self._rng = settings, goals, rng
+        self._replay, self._normalizer = replay, normalizer
+        self.ends_at_goal = False  # whether an episode has been seen to terminate at its goal
+        layout, size = replay.obs_layout, replay.action_size
+        self._obs, self._next_obs = layout.zeros(_CHUNK), layout.zeros(_CHUNK)
+        self._actions = np.zeros((_CHUNK, size if settings.continuous else 1), np.float32)
+        self._allowed = np.zeros((_CHUNK, 0 if settings.continuous else size), bool)
+        self._rewards, self._discounts = np.zeros(_CHUNK), np.zeros(_CHUNK)
+        self._dones = np.zeros(_CHUNK, bool)
+        self._compiled: tuple[int, Callable[[int], int]] | None = None
+
+    def _put_rows(self, count: int) -> None:
+        replay = self._replay
+        for at in range(count):
+            number = replay.put(
+                self._obs[at],
+                self._actions[at],
+                self._rewards[at],
+                self._next_obs[at],
+                self._allowed[at],
+                self._dones[at],
+                self._discounts[at],
+            )
+            replay.origins.put(number % replay.capacity, NO_SOURCE, 0.0, False)
+            if self._normalizer is not None:
+                self._normalizer.add(self._obs[at])
+        if self._normalizer is not None:
+            self._normalizer.refresh()
+
+    def _ends(self, achieved: np.ndarray, desired: np.ndarray, rewards: np.ndarray) -> np.ndarray:
+        """Unless the environment says, a goal is reached where it pays as much as it can."""
+        said = self._goals.terminated(achieved, desired)
+        return rewards >= self._goals.rewards(desired, desired) if said is None else said
+
+    def _widen_range(self, rewards: np.ndarray, totals: np.ndarray, ends: np.ndarray) -> None:
+        """No real episode may have had such returns yet."""
+        if (extremes := self._replay.return_range) is not None:
+            horizon = 1 / max(1 - self._settings.gamma, 1e-3)
+            values = np.concatenate([extremes, totals, horizon * rewards[~ends]])
+            extremes[:] = values.min(), values.max()
+
+    def relabel(self, episodes: Trajectories, row: int, terminated: bool) -> None:
+        settings, goals, layout = self._settings, self._goals, self._replay.obs_layout
+        length, episodes.lengths[row] = int(episodes.lengths[row]), 0
+        obs = episodes.obs[row, : length + 1]
+        features = layout.split(obs.copy())[0]
+        achieved, own = features[1:, goals.achieved], features[:-1, goals.desired]
+        own_rewards = goals.rewards(achieved, own)
+        at_goal = terminated and bool(self._ends(achieved[-1:], own[-1:], own_rewards[-1:])[0])
+        self.ends_at_goal |= at_goal
+
+        firsts = np.arange(length).repeat(settings.hindsight_goals)
+        chosen = achieved[self._rng.integers(firsts, length)]
+        window = firsts[:, None] + np.arange(min(settings.n_step, length))
+        steps = window.clip(max=length - 1)
+        pairs = achieved[steps.ravel()], chosen.repeat(steps.shape[1], axis=0)
+        rewards = goals.rewards(*pairs)
+        if self.ends_at_goal:
+            ends = self._ends(*pairs, rewards)
+        else:
+            said = goals.terminated(*pairs)
+            ends = np.zeros(len(rewards), bool) if said is None else said
+        # What does not depend on the goal stays: a cost of the action, say, or a crash.
+        rewards = (
+            rewards.reshape(steps.shape) + (episodes.rewards[row, :length] - own_rewards)[steps]
+        )
+        ends = ends.reshape(steps.shape) | (steps == length - 1) & (terminated and not at_goal)
+        inside = (window < length) & (ends.cumsum(1) - ends == 0)
+        counts = inside.sum(1)
+        totals = (rewards * inside * settings.gamma ** np.arange(steps.shape[1])).sum(1)
+        self._widen_range(rewards[inside], totals, ends[inside])
+
+        dones = (ends & inside).any(1)
+        for start in range(0, len(firsts), _CHUNK):
+            part = slice(start, start + _CHUNK)
+            here, there, size = firsts[part], firsts[part] + counts[part], len(firsts[part])
+            for chunk, places in ((self._obs, here), (self._next_obs, there)):
+                chunk[:size] = obs[places]
+                layout.split(chunk)[0][:size, goals.desired] = chosen[part]
+            self._actions[:size] = episodes.actions[row, here]
+            self._allowed[:size] = episodes.allowed[row, there - 1]
+            self._rewards[:size], self._dones[:size] = totals[part], dones[part]
+            self._discounts[:size] = settings.gamma ** counts[part]
+            self._put(size)
+
+    def _put(self, count: int) -> None:
+        self._replay.reserve(2 * count)
+        if self._compiled is None or self._compiled[0] != self._replay.moves:
+            self._compiled = self._replay.moves, compiled(self._put_rows)
+        self._compiled[1](count)

@@ -1,0 +1,76 @@
+"""What a dataset holds, and whether a run would take it."""
+
+import contextlib
+import warnings
+
+import numpy as np
+
+from rl_training.analysis.doctor import Finding
+from rl_training.config.train import TrainConfig
+from rl_training.data.datasets.dataset import Dataset
+from rl_training.data.datasets.fitting import fit, require_numbers, spaces_in
+from rl_training.data.datasets.reading import read_dataset, settings_of
+from rl_training.envs.actions import Actions, actions_for
+from rl_training.envs.making import EnvMaker, spaces_of
+from rl_training.envs.observations import observations_for
+from rl_training.errors import InputError, TrainingWarning
+
+_MOST_SHOWN = 12  # columns
+
+
+def _span(values: np.ndarray) -> str:
+    return f"{values.min():.4g} to {values.max():.4g}"
+
+
+def _ranges(dataset: Dataset, array: str, parts: dict) -> str:
+    spans = []
+    for place, values in parts.items():
+        name, flat = ".".join(map(str, (array, *place))), values.reshape(len(values), -1)
+        names = dataset.columns.get((array, place)) or [
+            f"{name}[{i}]" for i in range(flat.shape[1])
+        ]
+        each = zip(names, flat.T, strict=True) if len(names) <= _MOST_SHOWN else [(name, flat)]
+        spans += [f"{label} {_span(column)}" for label, column in each]
+    return ", ".join(spans)
+
+
+def _described(dataset: Dataset, actions: Actions) -> list[Finding]:
+    steps = slice(None) if dataset.steps is None else dataset.steps
+    rewards, terminated = dataset.rewards[steps], dataset.terminated[steps] != 0
+    ends = np.flatnonzero((terminated | (dataset.truncated[steps] != 0))[:-1]) + 1
+    returns = np.add.reduceat(rewards, [0, *ends], dtype=float)
+    lengths, taken = np.diff([0, *ends, len(rewards)]), dataset.actions[steps]
+    counts = f"{len(rewards):,} steps in {len(returns):,} episodes"
+    ranges = _ranges(dataset, "actions", {(): taken})
+    fixed = bool((taken == taken[0]).all())
+    return [
+        Finding("dataset", "ok", f"{counts}, of which {terminated.sum():,} terminate"),
+        Finding("logged_lengths", "ok", _span(lengths)),
+        Finding("logged_returns", "ok", f"{returns.mean():.6g} on average, {_span(returns)}"),
+        Finding("logged_observations", "ok", _ranges(dataset, "obs", dataset.obs)),
+        Finding(
+            "logged_actions",
+            "warning" if fixed else "ok",
+            f"{ranges}, in {actions.space()}" + ". One action shows nothing of others" * fixed,
+        ),
+    ]
+
+
+def examine_dataset(config: TrainConfig) -> list[Finding]:
+    assert config.dataset is not None
+    settings = settings_of(config.dataset)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", TrainingWarning)
+        try:
+            require_numbers(dataset := read_dataset(settings))
+            if config.env_id is None:
+                spaces = spaces_in(dataset, settings, None)
+            else:
+                with contextlib.closing(EnvMaker(config)()) as env:
+                    spaces = spaces_of(env)
+            actions = actions_for(spaces[1])
+            fit(dataset, observations_for(spaces[0], actions), actions)
+        except InputError as error:
+            return [Finding("dataset", "error", str(error))]
+    gaps = [str(each.message) for each in caught if each.category is TrainingWarning]
+    return _described(dataset, actions) + [Finding("gaps", "warning", gap) for gap in gaps]

@@ -1,0 +1,1 @@
+"""Logged steps, read from files and written to them."""

@@ -1,0 +1,34 @@
+"""A run's replay, or episodes that are played for the purpose, as a Minari dataset."""
+
+from pathlib import Path
+
+from rl_training.data.datasets.recording import Recording, in_replay
+from rl_training.errors import InputError, require_extra
+from rl_training.runtime.evaluation import Policy
+from rl_training.runtime.run import Run
+
+
+def write_dataset(
+    run: Run, path: Path, episodes: int | None, seed: int | None, policy: Policy | None
+) -> None:
+    require_extra("Writing a dataset", "minari", "minari", "h5py")
+    from rl_training.data.datasets.minari_format import write_minari
+
+    if path.exists():
+        raise InputError(f"{path} exists already. Give the name of a new folder.")
+    if episodes is not None:
+        run.evaluate(episodes, seed, policy, log := Recording())
+        write_minari(path, log.spaces, log)
+        return
+    if seed is not None or policy is not None:
+        raise InputError("A seed or a policy is for new episodes. Give their number too.")
+    agent, replay = run.agent, run.agent.replay
+    with agent.lock.mutex:
+        if not len(replay):
+            raise InputError("Replay is empty. A best checkpoint holds none.")
+        replay.open()
+        single_steps = agent.settings.n_step == 1 or replay.sequences is not None
+        spaces = agent.observations.space(), agent.actions.space()
+        write_minari(
+            path, spaces, in_replay(replay, single_steps, agent.observations, agent.actions)
+        )

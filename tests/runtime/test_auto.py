@@ -1,0 +1,75 @@
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import rl_training
+from rl_training import SAC, Auto
+from rl_training.errors import ConfigError, TrainingWarning
+from tests.helpers import same_run
+from tests.tasks import Drift, Sampler
+
+IMAGE = spaces.Box(0, 255, (10, 10, 3), np.uint8)
+SHORT = {"total_timesteps": 200, "eval_interval": 100, "eval_episodes": 1}
+
+
+class InOtherUnits(gym.Wrapper):
+    def __init__(self, reward=1e4):
+        super().__init__(gym.make("Pendulum-v1"))
+        self.observation_space, self.factor = spaces.Box(-np.inf, np.inf, (3,)), reward
+
+    def _scaled(self, obs):
+        return np.float32((obs + np.array([3, -40, 100])) * [1e-6, 1, 1e6])
+
+    def reset(self, **arguments):
+        return self._scaled(self.env.reset(**arguments)[0]), {}
+
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        return self._scaled(obs), reward * self.factor, *rest
+
+
+def test_it_learns_in_any_units():
+    model = Auto(env=InOtherUnits, eval_interval=0)
+    model.learn(3_000)
+    assert model.evaluate(num_episodes=20)["eval_return_mean"] > -250 * 1e4
+
+
+def test_default_settings_warn_early_of_such_units():
+    model = SAC(env=InOtherUnits, eval_interval=0, algo_kwargs={"hidden_sizes": [8]})
+    with pytest.warns(TrainingWarning, match="normalize_obs and algo_kwargs.normalize_reward"):
+        model.learn(1_000)
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        lambda: Drift(continuous=True),
+        lambda: Sampler(IMAGE),
+        lambda: Sampler(spaces.Dict(a=spaces.Discrete(3), b=spaces.Box(0, 1, (2,))), masked=True),
+    ],
+)
+def test_it_takes_any_spaces_and_resumes_bit_for_bit(env):
+    whole, parted = (Auto(env=env, **SHORT) for _ in "ab")
+    again = rl_training.load(parted.learn(100).run_dir, env=env)
+    assert type(again) is Auto
+    assert same_run(again.learn().run_dir, whole.learn().run_dir)
+
+
+def test_the_choice_follows_the_budget_and_the_users_keys_but_not_the_name():
+    model = Auto(env_id="CartPole-v1", algo_kwargs={"lr_schedule": "constant"})
+    model.learn(300)
+    twin = Auto(env=lambda: gym.make("CartPole-v1"), total_timesteps=300)
+    ours, theirs = model.config.algo_kwargs, twin.config.algo_kwargs
+    assert {key for key in ours if ours[key] != theirs[key]} == {"lr_schedule"}
+    with pytest.raises(ConfigError, match="tau"):
+        Auto(env_id="CartPole-v1", algo_kwargs={"tau": 0.1})
+
+
+def test_the_command_shows_its_choice_and_goes_on(cli):
+    command = ["train", "auto", "CartPole-v1", "--run-dir", "run", "--total-timesteps"]
+    assert cli(*command, 150).status == cli(*command, 200).status == 0
+    assert "algo: c51" in Path("run/config.yaml").read_text()
+    assert "algo: sac" in cli("config", "auto", "Pendulum-v1").out
