@@ -43,7 +43,7 @@ def test_an_update_has_the_papers_losses_and_priorities(learner, batch, limits):
     priorities = learner.learn(batch)
     with torch.no_grad():
         predicted = live.pair(live.state(batch.obs), batch.actions)
-        embedding_loss = ((predicted - live.state(batch.next_obs)) ** 2).mean()
+        embedding_loss = ((predicted - live.state(batch.next_obs))[batch.discounts > 0] ** 2).sum() / 20
         z = oldest.state(batch.next_obs)
         noise = (0.2 * batch.noise).clamp(-0.5, 0.5)
         a = (learner.actor.target(batch.next_obs, z) + noise).clamp(-1, 1)
@@ -60,7 +60,7 @@ def test_an_update_has_the_papers_losses_and_priorities(learner, batch, limits):
         learner.stats[[0, 2, 3]], torch.stack([critic_loss, embedding_loss, actor_loss])
     )
     torch.testing.assert_close(priorities, torch.maximum(*errors).clamp(min=1))
-    assert learner.targets_seen.tolist() == pytest.approx([targets.min(), targets.max()])
+    torch.testing.assert_close(learner.targets_seen, torch.stack(targets.aminmax()))
 
 
 def test_a_copy_moves_each_embedder_one_place_back(learner, batch):
@@ -83,4 +83,4 @@ def test_a_checkpoint_is_chosen_on_its_worst_episode():
 def test_a_lucky_record_lapses():
     settings, assessment = TD7Settings(), Assessment()
     verdicts = [assessment.verdict(x, 1, settings) for x in [-900, -900, -1, *[-200] * 10]]
-    assert verdicts[3:].count("better") == 1
+    assert verdicts[3:] == ["worse"] * 8 + ["better"] * 2

@@ -202,9 +202,9 @@ class ManagedAlgorithm:
     ) -> dict[str, float]:
         """Play greedy episodes, the k-th reset with `seed + k`. Training is not disturbed.
 
-        Without a seed these are the episodes that the best checkpoint is chosen on. A `policy`, from
-        an observation to an action, plays in the agent's place. Its `reset()`, if it has one, is
-        called before each episode.
+        Without a seed these are the episodes that the best checkpoint is chosen on. A `policy`,
+        from an observation to an action, plays in the agent's place. Its `reset()`, if it has one,
+        is called before each episode.
         """
         with self._alone("evaluate"):
             return self._run.evaluate(num_episodes, seed, policy)

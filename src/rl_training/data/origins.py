@@ -13,7 +13,7 @@ NO_SOURCE, LOGS, FIRST_ENVIRONMENT = range(3)
 class Origins:
     def __init__(self, capacity: int) -> None:
         self.rewards = np.zeros(capacity, np.float32)  # of the first step in each row's window
-        self._marks = np.zeros(capacity, np.int16)  # twice the source, plus 1 at an episode's end
+        self._marks = np.zeros(capacity, np.int32)  # twice the source, plus 1 at an episode's end
 
     def put(self, index: int, source: int, reward: float, is_last: bool) -> None:
         """It is written to be compiled."""

@@ -11,6 +11,11 @@ import numpy as np
 from rl_training.data.datasets.dataset import refusal
 from rl_training.errors import ConfigError, suggest
 
+_FORM = (
+    "A CSV must be UTF-8, with one kind of line ending, and as many cells in each line as in its "
+    "header. A line of spaces is one cell."
+)
+_TOP_ROWS = 100  # in which the header is looked for
 _TRUE, _FALSE = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
 # It asks for no extension from the network, and writes nothing beside the user's files.
 _OPTIONS = {"autoinstall_known_extensions": False, "temp_directory": "", "threads": 2}
@@ -25,46 +30,58 @@ def _quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
+def _trimmed(column: str) -> str:
+    return f"nullif(trim(CAST({_quoted(column)} AS VARCHAR), ' \t\u00a0'), '')"
+
+
 class Cells:
     """Rows that are wholly empty do not count. A cell that cannot be read comes back as NaN."""
 
-    def __init__(self, path: Path, connection: duckdb.DuckDBPyConnection) -> None:
-        self.name, pattern = str(path), glob.escape(str(path.absolute()))
-        self._is_text = path.suffix.lower() not in (".parquet", ".pq")
-        if self._is_text:
-            table = connection.read_csv(pattern, header=True, all_varchar=True, comment="")
+    def __init__(self, path: Path, connection: duckdb.DuckDBPyConnection, known: str) -> None:
+        """The header is the first row with a cell spelled as `known`, or else the fullest one."""
+        self.name, self._connection = str(path), connection
+        pattern = glob.escape(str(path.absolute()))
+        if path.suffix.lower() in (".parquet", ".pq"):
+            self._table = table = connection.read_parquet(pattern)
+            header = table.columns
         else:
-            table = connection.read_parquet(pattern)
-        self.columns, self._connection = table.columns, connection
-        self._types = dict(zip(table.columns, map(str, table.types), strict=True))
-        filled = " OR ".join(f"{self._text(name)} IS NOT NULL" for name in self.columns)
-        self._table = table.filter(filled) if self._is_text else table
+            table = connection.read_csv(pattern, header=False, all_varchar=True, comment="")
+            top = [[(x or "").strip() for x in row] for row in table.limit(_TOP_ROWS).fetchall()]
+            header = max(
+                top or [[""] * len(table.columns)],
+                key=lambda row: (spelled(known) in map(spelled, row), sum(map(bool, row))),
+            )
+            filled = " OR ".join(f"{_trimmed(name)} IS NOT NULL" for name in table.columns)
+            self._table = table.limit(2**62 - 1, top.index(header) + 1 if top else 0).filter(filled)
+        if len(header) < 2:
+            raise refusal(self.name, f"no columns were found in it. {_FORM}")
+        self.columns = [name for name in header if name]
+        self._ids = dict(zip(header, table.columns, strict=True))
+        self._types = dict(zip(header, map(str, table.types), strict=True))
 
     def column(self, name: str) -> str:
         """The file's own spelling."""
-        alike = [column for column in self.columns if spelled(column) == spelled(name)]
+        alike = [column for column in self.columns if column == name]
+        alike = alike or [column for column in self.columns if spelled(column) == spelled(name)]
         if not alike:
             advice = suggest(name, self.columns)
             raise refusal(self.name, f"it has no column {name!r}. {advice}".strip())
-        if (name not in alike and len(alike) > 1) or f"{alike[0]}_1" in self._repeated():
+        if len(alike) > 1:
             raise refusal(self.name, f"it has more than one column named {name!r}.")
-        return name if name in alike else alike[0]
-
-    def _repeated(self) -> set[str]:
-        """DuckDB adds `_1` to the second column of a name."""
-        return {c for c in self.columns if c.endswith("_1") and c[:-1] + "0" not in self.columns}
+        return alike[0]
 
     def count_rows(self) -> int:
         return self._table.count("*").fetchall()[0][0]
 
     def _text(self, name: str) -> str:
-        return f"nullif(trim(CAST({_quoted(name)} AS VARCHAR), ' \t\u00a0'), '')"
+        return _trimmed(self._ids[name])
 
     def _number(self, name: str, kind: str = "FLOAT") -> str:
+        plain = f"TRY_CAST({_quoted(self._ids[name])} AS {kind})"
         if self._types[name] != "VARCHAR":
-            return f"TRY_CAST({_quoted(name)} AS {kind})"
+            return plain
         text = f"replace(replace({self._text(name)}, ',', '.'), '\u2212', '-')"
-        return f"coalesce(TRY_CAST({_quoted(name)} AS {kind}), TRY_CAST({text} AS {kind}))"
+        return f"coalesce({plain}, TRY_CAST({text} AS {kind}))"
 
     def _flag(self, name: str) -> str:
         word = f"lower({self._text(name)})"
@@ -140,11 +157,11 @@ class Cells:
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[Cells]:
+def opened(path: Path, known: str) -> Iterator[Cells]:
     try:
         with duckdb.connect(config=_OPTIONS) as connection:  # type: ignore[arg-type]
             connection.execute("SET enable_progress_bar = false")
-            yield Cells(path, connection)
+            yield Cells(path, connection, known)
     except duckdb.Error as error:
         cause = " ".join(str(error).partition("\nPossible")[0].split())[:400]
-        raise refusal(str(path), f"it cannot be read as a table in UTF-8. {cause}") from None
+        raise refusal(str(path), f"it cannot be read. {_FORM} {cause}") from None

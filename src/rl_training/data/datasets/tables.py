@@ -111,7 +111,7 @@ class _Table:
 
 
 def read_table(path: Path, settings: DatasetSettings) -> Dataset:
-    with opened(path) as cells:
+    with opened(path, settings.reward or "reward") as cells:
         table = _Table(cells, settings)
         last = np.arange(table.rows) == table.rows - 1
         if (episodes := table.one("episode")) is not None:
