@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := pip install --quiet --constraint constraints.txt
 # The libraries that `make bench` installs and runs, such as PEERS=sb3 or PEERS=none.
-PEERS := $(basename $(notdir $(wildcard benchmarks/requirements/*.txt)))
+PEERS := $(filter-out d3rlpy,$(basename $(notdir $(wildcard benchmarks/requirements/*.txt))))
 CASES := --sample
 PLATFORMS := windows arm oldest
 

@@ -62,7 +62,7 @@ gym.register("WaterHeater-v0", WaterHeater, max_episode_steps=100)
 class PI:
     """Its gains are the best of a grid. The integral rests while the power is at a limit."""
 
-    def __init__(self, gain: float = 12_000.0, integral_time: float = 120.0) -> None:
+    def __init__(self, gain: float = 60_000.0, integral_time: float = 120.0) -> None:
         self.gain, self.integral_time = gain, integral_time  # W / K, s
         self.reset()
 

@@ -39,6 +39,7 @@ def pages_with(language):
 @pages_with("python")
 def test_python_examples_run(page, monkeypatch):
     monkeypatch.setattr(encoders, "_REGISTERED", {})
+    monkeypatch.syspath_prepend(ROOT / "examples")
     exec("\n".join(blocks(page, "python")), {"__name__": "__main__"})
     assert any(Path("runs").glob("*/checkpoints/latest.safetensors"))
 
