@@ -58,7 +58,8 @@ class _RewardCounter:
 
     def __call__(self, action: Any) -> Any:
         result = self._step(action)
-        self.total = self.total + np.asarray(result[1], float)
+        reward = result[1]
+        self.total = self.total + (reward if type(reward) is float else np.asarray(reward, float))
         return result
 
 
@@ -76,8 +77,9 @@ class _Monitor:
         self._given: Statistics = {}
 
     def statistics(self) -> Statistics | None:
-        values = {name: value for each in self._running for name, value in each.read().items()}
-        return values if self._running else None
+        if not self._running:
+            return None
+        return {name: value for each in self._running for name, value in each.read().items()}
 
     def raw_reward(self) -> Any:
         """Of the last step, or None if no wrapper changes it."""
