@@ -69,7 +69,9 @@ def sb3(seed: int, folder: str) -> Learner:
     torch.set_num_threads(1)
     keys = {"exploration_initial_eps": EPSILON, "exploration_final_eps": EPSILON, **SHARED}
     keys |= {"train_freq": 1, "buffer_size": 100_000, "policy_kwargs": {"net_arch": HIDDEN}}
-    model = DQN("MultiInputPolicy", BitFlipping(), replay_buffer_class=HerReplayBuffer, seed=seed, **keys)
+    model = DQN(
+        "MultiInputPolicy", BitFlipping(), replay_buffer_class=HerReplayBuffer, seed=seed, **keys
+    )
     return (
         lambda step: model.learn(step - model.num_timesteps, reset_num_timesteps=False),
         lambda obs: model.predict(obs, deterministic=True)[0],

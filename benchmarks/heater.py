@@ -26,7 +26,9 @@ def score(model: Auto, policy: Any = None) -> float:
 def in_other_units(reward: float) -> gymnasium.Env:
     factors, offsets = np.array([1e-6, 1e6, 1e-3, 1e4]), np.array([-100, 50, 1e4, 3])
     space = gymnasium.spaces.Box(-np.inf, np.inf, (4,))
-    env = TransformObservation(gymnasium.make("WaterHeater-v0"), lambda x: (x + offsets) * factors, space)
+    env = TransformObservation(
+        gymnasium.make("WaterHeater-v0"), lambda x: (x + offsets) * factors, space
+    )
     return TransformReward(env, lambda value: value * reward)
 
 
@@ -60,7 +62,9 @@ def figures(seed: int, folder: Path) -> dict[str, float]:
     (model := heater(dataset=dataset, offline_updates=OFFLINE_UPDATES, total_timesteps=0)).learn()
     found["offline"] = score(model)
 
-    changed = functools.partial(heater, env_kwargs=CHANGED, total_timesteps=STEPS, eval_interval=100)
+    changed = functools.partial(
+        heater, env_kwargs=CHANGED, total_timesteps=STEPS, eval_interval=100
+    )
     for name, path in (("fresh", None), ("init_from", earlier)):
         model = changed(init_from=path, eval_episodes=5)
         model.learn(callbacks=Reaching(model.evaluate(policy=PI())["eval_return_mean"]))

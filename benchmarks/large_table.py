@@ -21,7 +21,9 @@ _ROW_BYTES = 4 * (2 * _FEATURES + _ACTIONS + 1) + 2  # in the six arrays of `add
 def write(path: Path, rows: int) -> None:
     names = [f"obs_{n}" for n in range(_FEATURES)] + [f"action_{n}" for n in range(_ACTIONS)]
     columns = ", ".join(f"CAST(random() AS DECIMAL(6, 5)) AS {x}" for x in [*names, "reward"])
-    duckdb.sql(f"SELECT range // 1000 AS episode, {columns} FROM range({rows})").write_csv(str(path))
+    duckdb.sql(f"SELECT range // 1000 AS episode, {columns} FROM range({rows})").write_csv(
+        str(path)
+    )
 
 
 def read(path: Path) -> tuple[float, int]:
@@ -42,7 +44,12 @@ def main() -> None:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                     result = process.submit(task, Path(folder) / "logs.csv", *arguments).result()
         seconds, rise = result
-        cells = f"{rows:,}", f"{seconds:.1f}", f"{rise / 1e6:.0f}", f"{rise / rows / _ROW_BYTES:.2f}"
+        cells = (
+            f"{rows:,}",
+            f"{seconds:.1f}",
+            f"{rise / 1e6:.0f}",
+            f"{rise / rows / _ROW_BYTES:.2f}",
+        )
         print_row(cells)
 
 

@@ -43,7 +43,9 @@ def test_an_update_has_the_papers_losses_and_priorities(learner, batch, limits):
     priorities = learner.learn(batch)
     with torch.no_grad():
         predicted = live.pair(live.state(batch.obs), batch.actions)
-        embedding_loss = ((predicted - live.state(batch.next_obs))[batch.discounts > 0] ** 2).sum() / 20
+        embedding_loss = (
+            (predicted - live.state(batch.next_obs))[batch.discounts > 0] ** 2
+        ).sum() / 20
         z = oldest.state(batch.next_obs)
         noise = (0.2 * batch.noise).clamp(-0.5, 0.5)
         a = (learner.actor.target(batch.next_obs, z) + noise).clamp(-1, 1)

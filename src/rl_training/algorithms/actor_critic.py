@@ -98,11 +98,6 @@ class ActorCriticLearner(Learner[AnySettings]):
         """The critics' outputs as expected returns."""
         return outputs if self.support is None else outputs.softmax(-1) @ self.support
 
-    def towards_mean(self, each: Tensor) -> Tensor:
-        """The critics' values or probabilities, moved as far towards their mean as is asked."""
-        pessimism = self.settings.pessimism
-        return each if pessimism == 1 else pessimism * each + (1 - pessimism) * each.mean(0)
-
     def distribution(self, obs: Inputs, memory: Tensor | None) -> tuple[Tensor, Tensor]:
         """That of the greedy action, averaged over the critics."""
         assert self.support is not None
@@ -118,8 +113,7 @@ class ActorCriticLearner(Learner[AnySettings]):
 
     def fit_critics_to(self, batch: Batch, rewards: Tensor, following: Tensor) -> Tensor:
         """The same, given the next state's outputs (critics, B, ...)."""
-        following = self.towards_mean(following if self.support is None else following.softmax(-1))
-        target = (following,) if self.support is None else (following, self.support)
+        target = (following,) if self.support is None else (following.softmax(-1), self.support)
         outputs = self.critics.online(*self.critic_inputs(batch.obs, batch.actions))
         losses = self.loss_fn(outputs, rewards, batch.discounts, *target)
         loss = (batch.weights * losses).mean()

@@ -34,8 +34,7 @@ class IQLLearner(ActorCriticLearner[IQLSettings]):
     def learn(self, batch: Batch) -> Tensor:
         settings = self.settings
         with torch.no_grad():
-            values = self.critics.target(*self.critic_inputs(batch.obs, batch.actions))
-            q = self.towards_mean(values).amin(0)
+            q = self.critics.target(*self.critic_inputs(batch.obs, batch.actions)).amin(0)
             next_values = self.value.online(batch.next_obs)
         advantages = q - self.value.online(batch.obs)
         sides = torch.where(advantages < 0, 1 - settings.expectile, settings.expectile)

@@ -56,16 +56,17 @@ class SACLearner(ActorCriticLearner[SACSettings]):
         with torch.no_grad():
             temperature = log_temperature.exp()
             next_actions, next_log_probs = sample(self.actor.online(batch.next_obs), next_noise)
-            if settings.centre_entropy:
-                next_log_probs = next_log_probs + self.target_entropy
             soft_rewards = batch.rewards - batch.discounts * temperature * next_log_probs
         losses = self.fit_critics(batch, soft_rewards, next_actions)
 
         if self.updates % settings.policy_delay == 0:
             step = self.updates // settings.policy_delay
             actions, log_probs = sample(self.actor.online(batch.obs), noise)
-            values = self.expected(self.critics.online(*self.critic_inputs(batch.obs, actions)))
-            q = self.towards_mean(values).min(0).values
+            q = (
+                self.expected(self.critics.online(*self.critic_inputs(batch.obs, actions)))
+                .min(0)
+                .values
+            )
             actor_loss, entropy = (temperature * log_probs - q).mean(), -log_probs.detach().mean()
             self.actor.descend(actor_loss, step)
             if settings.learn_temperature:

@@ -69,16 +69,11 @@ class ActorCriticSettings(ContinuousSettings, Atoms, Memory):
     """How far the targets move towards the networks each time."""
     critic: Annotated[Literal["scalar", "categorical"], IsName, SHAPING] = "scalar"
     """Or `categorical`, which takes `n_atom`, `v_min` and `v_max`."""
-    pessimism: Fraction = 1.0
-    """The weight of the lower critic in a target. The rest is on the critics' mean."""
 
     def _unused(self) -> dict[str, str]:
-        unused = super()._unused()
-        if self.n_critics == 1:
-            unused["pessimism"] = "there is only one critic"
         if self.critic == "categorical":
-            return unused | {"loss": "a categorical critic's is a cross-entropy"}
-        return unused | dict.fromkeys(("n_atom", "v_min", "v_max"), "critic is scalar")
+            return super()._unused() | {"loss": "a categorical critic's is a cross-entropy"}
+        return super()._unused() | dict.fromkeys(("n_atom", "v_min", "v_max"), "critic is scalar")
 
     def _check(self) -> None:
         super()._check()
@@ -208,10 +203,7 @@ class SACSettings(ActorCriticSettings):
     """Moves the temperature until the entropy meets its target."""
     target_entropy: Real | None = None
     """By default, minus the length of an action."""
-    centre_entropy: bool = False
-    """Values count only the entropy above its target, so a negative one makes no step a cost."""
 
     def _unused(self) -> dict[str, str]:
-        targeted = self.learn_temperature or self.centre_entropy
-        fixed = {} if targeted else {"target_entropy": "learn_temperature is false"}
+        fixed = {} if self.learn_temperature else {"target_entropy": "learn_temperature is false"}
         return super()._unused() | fixed

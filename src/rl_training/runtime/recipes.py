@@ -33,11 +33,20 @@ def _between(low: float, value: float, high: float) -> int:
     return round(min(max(value, low), high))
 
 
-def _shared(task: Task, total: int) -> Keys:
+def _horizon(task: Task) -> int:
+    """Values go on past a time limit, so a horizon as long as an episode mostly adds noise.
+
+    Discrete tasks more often pay only at their end, and keep the whole episode in view.
+    """
     limit = task.time_limit or 1_000
-    horizon = _between(20, limit, 100) if limit <= 1_000 else _between(100, limit / 10, 300)
+    if limit > 1_000:
+        return _between(100, limit / 10, 300)
+    return _between(20, limit / 5 if task.actions.continuous else limit, 100)
+
+
+def _shared(task: Task, total: int) -> Keys:
     return {
-        "gamma": round(1 - 1 / horizon, 4),
+        "gamma": round(1 - 1 / _horizon(task), 4),
         "normalize_obs": task.obs.features > 0,
         "normalize_reward": True,
         "v_min": "auto",
@@ -58,7 +67,7 @@ def _for_images(task: Task, total: int) -> Keys:
     keys["buffer_capacity"] = _between(10_000, total, 200_000)
     if task.actions.continuous:
         return keys | {"train_frequency": 2, "hidden_sizes": [256, 256]}
-    keys |= {"train_frequency": 4, "target_update_interval": 1_000, "epsilon_end": 0.01}
+    keys |= {"train_frequency": 4, "target_update_interval": _between(250, total / 100, 1_000)}
     if all(image.stack > 1 and min(image.shape[1:]) >= 64 for image in task.obs.images):
         keys |= {"encoder": "small", "gamma": 0.99, "n_step": 10, "train_frequency": 8}
         keys["target_update_interval"] = _between(1_000, total / 250, 4_000)
@@ -78,10 +87,15 @@ def _continuous(task: Task, total: int) -> tuple[str, Keys]:
 def _discrete(task: Task, total: int) -> tuple[str, Keys]:
     return "c51", _shared(task, total) | {
         "hidden_sizes": [128, 128],
+        "target_update_interval": _between(50, total / 200, 250),
         "double": True,
         "dueling": True,
-        "train_frequency": 2,
-        "exploration_steps": total // 10,
+        "n_step": 5,
+        "batch_size": 128,
+        "learning_rate": 5e-4 if total >= 20_000 else 1e-3,
+        "train_frequency": _between(1, total / 10_000, 4),
+        "epsilon_end": 0.01,
+        "exploration_steps": total // (10 if task.obs.images else 20),
         "noise_repeat": 100,
     }
 
@@ -90,7 +104,7 @@ def _from_logs(task: Task, total: int) -> tuple[str, Keys]:
     if task.actions.continuous:
         return "td3_bc", _critics(task, total) | {"learning_rate": 1e-3}
     algo, keys = _discrete(task, total)
-    return algo, keys | {"conservative": 0.3}
+    return algo, keys | {"conservative": 0.3, "n_step": 3}
 
 
 def _overridden(algo: str, recipe: Keys, given: Keys) -> Keys:
