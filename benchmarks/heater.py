@@ -1,4 +1,4 @@
-"""`auto` on examples/water_heater.py: online, in other units, from logs and from an earlier agent."""
+"""`auto` on examples/water_heater.py: online, in other units, from logs, and with init_from."""
 
 import argparse
 import functools

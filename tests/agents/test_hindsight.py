@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 import rl_training
 from rl_training import DQN, DQNAgent
-from rl_training.errors import CallOrderError, ConfigError
+from rl_training.errors import CallOrderError, ConfigError, InputError
 from tests.helpers import is_continuous, stored, stored_arrays
 
 
@@ -130,5 +130,8 @@ def test_what_it_lacks_is_named(small):
         small("dqn", {"hindsight": True})
     with pytest.raises(ConfigError, match="compute_reward"):
         small("dqn", {"hindsight": True}, env=type("Mute", (Bits,), {"compute_reward": None}))
+    agent = DQNAgent(Bits().observation_space, 4, hindsight=True)
     with pytest.raises(CallOrderError, match="use_goals_of"):
-        DQNAgent(Bits().observation_space, 4, hindsight=True).start(Bits().reset()[0])
+        agent.start(Bits().reset()[0])
+    with pytest.raises(InputError, match="done=True"):
+        agent.end(0)

@@ -176,6 +176,10 @@ class Agent:
         if self._goals is not None and not self._goals.has_judge:
             raise CallOrderError("Hindsight needs the environment. Call use_goals_of(env) first.")
 
+    def _require_no_goals(self, remedy: str) -> None:
+        if self._goals is not None:
+            raise InputError(f"Hindsight needs the state that an episode ends in. {remedy}")
+
     # The way of every step
 
     def set_rows(self, rows: int) -> None:
@@ -276,6 +280,7 @@ class Agent:
     @stepping
     def end(self, reward: Any, *, applied_action: Any = None) -> None:
         """Store the step that terminated the episode, and update if due."""
+        self._require_no_goals("Call step(reward, state, done=True).")
         self._running_one("end").put_last(self.episodes.obs, reward)
         self._store_one(applied_action, True)
 
@@ -365,6 +370,8 @@ class Agent:
             )
         if mode != "same_step" and final_states is not None:
             raise InputError(f"final_states needs autoreset='same_step', but it is {mode!r}.")
+        if mode == "same_step" and final_states is None and np.any(dones):
+            self._require_no_goals("Pass final_states.")
         step = (
             next_states,
             rewards,
@@ -388,6 +395,7 @@ class Agent:
     @stepping
     def end_batch(self, rewards: Any, *, applied_actions: Any = None) -> None:
         """`end` for N environments."""
+        self._require_no_goals("Call step_batch.")
         self._running_rows("end_batch").put_endings(rewards, self.episodes.obs, None, True)
         self._store_endings(applied_actions)
 

@@ -86,7 +86,8 @@ class EnvMaker:
             if config.env_id is None:
                 cause = "This run's environment came from a Python function. Pass it again"
                 if config.dataset is not None:
-                    cause = "This run has a dataset, and no env_id. Pass an environment"
+                    cause = "This run has a dataset and no env_id, so it can only "
+                    cause += " make its offline_updates. To take steps, pass an environment"
                 raise InputError(f"{cause}: rl_training.load(path, env=make_env).")
             spec = spec_of(config.env_id)
             vector = config.vectorized and (training or spec.entry_point is None)
