@@ -34,9 +34,9 @@ def ours(algo: str, path: Path) -> float:
     return 3 * _UPDATES / (time.perf_counter() - start)
 
 
-def theirs(algo: str, path: Path, threads: int) -> float:
+def theirs(algo: str, path: Path, updates: int, threads: int, *more: str) -> float:
     command = [ROOT / ".venv-bench/d3rlpy/bin/python", "-m", "benchmarks.libraries.d3rlpy"]
-    command += [algo, path, str(_UPDATES), str(threads)]
+    command += [algo, path, str(updates), str(threads), *more]
     return float(subprocess.check_output(command, cwd=ROOT, text=True).split()[-1])
 
 
@@ -46,8 +46,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_logs(path := Path(folder) / "logs.npz")
         for algo in ("td3_bc", "iql"):
-            threads = max((1, 2), key=lambda count: theirs(algo, path, count))
-            turns = [(ours(algo, path), theirs(algo, path, threads)) for _ in range(_REPEATS)]
+            threads = max((1, 2), key=lambda count: theirs(algo, path, _UPDATES, count))
+            turns = [(ours(algo, path), theirs(algo, path, _UPDATES, threads)) for _ in range(_REPEATS)]
             own, peer = map(statistics.median, zip(*turns, strict=True))
             print_row([algo, f"{own:.0f}", f"{peer:.0f}", str(threads), f"{own / peer:.1f}x"])
 

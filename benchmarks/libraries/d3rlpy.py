@@ -1,4 +1,7 @@
-"""d3rlpy's updates a second, for benchmarks.offline: ALGO FILE UPDATES THREADS."""
+"""d3rlpy's updates a second: ALGO FILE UPDATES THREADS [SEED POLICY_FILE].
+
+It makes UPDATES twice, and times the second lot.
+"""
 
 import sys
 import time
@@ -8,7 +11,8 @@ import numpy as np
 import torch
 
 if __name__ == "__main__":
-    algo, path, updates, threads = sys.argv[1:]
+    algo, path, updates, threads, *keeping = sys.argv[1:]
+    d3rlpy.seed(int(keeping[0]) if keeping else 0)
     torch.set_num_threads(int(threads))
     with np.load(path) as logs:
         columns = (logs[name] for name in ("obs", "actions", "rewards", "terminated", "truncated"))
@@ -20,4 +24,7 @@ if __name__ == "__main__":
     next(epochs)
     start = time.perf_counter()
     next(epochs)
-    print(int(updates) / (time.perf_counter() - start))
+    speed = int(updates) / (time.perf_counter() - start)
+    if keeping:
+        learner.save_policy(keeping[1])
+    print(speed)

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from rl_training.cli import progress
+from rl_training.config.train import TrainConfig
+from rl_training.runtime import progress
 from rl_training.cli.app import app
 
 NOISY = """
@@ -88,7 +89,7 @@ def test_the_bar_is_whole_at_80_columns(monkeypatch):
     monkeypatch.setattr(progress, "Console", lambda stderr: console)
     metrics = {"total_steps": 12_345_678, "episode_return_mean": -12345.6}
     metrics |= {"steps_per_second": 123_456, "best_eval_return": -1234.5}
-    display = progress.ProgressDisplay(50_000_000)
+    display = progress.ProgressDisplay(TrainConfig(algo="dqn"), 50_000_000)
     display.on_start(None, metrics)
     display.on_log(None, metrics)
     display.close()
