@@ -47,7 +47,9 @@ def main() -> None:
         write_logs(path := Path(folder) / "logs.npz")
         for algo in ("td3_bc", "iql"):
             threads = max((1, 2), key=lambda count: theirs(algo, path, _UPDATES, count))
-            turns = [(ours(algo, path), theirs(algo, path, _UPDATES, threads)) for _ in range(_REPEATS)]
+            turns = [
+                (ours(algo, path), theirs(algo, path, _UPDATES, threads)) for _ in range(_REPEATS)
+            ]
             own, peer = map(statistics.median, zip(*turns, strict=True))
             print_row([algo, f"{own:.0f}", f"{peer:.0f}", str(threads), f"{own / peer:.1f}x"])
 

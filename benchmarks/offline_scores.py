@@ -74,7 +74,9 @@ def main() -> None:
         record(options.env_id, logs)
     with np.load(logs) as data:
         episodes = (data["terminated"] | data["truncated"]).sum()
-        print(f"{options.env_id}: the logged episodes score {data['rewards'].sum() / episodes:.0f}.")
+        print(
+            f"{options.env_id}: the logged episodes score {data['rewards'].sum() / episodes:.0f}."
+        )
     print_header(["Algorithm", "Seed", "rl-training", "d3rlpy"])
     for algo in options.algos:
         for seed in options.seeds:

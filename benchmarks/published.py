@@ -1,4 +1,4 @@
-"""Keep studies' evaluation curves in benchmarks/results, and make the results page's table.
+"""Keep studies' evaluation curves in benchmarks/results, and make the results page's tables.
 
 python -m benchmarks.published runs/td3_paper    keeps that study, then makes the table
 python -m benchmarks.published                   makes the table
@@ -21,14 +21,22 @@ PAGE = Path(__file__).parent.parent / "docs" / "results.md"
 FRESH_GAMES = 30
 
 PUBLISHED = {
-    "HalfCheetah-v5": "TD3: 7,697 ± 727. CrossQ: 10,012",
-    "Hopper-v5": "TD3: 2,410 ± 900",
+    "HalfCheetah-v5": "TD3: 7,697 ± 727. TD7: 15,031",
+    "Hopper-v5": "TD3: 2,410 ± 900. FlashSAC: 3,674",
+    "Walker2d-v5": "SAC: 2,470. FlashSAC: 6,050",
+    "Ant-v5": "SAC: 3,532. SimbaV2: 6,200",
+    "Humanoid-v5": "SAC: 3,015. FlashSAC: 10,570",
+    "CartPole-v1": "Zoo: 500 at 50,000",
+    "Acrobot-v1": "Zoo: -77 at 100,000",
+    "MountainCar-v0": "Zoo: -101 at 120,000",
+    "LunarLander-v3": "Zoo: 154 at 100,000",
+    "Pendulum-v1": "Zoo: -152 at 20,000",
     "PongNoFrameskip-v4": "DI-engine: 20.6 at 10M",
     "QbertNoFrameskip-v4": "DI-engine: 20,006 at 10M",
     "SpaceInvadersNoFrameskip-v4": "DI-engine: 2,766 at 10M",
 }
 PARTIAL = {"c51_atari_1m"}  # studies that end long before learning does
-_TABLE = re.compile(r"(<!-- made by benchmarks.published -->\n).*?(<!-- end -->)", re.DOTALL)
+_TABLE = re.compile(r"(<!-- studies (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 Run = dict[str, Any]
 
@@ -53,7 +61,8 @@ def kept(result: Result) -> Run:
 
 
 def _span(values: list[float]) -> str:
-    return " to ".join(dict.fromkeys(f"{value:,.0f}" for value in (min(values), max(values))))
+    ends = (f"{value:,.{int(value < 3)}f}" for value in (min(values), max(values)))
+    return " to ".join(dict.fromkeys(ends))
 
 
 def _row(study: str, env_id: str, runs: list[Run]) -> str:
@@ -64,21 +73,25 @@ def _row(study: str, env_id: str, runs: list[Run]) -> str:
         _span([run["steps"][-1] for run in runs]),
         f"**{number(statistics.fmean(scores))}**" + " (partial)" * (study in PARTIAL),
         "; ".join(map(number, scores)),
-        PUBLISHED[env_id],
+        PUBLISHED.get(env_id, ""),
         _span([run["seconds"][-1] / 60 for run in runs]),
         "; ".join(sorted({f"{run['threads']} of {run['cpu']}" for run in runs})),
     ]
     return f"| {' | '.join(cells)} |\n"
 
 
-def filled(page: str) -> str:
+def _table(studies: list[str]) -> str:
     table = "| Study | Task | Steps | Score | Each seed | Published | Minutes a run | Cores |\n"
     table += "|---" * 8 + "|\n"
-    for path in sorted(RESULTS.glob("*.jsonl"), reverse=True):
-        runs = map(json.loads, path.read_text().splitlines())
+    for study in studies:
+        runs = map(json.loads, (RESULTS / f"{study}.jsonl").read_text().splitlines())
         for env_id, group in itertools.groupby(runs, lambda run: run["env_id"]):
-            table += _row(path.stem, env_id, list(group))
-    return _TABLE.sub(lambda match: match[1] + table + match[2], page)
+            table += _row(study, env_id, list(group))
+    return table
+
+
+def filled(page: str) -> str:
+    return _TABLE.sub(lambda match: match[1] + _table(match[2].split()) + match[3], page)
 
 
 def main() -> None:

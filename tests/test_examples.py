@@ -55,6 +55,13 @@ def test_own_environment_learns_the_right_power(run):
     assert power == pytest.approx(1.3, abs=0.25)
 
 
+def test_the_heater_is_scored_beside_its_controller(run):
+    out = run("water_heater.py", "--total-timesteps", 300, "--output-dir", "out")
+    (folder,) = Path("out").iterdir()
+    assert "eval_energy" in out.partition("PI")[2]
+    assert "PI" in (folder / "baselines.json").read_text()
+
+
 @pytest.mark.parametrize("name", PAPERS)
 def test_an_algorithm_from_a_paper_learns_compiled(name):
     runpy.run_path(str(EXAMPLES / f"{name}.py"))

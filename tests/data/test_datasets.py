@@ -2,7 +2,6 @@ import os
 from pathlib import Path
 
 import duckdb
-import minari
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -177,6 +176,8 @@ def test_commands_need_no_environment(cli):
 
 @pytest.mark.parametrize("num_envs", [1, 3])
 def test_replay_comes_back_from_minari_as_it_was(small, num_envs):
+    pytest.importorskip("minari")
+
     def env():
         image = spaces.Box(0, 255, (40, 40, 3), np.uint8)
         return Sampler(spaces.Dict(eye=image, gear=spaces.Discrete(3, start=1)))
@@ -195,6 +196,7 @@ def test_replay_comes_back_from_minari_as_it_was(small, num_envs):
 
 
 def test_a_policys_episodes_open_in_minari(small, cli, monkeypatch):
+    minari = pytest.importorskip("minari")
     model = small("td3")
     command = ["dataset", "--checkpoint", model.save("file"), "--output", "store/drift-v0"]
     assert cli(*command, "--num-episodes", 3).status == 0

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from rl_training.backends.executor import Executor
 from rl_training.algorithms.actor_critic import ActorCriticLearner
 from rl_training.algorithms.c51 import C51Learner
+from rl_training.backends.executor import Executor
 from rl_training.data.agent_replay import AgentReplay
 
 _ROWS, _ROWS_OF_IMAGES = 256, 64

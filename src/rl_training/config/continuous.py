@@ -107,7 +107,7 @@ class TD3Settings(_DelayedAndSmoothed, ActorCriticSettings):
 class TD3BCSettings(TD3Settings):
     """Settings of `td3_bc`. The defaults are the paper's."""
 
-    title = "TD3+BC"
+    title, for_logs = "TD3+BC", True
 
     learning_rate: Positive = 3e-4
     normalize_obs: Switch = True
@@ -118,7 +118,7 @@ class TD3BCSettings(TD3Settings):
 class IQLSettings(ActorCriticSettings):
     """Settings of `iql`. The defaults are the paper's for locomotion."""
 
-    title = "IQL"
+    title, for_logs = "IQL", True
 
     learning_rate: Positive = 3e-4
     normalize_obs: Switch = True

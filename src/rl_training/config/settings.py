@@ -38,6 +38,7 @@ class Settings(Section):
     prefix = ("algo_kwargs",)
     continuous: ClassVar[bool]  # whether its actions are a Box, not Discrete
     title: ClassVar[str] = ""  # the algorithm's name in messages
+    for_logs: ClassVar[bool] = False  # messages name these last
 
     gamma: Fraction = 0.99
     """The discount."""
@@ -127,7 +128,8 @@ class Settings(Section):
         return self.hidden_sizes
 
     def _advice_for(self, unknown_key: str) -> str:
-        owners = ", ".join(sorted({kind.title for kind in owners_of(unknown_key)} - {""}))
+        titles = {(kind.for_logs, kind.title) for kind in owners_of(unknown_key) if kind.title}
+        owners = ", ".join(title for _, title in sorted(titles))
         known = f"It belongs to {owners}, not to this algorithm. " if owners else ""
         return known + suggest(unknown_key, type(self).model_fields)
 

@@ -54,10 +54,12 @@ class AgentReplay(ReplayBuffer):
         if self._is_open:
             return
         settings, capacity, obs = self._settings, self.capacity, self.obs_layout
-        floats = self.layout.mask + self._mask_words + 2 + 16 * settings.prioritized
+        floats = self.layout.mask + self._mask_words + 16 * settings.prioritized
         floats += self._memory_size and self._memory_size + 10
         size = 4 * floats * capacity + sum(FrameStore.bytes_for(capacity, i) for i in obs.images)
-        require_memory(size, f"A replay of {capacity:,} transitions", "Lower buffer_capacity.")
+        what, remedy = f"A replay of {capacity:,} transitions", "Lower buffer_capacity."
+        require_memory(size, what, remedy)
+        require_memory(size + capacity * Origins.ROW_BYTES, f"{what}, with their origins,", remedy)
         super()._allocate()
         self._stores = [
             FrameStore(capacity, *pair) for pair in zip(obs.images, obs.starts, strict=True)

@@ -11,6 +11,8 @@ NO_SOURCE, LOGS, FIRST_ENVIRONMENT = range(3)
 
 
 class Origins:
+    ROW_BYTES = 8
+
     def __init__(self, capacity: int) -> None:
         self.rewards = np.zeros(capacity, np.float32)  # of the first step in each row's window
         self._marks = np.zeros(capacity, np.int32)  # twice the source, plus 1 at an episode's end

@@ -70,6 +70,15 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
+def _hook(callback: object, event: str) -> Any:
+    """`on_step` slows a run, so it must be defined by name: answering to any name is not enough."""
+    unset = getattr(Callback, event)
+    if event == "on_step" and inspect.getattr_static(callback, event, unset) is unset:
+        return None
+    hook = getattr(callback, event, None)
+    return None if getattr(hook, "__func__", hook) is unset else hook
+
+
 class Callbacks:
     def __init__(self, model: Any, callbacks: Iterable[Callback] | Callback | None) -> None:
         self._model = model
@@ -86,14 +95,13 @@ class Callbacks:
 
     def listen_to(self, event: str) -> bool:
         """Whether any callback does something at this event."""
-        hooks = [getattr(callback, event, None) for callback in self._callbacks]
-        return any(getattr(x, "__func__", x) not in (None, getattr(Callback, event)) for x in hooks)
+        return any(_hook(callback, event) for callback in self._callbacks)
 
     def __call__(self, event: str, metrics: Metrics) -> None:
         for callback in self._callbacks:
             try:
-                if hasattr(callback, event):
-                    getattr(callback, event)(self._model, dict(metrics))
+                if hook := _hook(callback, event):
+                    hook(self._model, dict(metrics))
             except Exception as error:
                 where = f"{type(callback).__name__}.{event}"
                 raise TrainingError(f"the callback {where} raised {describe(error)}") from error

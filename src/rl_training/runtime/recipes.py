@@ -1,4 +1,4 @@
-"""What `auto` chooses. docs/algorithms/auto.md has what each part is worth."""
+"""What `auto` chooses. docs/algorithms/auto.md describes it."""
 
 from typing import Any, NamedTuple
 
