@@ -38,7 +38,7 @@ class Settings(Section):
     prefix = ("algo_kwargs",)
     continuous: ClassVar[bool]  # whether its actions are a Box, not Discrete
     title: ClassVar[str] = ""  # the algorithm's name in messages
-    for_logs: ClassVar[bool] = False  # messages name these last
+    for_logs: ClassVar[bool] = False  # messages name these last, or only with a dataset
 
     gamma: Fraction = 0.99
     """The discount."""

@@ -75,10 +75,12 @@ def require_fit(config: TrainConfig, actions: Actions) -> None:
     if config.algo not in fitting and not is_auto(config.algo):
         source = "the environment" if config.dataset is None else "the data"
         kinds = ("discrete (Discrete)", "continuous (Box)")
+        if config.dataset is None:
+            fitting = [name for name in fitting if not get_algorithm_spec(name).settings.for_logs]
         raise ConfigError(
             f"algo: {config.algo} needs a {kinds[not actions.continuous]} action space, but "
             f"{config.env_id or source} has a {kinds[actions.continuous]} one. "
-            f"{suggest(config.algo, fitting)}",
+            f"{suggest(config.algo, fitting)} Or let auto choose.",
             ("algo",),
         )
 
