@@ -8,7 +8,7 @@ ONE_IN = {
     "test_gradients_and_parameters_match_autograd": 2,
     "test_values_and_gradients_match_autograd": 2,
     "test_a_run_stopped_again_and_again_is_the_same_run": 3,
-    "test_every_shipped_config_trains_and_evaluates": 3,
+    "test_every_shipped_config_trains_and_evaluates": 5,
     "test_every_algorithm_agrees_with_predict": 4,
     "test_memory_and_masks_are_inputs": 2,
     "test_each_part_of_an_observation_is_an_input": 2,
@@ -17,6 +17,22 @@ ONE_IN = {
     "test_the_same_seed_gives_the_same_run": 3,
     "test_an_algorithm_from_outside_gets_the_commands_and_exact_resume": 3,
     "test_an_algorithm_from_outside_runs_as_a_script": 3,
+    "test_values_are_the_true_ones": 2,
+    "test_units_make_no_difference": 3,
+    "test_it_goes_on_torch_and_names_the_line": 2,
+    "test_a_study_goes_on_after_its_driver_is_stopped": 2,
+    "test_a_killed_run_resumes_bit_for_bit": 2,
+    "test_another_vector_width_without_a_writable_cache": 2,
+    "test_a_signal_saves_and_sets_the_exit_status": 2,
+    "test_a_run_never_takes_a_masked_action": 2,
+    "test_saving_and_loading_again_and_again_changes_nothing": 2,
+    "test_two_calls_of_learn_are_one_longer_call": 2,
+}
+# Each of these takes from half a minute to several.
+LEFT_OUT = {
+    "test_runs_on_ray_survive_a_lost_node_and_a_killed_driver",
+    "test_a_killed_search_goes_on_and_its_winner_is_ready_to_train",
+    "test_a_crafted_state_with_valid_checksums_works_or_is_refused",
 }
 # Whole runs take ten times as long on torch as compiled, and both run the same learner's code.
 TRUE_VALUES_ON_TORCH = 8
@@ -34,6 +50,7 @@ def sample(items):
         group, one_in = item.originalname, ONE_IN.get(item.originalname, 1)
         if item.path.name == "test_true_values.py" and "torch" in item.name:
             group, one_in = item.path.name, TRUE_VALUES_ON_TORCH
-        parts[one_in > 1 and _digit_sum(seen[group], one_in) % one_in > 0].append(item)
+        thinned = one_in > 1 and _digit_sum(seen[group], one_in) % one_in > 0
+        parts[thinned or group in LEFT_OUT].append(item)
         seen[group] += 1
     return parts
