@@ -27,8 +27,9 @@ EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 
 
 def from_text(text, algo_kwargs=None, **keys):
-    Path("logs [1].csv").write_text(text, encoding="utf-8", newline="")
-    dataset = {"path": "logs [1].csv", **COLUMNS, **keys}
+    name = "logs 1.csv" if os.name == "nt" else "logs [1].csv"  # under Wine, DuckDB cannot glob
+    Path(name).write_text(text, encoding="utf-8", newline="")
+    dataset = {"path": name, **COLUMNS, **keys}
     return TD3BC(dataset=dataset, algo_kwargs={"hidden_sizes": [4], **(algo_kwargs or {})})
 
 

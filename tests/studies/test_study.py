@@ -218,6 +218,8 @@ def test_each_layer_changes_only_the_keys_that_it_names():
 )
 def test_shipped_studies_can_be_planned(path):
     source = read_config(path)
+    if "LunarLander-v3" in source.values.get("envs", ()):
+        pytest.importorskip("Box2D")
     if "space" in source.values:
         assert Space(source, TuneConfig(**source.values)).base.env_id
     else:

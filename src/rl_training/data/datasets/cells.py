@@ -164,4 +164,5 @@ def opened(path: Path, known: str) -> Iterator[Cells]:
             yield Cells(path, connection, known)
     except duckdb.Error as error:
         cause = " ".join(str(error).partition("\nPossible")[0].split())[:400]
-        raise refusal(str(path), f"it cannot be read. {_FORM} {cause}") from None
+        form = "" if isinstance(error, duckdb.IOException) else f"{_FORM} "
+        raise refusal(str(path), f"it cannot be read. {form}{cause}") from None
