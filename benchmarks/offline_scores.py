@@ -19,6 +19,7 @@ from benchmarks.offline import theirs
 from rl_training import Auto, ManagedAlgorithm
 
 MEDIUM = {"HalfCheetah-v5": 4_000, "Hopper-v5": 1_200}  # about a third of a trained agent's return
+_RECORDING = {"HalfCheetah-v5": {"n_step": 1, "initial_temperature": 0.3, "noise_repeat": 1}}
 ROWS, EPISODES = 100_000, 10
 _COLUMNS = ("obs", "actions", "rewards", "next_obs", "terminated", "truncated")
 
@@ -27,8 +28,10 @@ def record(env_id: str, path: Path) -> None:
     """Train `auto` to a medium score, and log it with its exploration noise."""
     with tempfile.TemporaryDirectory() as folder:
         keys = {"stop_return": MEDIUM[env_id], "eval_interval": 2_500, "eval_episodes": 3}
-        model = Auto(env_id=env_id, seed=100, threads=1, output_dir=folder, **keys)
-        model.learn(150_000)
+        run = {"algo_kwargs": _RECORDING.get(env_id, {}), "seed": 100, "output_dir": folder}
+        model = Auto(env_id=env_id, threads=1, **run, **keys)
+        if (score := model.learn(150_000).metrics["eval_return_mean"]) < MEDIUM[env_id]:
+            raise SystemExit(f"The policy to record reached only {score:.0f}.")
     env, rows = gymnasium.make(env_id), []
     obs = env.reset(seed=0)[0]
     for row in range(1, ROWS + 1):
