@@ -21,6 +21,7 @@ _ROW_BYTES = 4 * (2 * _FEATURES + _ACTIONS + 1) + 2  # in the six arrays of `add
 def write(path: Path, rows: int) -> None:
     names = [f"obs_{n}" for n in range(_FEATURES)] + [f"action_{n}" for n in range(_ACTIONS)]
     columns = ", ".join(f"CAST(random() AS DECIMAL(6, 5)) AS {x}" for x in [*names, "reward"])
+    duckdb.execute("SET enable_progress_bar = false")
     duckdb.sql(f"SELECT range // 1000 AS episode, {columns} FROM range({rows})").write_csv(
         str(path)
     )
