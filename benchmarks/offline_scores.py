@@ -19,7 +19,8 @@ from benchmarks.offline import theirs
 from rl_training import Auto, ManagedAlgorithm
 
 MEDIUM = {"HalfCheetah-v5": 4_000, "Hopper-v5": 1_200}  # about a third of a trained agent's return
-_RECORDING = {"HalfCheetah-v5": {"n_step": 1, "initial_temperature": 0.3, "noise_repeat": 1}}
+_PLAIN = {"embedding_size": 0, "critic_activation": "relu", "normalize_tails": False}
+_RECORDING = {"HalfCheetah-v5": _PLAIN | {"initial_temperature": 0.3, "noise_repeat": 1}}
 ROWS, EPISODES = 100_000, 10
 _COLUMNS = ("obs", "actions", "rewards", "next_obs", "terminated", "truncated")
 

@@ -5,7 +5,10 @@ from gymnasium import spaces
 
 import rl_training
 from rl_training import DDPGAgent, DQNAgent, QRDQNAgent, SACAgent, TD3Agent
+from rl_training.data.normalizer import Normalizer
+from rl_training.envs.layout import ObsLayout
 from rl_training.errors import CheckpointError, ConfigError
+from rl_training.native.methods import compiled
 from tests.helpers import is_continuous, parameters, stored, stored_arrays
 from tests.tasks import Drift, Sampler
 
@@ -18,6 +21,35 @@ def test_the_figures_are_those_of_every_observation_stored(small):
     seen, (shift, scale) = stored(model.agent)["obs"], model.agent.normalizer.scaling
     np.testing.assert_allclose(shift, seen.mean(0), atol=1e-6)
     np.testing.assert_allclose(1 / scale, seen.std(0), rtol=1e-5)
+
+
+def test_tails_widen_a_variance_by_a_third_of_the_kurtosis_up_to_100():
+    rng = np.random.default_rng(0)
+    steps = np.arange(1_000)
+    columns = [rng.uniform(size=1_000), rng.exponential(size=1_000), steps % 100 == 7, steps == 7]
+    seen = np.float32(np.transpose(columns) * [1, 1e-6, 1e6, 1] + [5, 0, -3e6, 0])
+    normalizer = Normalizer(ObsLayout(features=4), tails=True)
+    for row in seen:
+        normalizer.add(row)
+    compiled(normalizer.refresh)()
+    deviations = np.float64(seen) - np.float64(seen).mean(0)
+    variance = (deviations**2).mean(0)
+    kurtosis = (deviations[:, 1] ** 4).mean() / variance[1] ** 2
+    widening = [1, kurtosis / 3, (1 / (0.01 * 0.99) - 3) / 3, 100]  # the third is a Bernoulli's
+    np.testing.assert_allclose(normalizer.scaling[1], (variance * widening) ** -0.5, rtol=1e-5)
+
+
+def test_a_run_scales_by_the_tails_of_what_it_stored(small):
+    keys = {"normalize_tails": True, "n_step": 1, "buffer_capacity": 200}
+    skewed = spaces.Box(0, np.inf, (3,))
+    model = small("dqn", keys | {"normalize_obs": True}, env=lambda: Sampler(skewed))
+    model.learn()
+    seen = stored(model.agent)["obs"]
+    squares = (seen - seen.mean(0)) ** 2
+    expected = (squares**2).sum(0) / squares.sum(0) / 3
+    np.testing.assert_allclose(model.agent.normalizer.scaling[1], expected**-0.5, rtol=1e-5)
+    with pytest.raises(ConfigError, match="normalize_obs is false"):
+        small("dqn", keys)
 
 
 def test_units_make_no_difference(small, algo, backend):

@@ -75,7 +75,8 @@ class Agent:
             raise settings.error(
                 "normalize_obs", "would be ignored, because there are only images."
             )
-        self.normalizer = Normalizer(observations.layout) if settings.normalize_obs else None
+        scaled = observations.layout, settings.normalize_tails
+        self.normalizer = Normalizer(*scaled) if settings.normalize_obs else None
         self._goals = Goals(observations) if settings.hindsight else None
         seeds = np.random.SeedSequence(options.seed).spawn(4)
         names = ("networks", "replay", "acting", "predicting")

@@ -78,6 +78,8 @@ class Settings(Section):
     """Multiplies `impala`'s 16, 32 and 32 channels."""
     normalize_obs: Switch = False
     """Standardises features by their running mean and deviation."""
+    normalize_tails: Switch = False
+    """Scales heavy-tailed features, such as contact forces, by the size of their spikes."""
     normalize_reward: bool = False
     """The learner sees rewards scaled so that the returns seen so far lie within -5 and 5."""
     noise_repeat: Steps = 1
@@ -102,6 +104,8 @@ class Settings(Section):
         unused = {} if self.train_frequency else {"gradient_steps": "train_frequency is null"}
         if self.encoder != "impala":
             unused["encoder_width"] = "encoder is not impala"
+        if not self.normalize_obs:
+            unused["normalize_tails"] = "normalize_obs is false"
         if not self.hindsight:
             unused["hindsight_goals"] = "hindsight is false"
         if self.residual:

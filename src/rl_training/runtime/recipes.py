@@ -81,7 +81,12 @@ def _critics(task: Task, total: int) -> Keys:
 
 def _continuous(task: Task, total: int) -> tuple[str, Keys]:
     entropy = {"initial_temperature": 0.01, "target_entropy": -0.5 * task.actions.size}
-    return "sac", _critics(task, total) | entropy
+    keys = _critics(task, total) | entropy
+    if task.actions.size > 3 and not task.obs.images:
+        # Exploration in many dimensions soon leaves the policy's path, which biases n-step targets.
+        keys |= {"n_step": 1, "embedding_size": 64, "critic_activation": "elu"}
+        keys["normalize_tails"] = True
+    return "sac", keys
 
 
 def _discrete(task: Task, total: int) -> tuple[str, Keys]:
@@ -133,4 +138,5 @@ def chosen(config: TrainConfig, task: Task) -> TrainConfig:
         keys |= earlier.shared
     if config.algo_kwargs.get("recurrent") and task.actions.continuous:
         del keys["batch_size"]  # it would count sequences
+        keys.pop("embedding_size", None)
     return config.replace(algo=algo, algo_kwargs=_overridden(algo, keys, config.algo_kwargs))
