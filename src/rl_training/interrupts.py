@@ -7,7 +7,7 @@ import signal
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 Handler = Callable[[int, FrameType | None], Any]
 
@@ -54,6 +54,9 @@ class Deferral:
         found = [*map(_signal.getsignal, SIGNALS)]
         if found != self._found:
             handlers = python_handlers()
+            for number, handler in handlers.items():
+                if getattr(handler, "func", None) == self._on_signal:  # left behind, so not nested
+                    handlers[number] = cast(Any, handler).args[0][number]
             stand_in = functools.partial(self._on_signal, handlers)
             self._found, self._handlers, self._stand_in = found, handlers, stand_in
         try:

@@ -13,6 +13,7 @@ import pytest
 import rl_training
 from rl_training import Callback, DQNAgent, interrupts
 from rl_training.errors import InputError
+from rl_training.runtime.signals import StopRequest
 from tests.helpers import parameters, stored_arrays
 from tests.runtime.test_resume import At, assert_same_run
 from tests.tasks import Drift
@@ -164,6 +165,23 @@ def test_signals_while_handlers_are_swapped_leave_later_steps_protected(default_
         agent.step(1.0, STATES[9])
     assert agent.total_steps == 8
     assert not interrupts.deferral.active  # or no later call would swap them
+
+
+def test_a_stand_in_that_was_left_behind_is_removed_by_the_next_step(default_handler):
+    agent = started("fused")
+    interrupts.deferral.begin()
+    left = signal.getsignal(signal.SIGINT)
+    interrupts.deferral.end()
+    signal.signal(signal.SIGINT, left)
+    agent.step(1.0, STATES[9])
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_runs_handler_that_was_left_behind_swallows_no_interrupt(default_handler):
+    with StopRequest().on_signals():
+        left = signal.getsignal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        left(signal.SIGINT, None)
 
 
 def test_a_step_that_hangs_can_be_interrupted_and_is_never_saved(default_handler, monkeypatch):

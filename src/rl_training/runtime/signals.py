@@ -97,10 +97,25 @@ class StopRequest:
             if hangup and signal.getsignal(hangup) == signal.SIG_DFL:  # `nohup` ignores it
                 handlers[hangup] = self._on_signal
         found = {number: signal.getsignal(number) for number in handlers}
+        active = False
+
+        def stand_in(number: int, frame: FrameType | None) -> None:
+            """An exception from a handler that is back in place can leave this one behind."""
+            if active:
+                handlers[number](number, frame)
+            elif callable(previous := found[number]):
+                previous(number, frame)
+            else:
+                signal.signal(number, previous or signal.SIG_DFL)
+                signal.raise_signal(number)
+
         with contextlib.ExitStack() as stack:
             stack.callback(self.run_deferred_handlers)
-            for number, handler in handlers.items():
-                previous = found[number]
-                stack.callback(signal.signal, number, previous or signal.SIG_DFL)
-                signal.signal(number, handler)
-            yield
+            try:
+                active = True
+                for number in handlers:
+                    stack.callback(signal.signal, number, found[number] or signal.SIG_DFL)
+                    signal.signal(number, stand_in)
+                yield
+            finally:
+                active = False
