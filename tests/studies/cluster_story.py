@@ -46,10 +46,11 @@ def main():
     cluster = Cluster()
     try:
         add_node(cluster, "head")
-        second = add_node(cluster, "second")
         on_ray = ["--ray", cluster.address]
         study = ["train", "--config", "run.json", "--seeds=0,1", "--run-dir=study", *on_ray]
-        driver = command(*study)
+        driver = command(*study, "--workers=2")
+        wait_until(waiting)  # a driver joins any node on its machine, and cannot outlive that one
+        second = add_node(cluster, "second")
         wait_until(lambda: waiting() == ["head", "second"])
         wait_until(lambda: saved_step(0) == saved_step(1) == 80)
 
