@@ -35,7 +35,7 @@ PUBLISHED = {
     "QbertNoFrameskip-v4": "DI-engine: 20,006 at 10M",
     "SpaceInvadersNoFrameskip-v4": "DI-engine: 2,766 at 10M",
 }
-PARTIAL = {"c51_atari_1m"}  # studies that end long before learning does
+PARTIAL = {"c51_atari_1m", "auto_mujoco"}  # they lack seeds, or end long before learning does
 _TABLE = re.compile(r"(<!-- studies (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 Run = dict[str, Any]
