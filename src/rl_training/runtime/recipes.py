@@ -83,7 +83,6 @@ def _continuous(task: Task, total: int) -> tuple[str, Keys]:
     entropy = {"initial_temperature": 0.01, "target_entropy": -0.5 * task.actions.size}
     keys = _critics(task, total) | entropy
     if task.actions.size > 3 and not task.obs.images:
-        # Exploration in many dimensions soon leaves the policy's path, which biases n-step targets.
         keys |= {"n_step": 1, "noise_repeat": 1, "normalize_tails": True}
         keys |= {"embedding_size": 64, "critic_activation": "elu"}
     return "sac", keys
