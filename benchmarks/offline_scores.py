@@ -20,7 +20,9 @@ from rl_training import Auto, ManagedAlgorithm
 
 MEDIUM = {"HalfCheetah-v5": 4_000, "Hopper-v5": 1_200}  # about a third of a trained agent's return
 _PLAIN = {"embedding_size": 0, "critic_activation": "relu", "normalize_tails": False}
-_RECORDING = {"HalfCheetah-v5": _PLAIN | {"initial_temperature": 0.3}}
+_RECORDING = {
+    "HalfCheetah-v5": _PLAIN | {"n_step": 1, "initial_temperature": 0.3, "noise_repeat": 1}
+}
 ROWS, EPISODES = 100_000, 10
 _COLUMNS = ("obs", "actions", "rewards", "next_obs", "terminated", "truncated")
 

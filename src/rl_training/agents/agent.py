@@ -75,8 +75,9 @@ class Agent:
             raise settings.error(
                 "normalize_obs", "would be ignored, because there are only images."
             )
-        scaled = observations.layout, settings.normalize_tails
-        self.normalizer = Normalizer(*scaled) if settings.normalize_obs else None
+        self.normalizer: Normalizer | None = None
+        if settings.normalize_obs:
+            self.normalizer = Normalizer(observations.layout, tails=settings.normalize_tails)
         self._goals = Goals(observations) if settings.hindsight else None
         seeds = np.random.SeedSequence(options.seed).spawn(4)
         names = ("networks", "replay", "acting", "predicting")

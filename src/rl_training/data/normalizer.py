@@ -62,8 +62,8 @@ class Normalizer:
             if self._count[0] > 1:
                 variance = self._moments[_SQUARES, index] / self._count[0]
                 if self._tails and variance > 0:
-                    mean_square = self._moments[_FOURTHS, index] / self._moments[_SQUARES, index]
-                    widened = min(mean_square / _GAUSSIAN_KURTOSIS, _MOST_WIDENING * variance)
+                    by_kurtosis = self._moments[_FOURTHS, index] / self._moments[_SQUARES, index]
+                    widened = min(by_kurtosis / _GAUSSIAN_KURTOSIS, _MOST_WIDENING * variance)
                     variance = max(variance, widened)
                 rounding = self._floors[1] * self._moments[_MEAN, index]
                 floor = self._floors[0] + rounding * rounding

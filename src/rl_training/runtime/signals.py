@@ -96,7 +96,7 @@ class StopRequest:
             hangup = getattr(signal, "SIGHUP", None)
             if hangup and signal.getsignal(hangup) == signal.SIG_DFL:  # `nohup` ignores it
                 handlers[hangup] = self._on_signal
-        found = {number: signal.getsignal(number) for number in handlers}
+        found = {number: signal.getsignal(number) or signal.SIG_DFL for number in handlers}
         active = False
 
         def stand_in(number: int, frame: FrameType | None) -> None:
@@ -106,7 +106,7 @@ class StopRequest:
             elif callable(previous := found[number]):
                 previous(number, frame)
             else:
-                signal.signal(number, previous or signal.SIG_DFL)
+                signal.signal(number, previous)
                 signal.raise_signal(number)
 
         with contextlib.ExitStack() as stack:
@@ -114,7 +114,7 @@ class StopRequest:
             try:
                 active = True
                 for number in handlers:
-                    stack.callback(signal.signal, number, found[number] or signal.SIG_DFL)
+                    stack.callback(signal.signal, number, found[number])
                     signal.signal(number, stand_in)
                 yield
             finally:
