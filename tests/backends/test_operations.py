@@ -162,6 +162,7 @@ class Ensemble(nn.Module):
 IMAGE, SEQUENCE = (4, 9, 8), (3, 5)
 LAYERS = {
     "linear": (lambda: nn.Linear(5, 33), SEQUENCE),
+    "linear of an odd width": (lambda: nn.Linear(149, 9), (149,)),
     "ensemble": (Ensemble, (17,)),
     "layer norm": (lambda: nn.LayerNorm((9, 8)), IMAGE),
     "rms norm": (lambda: nn.RMSNorm(7), (7,)),
@@ -210,6 +211,35 @@ def test_a_layer(name, batched):
 def test_an_embedding(entries, batched):
     layer = nn.Embedding(entries, 18, padding_idx=1)
     check(layer, torch.randint(entries, (ROWS, 2)), modules=[layer], batched=batched, threads=2)
+
+
+SLICES = {
+    "columns": lambda y: y[:, 3:9],
+    "overlapping columns": lambda y: (y[:, 3:9], y[:, 5:12:2].t(), y[:, 30]),
+    "rows": lambda y: y[2:7],
+    "repeated": lambda y: y[:, None, 4:8] * y[:, 20:23, None],
+    "across rows": lambda y: y.flatten()[17:300:3],
+    "diagonal": lambda y: y.diagonal(),
+    "windows": lambda y: y[:, :9].unfold(1, 4, 2).sum(-1),
+    "after a sum": lambda y: y.view(ROWS, 8, 5).amax(-1)[:, 1:3],
+}
+
+
+@MODES
+@pytest.mark.parametrize("name", SLICES)
+def test_part_of_a_layers_output(name, batched):
+    layer = nn.Linear(6, 40)
+    check(lambda x: SLICES[name](layer(x).tanh()), leaf(ROWS, 6), modules=[layer], batched=batched)
+
+
+def test_the_gradient_of_part_of_an_input_is_all_that_is_computed(tmp_path, monkeypatch):
+    monkeypatch.setenv("RL_TRAINING_PRINT_PASSES", str(tmp_path))
+    weight = torch.randn(53, 11)
+    inputs = torch.randn(ROWS, 50), leaf(ROWS, 3)
+    check(lambda obs, action: (torch.cat([obs, action], 1) @ weight).tanh(), *inputs)
+    (graph,) = (path.read_text() for path in tmp_path.glob("*/3-pack.txt"))
+    assert f"[{ROWS * 3}] = Reduce" in graph
+    assert f"[{ROWS * 53}] = Reduce" not in graph
 
 
 def test_a_long_sum():

@@ -6,7 +6,7 @@ array's elements lie in another.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
 Shape = tuple[int, ...]
@@ -177,18 +177,32 @@ def contiguous_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def _renewed(value: Any, new: dict[Node, Node]) -> Any:
+    if isinstance(value, Node):
+        return new[value]
+    if isinstance(value, tuple):
+        items = [_renewed(item, new) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    return value
+
+
 class Graph:
     """Makes nodes, each only once. Its results are its writes to external memory."""
 
     def __init__(self) -> None:
         self._nodes: dict[tuple[Any, ...], Node] = {}
 
-    def add(self, cls: type[AnyNode], *fields: Any) -> AnyNode:
-        key = (cls, *fields, repr(fields[-1]) if cls is Constant else None)  # -0.0 is not 0.0
+    def add(self, cls: type[AnyNode], *values: Any) -> AnyNode:
+        key = (cls, *values, repr(values[-1]) if cls is Constant else None)  # -0.0 is not 0.0
         if key not in self._nodes:
-            self._nodes[key] = node = cls(*fields)
+            self._nodes[key] = node = cls(*values)
             node.number = len(self._nodes)
         return self._nodes[key]  # type: ignore[return-value]
+
+    def copy(self, node: Node, new: dict[Node, Node]) -> Node:
+        """A node of another graph, with each operand's counterpart in `new`."""
+        values = (getattr(node, one.name) for one in fields(node) if one.init)
+        return self.add(type(node), *(_renewed(value, new) for value in values))
 
     def view(self, source: Node, window: Window) -> Node:
         window = window.merged()

@@ -4,12 +4,10 @@ A weight's gradient sums over samples, which lie in the lanes, so one operand is
 The patches of a single image are copied side by side. A long sum is taken in two levels.
 """
 
-import dataclasses
 import itertools
 import math
-from typing import Any
 
-from rl_training.backends.compiled.arrays import Array
+from rl_training.backends.compiled.arrays import Array, concatenate
 from rl_training.backends.compiled.graph import (
     Graph,
     Map,
@@ -28,15 +26,6 @@ from rl_training.native.target import target
 _LONGEST_TRANSPOSED = 1024  # sums longer than this are as quick along the lanes
 _FEWEST_USES = 8  # of each element of a copy
 _LONG_SUM, _PARTIAL_SUM = 16_384, 1024
-
-
-def _renewed(value: Any, new: dict[Node, Node]) -> Any:
-    if isinstance(value, Node):
-        return new[value]
-    if isinstance(value, tuple):
-        items = [_renewed(item, new) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    return value
 
 
 def _on_common_axes(graph: Graph, factors: tuple[Node, ...], cuts: set[int]) -> list[Array] | None:
@@ -73,6 +62,20 @@ def _distinct(x: Array) -> Window:
     return x.permute([axis for axis in range(x.ndim) if x.strides[axis]]).window
 
 
+def _in_whole_panels(factors: list[Array], axis: int, panel: int) -> Node:
+    """The sum of products in two parts along its last kept axis. The last panel overlaps."""
+    graph, shape, parts = factors[0].graph, factors[0].shape, []
+    rest = shape[axis] % panel
+    for start, width in ((0, shape[axis] - rest), (shape[axis] - panel, panel)):
+        a, b = (x.narrow(axis, start, width) for x in factors)
+        product = graph.add(Map, a.size, a.kind, "mul", (a.node, b.node))
+        length = math.prod(shape[axis + 1 :])
+        sums = graph.add(Reduce, a.size // length, a.kind, "add", product, length)
+        packed = _with_packed_factor(graph, sums, laned=True) or sums
+        parts.append(Array(graph, packed, a.shape[: axis + 1]))
+    return concatenate([parts[0], parts[1].narrow(axis, panel - rest, rest)], axis).node
+
+
 def _with_packed_factor(graph: Graph, node: Reduce, laned: bool) -> Node | None:
     lanes, factors = target().lanes, factors_of(node)
     arrays = factors and _on_common_axes(graph, factors, {node.length})
@@ -84,6 +87,8 @@ def _with_packed_factor(graph: Graph, node: Reduce, laned: bool) -> Node | None:
         if not kept or shape[kept - 1] < 0.75 * lanes or node.length > _LONGEST_TRANSPOSED:
             return None
         panel = lanes * target().registers // 8  # the width of a tile
+        if shape[kept - 1] > 2 * panel and shape[kept - 1] % panel:
+            return _in_whole_panels(arrays, kept - 1, panel)
         if shape[kept - 1] > panel and shape[kept - 1] % panel == 0:
             arrays = _on_common_axes(graph, factors, {node.length, node.length * panel}) or arrays
             shape, kept = arrays[0].shape, kept + 1
@@ -121,8 +126,7 @@ def pack(graph: Graph) -> Graph:
     nodes, result = graph.needed(), Graph()
     layout, new = find_lanes(nodes), dict[Node, Node]()
     for old in nodes:
-        fields = (getattr(old, field.name) for field in dataclasses.fields(old) if field.init)
-        node = result.add(type(old), *(_renewed(value, new) for value in fields))
+        node = result.copy(old, new)
         if isinstance(node, Reduce) and isinstance(old, Reduce):
             node = _rewritten(result, node, old, layout)
         new[old] = node

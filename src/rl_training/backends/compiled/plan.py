@@ -15,6 +15,7 @@ from rl_training.backends.compiled.loops import build_kernels
 from rl_training.backends.compiled.lower import Input, lower
 from rl_training.backends.compiled.memory import Slot, allocate
 from rl_training.backends.compiled.pack import pack
+from rl_training.backends.compiled.prune import prune
 from rl_training.backends.compiled.record import Recording
 from rl_training.backends.compiled.schedule import Job, schedule
 from rl_training.native.loading import address
@@ -56,7 +57,7 @@ def _compile(
     show("1-record.txt", recording.lines())
     lowered = lower(recording, lanes)
     show("2-lower.txt", lowered.graph.lines())
-    graph = pack(lowered.graph)
+    graph = pack(prune(lowered.graph))
     show("3-pack.txt", graph.lines())
     fusion = fuse(nodes := graph.needed(), find_lanes(nodes))
     show("4-fuse.txt", fusion.lines())

@@ -28,6 +28,7 @@ from rl_training.native.target import target
 _MOST_SELECTED = 32  # entries, up to which loading all and selecting beats a gather
 _LONGEST_PASS, _PASS = 200, 128  # vectors of a reduction, whose operands stay in the cache
 _CACHE_WAYS, _CACHE_SPAN = 6, 1024  # lines that may share a set, and floats until sets repeat
+_CACHE_LINE = 16  # floats
 _SECOND_LEVEL = 2**17  # floats that stay in the second-level cache
 _LATENCY = 8  # sums in flight that keep the arithmetic units busy
 
@@ -194,6 +195,14 @@ def choose_tile(
     most = most if fold.factors and not work else registers // 4
     scalar, along = by_element(kernel, vectors) or (None, None)
 
+    def per_load(x: Load, tile: dict[Variable, int]) -> float:
+        """A vector costs more if the tile leaves the rest of its cache line for later."""
+        if vectors.computed is None or vectors.computed not in x.variables:
+            return 0.3
+        if vectors.across or pattern(x.access, vectors.computed) is not Pattern.ADJACENT:
+            return 0.4
+        return 0.4 * max(1, _CACHE_LINE / (lanes * tile.get(vectors.computed, 1)))
+
     def cycles(tile: dict[Variable, int]) -> float:
         def copies(x: Expression) -> int:
             return math.prod(size for variable, size in tile.items() if variable in x.variables)
@@ -213,10 +222,7 @@ def choose_tile(
         if cells > 1 and (cells > most or cells + held + 1 > registers or arithmetic > 160):
             return math.inf
         crowded = max((_in_one_cache_set(x.access, tile) for x in loads), default=0) > _CACHE_WAYS
-        traffic = sum(
-            count * (0.4 if vectors.computed in x.variables else 0.3)
-            for count, x in zip(counts, loads, strict=True)
-        )
+        traffic = sum(count * per_load(x, tile) for count, x in zip(counts, loads, strict=True))
         each = (
             length * (max(arithmetic, sum(counts), _LATENCY) + traffic * (1 + 4 * crowded) + 1)
             + 3 * cells
