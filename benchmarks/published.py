@@ -9,6 +9,7 @@ import itertools
 import json
 import re
 import statistics
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,18 @@ def kept(result: Result) -> Run:
     }
 
 
+def _runs(study: str) -> list[Run]:
+    path = RESULTS / f"{study}.jsonl"
+    return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
+
+
+def keep(study: str, runs: Iterable[Run]) -> None:
+    """A run replaces the one of its task and seed, so a study can be run in parts."""
+    latest = {(run["env_id"], run["seed"]): run for run in (*_runs(study), *runs)}
+    lines = [json.dumps(latest[key]) + "\n" for key in sorted(latest)]
+    (RESULTS / f"{study}.jsonl").write_text("".join(lines))
+
+
 def _span(values: list[float]) -> str:
     ends = (f"{value:,.{int(value < 3)}f}" for value in (min(values), max(values)))
     return " to ".join(dict.fromkeys(ends))
@@ -84,8 +97,7 @@ def _table(studies: list[str]) -> str:
     table = "| Study | Task | Steps | Score | Each seed | Published | Minutes a run | Cores |\n"
     table += "|---" * 8 + "|\n"
     for study in studies:
-        runs = map(json.loads, (RESULTS / f"{study}.jsonl").read_text().splitlines())
-        for env_id, group in itertools.groupby(runs, lambda run: run["env_id"]):
+        for env_id, group in itertools.groupby(_runs(study), lambda run: run["env_id"]):
             table += _row(study, env_id, list(group))
     return table
 
@@ -98,11 +110,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("studies", nargs="*", type=Path)
     for study in parser.parse_args().studies:
-        results = sorted(load_results([study])[0], key=lambda result: (result.env, result.seed))
+        results = load_results([study])[0]
         if not all(result.finished for result in results):
             parser.error(f"{study} has unfinished runs.")
-        lines = [json.dumps(kept(result)) + "\n" for result in results]
-        (RESULTS / f"{study.name}.jsonl").write_text("".join(lines))
+        keep(study.name, map(kept, results))
     PAGE.write_text(filled(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
 
 

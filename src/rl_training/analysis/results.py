@@ -21,6 +21,8 @@ DIAGNOSTICS = {
     "loss": "Loss",
     "critic_loss": "Critic loss",
     "q_mean": "Mean value",
+    "dead_units": "Share of dead units",
+    "clipped_targets": "Share of clipped targets",
     "steps_per_second": "Steps per second",
 }
 _COLUMNS = (EVALUATION, TRAINING, *DIAGNOSTICS)  # of a run's table, after steps and seconds
