@@ -181,6 +181,17 @@ def _in_one_cache_set(access: Access, tile: dict[Variable, int]) -> int:
     return math.prod(-(-size * math.gcd(n, _CACHE_SPAN) // _CACHE_SPAN) for n, size in strides if n)
 
 
+def _traffic(access: Access, vectors: Vectors, tile: dict[Variable, int], fold: Fold) -> float:
+    """The cost of one load in a tile's innermost loop, which is less if its neighbours are read."""
+    how, lanes = pattern(access, vectors.computed), target().lanes
+    innermost = [*tile, *fold.over[-1:]]
+    distances = [distance(access, variable) for variable in innermost]
+    if how is Pattern.UNIFORM:
+        return 0.3 if 1 in distances or access.sample else 0.5
+    whole_lines = lanes in distances or (how is Pattern.ADJACENT and vectors.computed in innermost)
+    return 0.8 if 2 * lanes == _CACHE_LINE and not whole_lines else 0.4
+
+
 def choose_tile(
     kernel: Kernel, vectors: Vectors, steps: dict[Variable, int]
 ) -> dict[Variable, int]:
@@ -194,14 +205,6 @@ def choose_tile(
     length, most = math.prod(map(vectors.steps, fold.over)), registers - 4
     most = most if fold.factors and not work else registers // 4
     scalar, along = by_element(kernel, vectors) or (None, None)
-
-    def per_load(x: Load, tile: dict[Variable, int]) -> float:
-        """A vector costs more if the tile leaves the rest of its cache line for later."""
-        if vectors.computed is None or vectors.computed not in x.variables:
-            return 0.3
-        if vectors.across or pattern(x.access, vectors.computed) is not Pattern.ADJACENT:
-            return 0.4
-        return 0.4 * max(1, _CACHE_LINE / (lanes * tile.get(vectors.computed, 1)))
 
     def cycles(tile: dict[Variable, int]) -> float:
         def copies(x: Expression) -> int:
@@ -222,7 +225,10 @@ def choose_tile(
         if cells > 1 and (cells > most or cells + held + 1 > registers or arithmetic > 160):
             return math.inf
         crowded = max((_in_one_cache_set(x.access, tile) for x in loads), default=0) > _CACHE_WAYS
-        traffic = sum(count * per_load(x, tile) for count, x in zip(counts, loads, strict=True))
+        traffic = sum(
+            count * _traffic(x.access, vectors, tile, fold)
+            for count, x in zip(counts, loads, strict=True)
+        )
         each = (
             length * (max(arithmetic, sum(counts), _LATENCY) + traffic * (1 + 4 * crowded) + 1)
             + 3 * cells
