@@ -9,6 +9,7 @@ import itertools
 import json
 import re
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,10 @@ from typing import Any
 import rl_training
 from rl_training.analysis.comparison import number
 from rl_training.analysis.results import EVALUATION, Result, load_results
+from rl_training.config.reading import read_config
 
 RESULTS = Path(__file__).parent / "results"
+STUDIES = Path(__file__).parent / "studies"
 PAGE = Path(__file__).parent.parent / "docs" / "results.md"
 FRESH_GAMES = 30
 
@@ -37,7 +40,7 @@ PUBLISHED = {
     "SpaceInvadersNoFrameskip-v4": "DI-engine: 2,766 at 10M",
 }
 PARTIAL = {"c51_atari_1m", "auto_mujoco"}  # they lack seeds, or end long before learning does
-_TABLE = re.compile(r"(<!-- studies (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
+_TABLE = re.compile(r"(<!-- (studies|variants) (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 Run = dict[str, Any]
 
@@ -50,6 +53,7 @@ def kept(result: Result) -> Run:
         with rl_training.load(result.folder.best) as model:
             score = model.evaluate(num_episodes=FRESH_GAMES, seed=0)[EVALUATION]
     return {
+        "variant": result.variant,
         "env_id": result.env,
         "seed": result.seed,
         "cpu": metadata["hardware"]["cpu"],
@@ -67,8 +71,8 @@ def _runs(study: str) -> list[Run]:
 
 
 def keep(study: str, runs: Iterable[Run]) -> None:
-    """A run replaces the one of its task and seed, so a study can be run in parts."""
-    latest = {(run["env_id"], run["seed"]): run for run in (*_runs(study), *runs)}
+    """A run replaces the one of its variant, task and seed, so a study can be run in parts."""
+    latest = {(run["variant"], run["env_id"], run["seed"]): run for run in (*_runs(study), *runs)}
     lines = [json.dumps(latest[key]) + "\n" for key in sorted(latest)]
     (RESULTS / f"{study}.jsonl").write_text("".join(lines))
 
@@ -102,8 +106,30 @@ def _table(studies: list[str]) -> str:
     return table
 
 
+def _variants_table(study: str) -> str:
+    """A cell is the mean of all evaluations, so it counts how soon a run learns, and how well."""
+    means = defaultdict(list)
+    for run in _runs(study):
+        means[run["variant"], run["env_id"]].append(statistics.fmean(run["returns"]))
+
+    def cell(values: list[float]) -> str:
+        error = f" ± {number(statistics.stdev(values) / len(values) ** 0.5)}" if values[1:] else ""
+        return number(statistics.fmean(values)) + error
+
+    planned = read_config(STUDIES / f"{study}.yaml").values
+    envs = list(planned["envs"])
+    rows = [[f"[{study}](../benchmarks/studies/{study}.yaml)", *envs], ["---"] * (1 + len(envs))]
+    rows += [[name, *(cell(means[name, env]) for env in envs)] for name in planned["variants"]]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
 def filled(page: str) -> str:
-    return _TABLE.sub(lambda match: match[1] + _table(match[2].split()) + match[3], page)
+    def table(match: re.Match[str]) -> str:
+        opening, kind, names, closing = match.groups()
+        rows = _table(names.split()) if kind == "studies" else _variants_table(names)
+        return opening + rows + closing
+
+    return _TABLE.sub(table, page)
 
 
 def main() -> None:

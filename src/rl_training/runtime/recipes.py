@@ -83,8 +83,10 @@ def _continuous(task: Task, total: int) -> tuple[str, Keys]:
     entropy = {"initial_temperature": 0.01, "target_entropy": -0.5 * task.actions.size}
     keys = _critics(task, total) | entropy
     if task.actions.size > 3 and not task.obs.images:
-        keys |= {"n_step": 1, "noise_repeat": 1, "normalize_tails": True}
-        keys |= {"embedding_size": 64, "critic_activation": "elu"}
+        keys |= {"n_step": 1, "tau": 0.2, "noise_repeat": 1, "normalize_tails": True}
+        keys |= {"critic_activation": "elu", "target_entropy": -task.actions.size}
+        # With many features, embeddings cost much time, and slowed learning on Humanoid.
+        keys |= {"embedding_size": 64} if task.obs.features <= 128 else {"learning_rate": 4e-4}
     return "sac", keys
 
 

@@ -1,0 +1,12 @@
+# `auto` with one part at a time put back as it is for few actions.
+variants:
+  All parts:
+  3-step targets: {algo_kwargs: {n_step: 3}}
+  Slow targets: {algo_kwargs: {tau: 0.01}}
+  Noise kept for up to 16 steps: {algo_kwargs: {noise_repeat: 16}}
+  No scaling of tails: {algo_kwargs: {normalize_tails: false}}
+  ReLU critics: {algo_kwargs: {critic_activation: relu}}
+  No embeddings: {algo_kwargs: {embedding_size: 0}}
+envs: [HalfCheetah-v5, Walker2d-v5, Ant-v5]
+seeds: [10]
+base: {algo: auto, total_timesteps: 80_000, eval_interval: 8_000, eval_episodes: 3, device: cpu}

@@ -1,0 +1,5 @@
+# TD7 at its defaults, which are the paper's.
+algos: [td7]
+envs: [HalfCheetah-v5]
+seeds: [0]
+base: {total_timesteps: 300_000, eval_interval: 25_000, device: cpu}
