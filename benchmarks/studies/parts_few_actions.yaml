@@ -10,7 +10,8 @@ variants:
   Temperature from 1: {algo_kwargs: {initial_temperature: 1}}
 envs:
   Pendulum-v1: {total_timesteps: 5_000, eval_interval: 500}
-  MountainCarContinuous-v0: {total_timesteps: 20_000, eval_interval: 2_000}
+  MountainCarContinuous-v0:  # with the random steps that a budget of 100,000 would give
+    {total_timesteps: 15_000, eval_interval: 1_500, algo_kwargs: {learning_starts: 5_000}}
   Hopper-v5: {total_timesteps: 50_000, eval_interval: 5_000}
 seeds: [10, 11, 12]
 base: {algo: auto, eval_episodes: 5, device: cpu}

@@ -3,7 +3,7 @@ variants:
   All parts:
   3-step targets: {algo_kwargs: {n_step: 3}}
   Slow targets: {algo_kwargs: {tau: 0.01}}
-  Noise kept for up to 16 steps: {algo_kwargs: {noise_repeat: 16}}
+  Noise kept for several steps: {algo_kwargs: {noise_repeat: 100}}
   No scaling of tails: {algo_kwargs: {normalize_tails: false}}
   ReLU critics: {algo_kwargs: {critic_activation: relu}}
   No embeddings: {algo_kwargs: {embedding_size: 0}}

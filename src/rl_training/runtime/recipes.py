@@ -54,6 +54,7 @@ def _shared(task: Task, total: int) -> Keys:
         "lr_schedule": "linear",
         "layer_norm": True,
         "n_step": 3,
+        "noise_repeat": 100,
         "buffer_capacity": _between(100_000, total, 1_000_000),
         "learning_starts": _between(100, total / 20, 5_000),
     }
@@ -76,7 +77,7 @@ def _for_images(task: Task, total: int) -> Keys:
 
 def _critics(task: Task, total: int) -> Keys:
     keys = {"critic": "categorical", "hidden_sizes": [128, 128], "batch_size": 128, "tau": 0.01}
-    return _shared(task, total) | keys | {"policy_delay": 2, "noise_repeat": 16}
+    return _shared(task, total) | keys | {"policy_delay": 2}
 
 
 def _continuous(task: Task, total: int) -> tuple[str, Keys]:
@@ -102,7 +103,6 @@ def _discrete(task: Task, total: int) -> tuple[str, Keys]:
         "train_frequency": _between(1, total / 10_000, 4),
         "epsilon_end": 0.01,
         "exploration_steps": total // (10 if task.obs.images else 20),
-        "noise_repeat": 100,
     }
 
 
