@@ -176,6 +176,7 @@ def assert_acting_matches(learner, actions, rows, threads):
         ("dqn", {"encoder": "wide"}, (ObsLayout(0, (Image((1, 36, 45)),)), (), 2, 3, 1)),
         ("rainbow", {"n_atom": 5}, (ObsLayout(0, (Image((1, 3, 3)),)), (8,), 2, 19, 1)),
         ("c51", {"encoder": "small"}, (ObsLayout(1, (Image((2, 33, 52)),)), (8, 8), 2, 33, 3)),
+        ("dqn", {"encoder": "motion"}, (ObsLayout(0, (Image((4, 38, 45), 2),)), (8,), 2, 5, 2)),
     ],
     ids=str,
 )

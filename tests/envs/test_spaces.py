@@ -128,7 +128,8 @@ def test_an_observation_that_cannot_be_encoded_is_named(space, obs, cause):
 
 
 @pytest.mark.parametrize(
-    ("name", "size"), [("auto", 3136), ("nature", 3136), ("small", 576), ("wide", 25088)]
+    ("name", "size"),
+    [("auto", 3136), ("nature", 3136), ("small", 576), ("wide", 25088), ("motion", 800)],
 )
 def test_the_encoders_sizes_on_atari(name, size):
     layout = observations_for(spaces.Box(0, 255, (4, 84, 84), np.uint8)).layout
@@ -171,6 +172,22 @@ def test_an_encoder_sees_every_pixel(name):
         image = torch.ones(1, *layout.images[0].shape, requires_grad=True)
         encoder([torch.zeros(1, 0), image]).sum().backward()
         assert (image.grad > 0).all(), side
+
+
+@pytest.mark.parametrize("shape", [(4, 84, 84), (2, 41, 37, 3), (3, 9, 9, 1)])
+def test_the_motion_encoder_convolves_the_newest_frame_and_the_differences(shape):
+    layout = observations_for(spaces.Box(0, 255, shape, np.uint8)).layout
+    first = encoders.Encoder(layout, "motion").parts[0][0]
+    stack = torch.rand(5, *layout.images[0].shape)
+    frames = stack.unflatten(1, (shape[0], -1))
+    seen = torch.cat([frames[:, -1:], 4 * frames.diff(dim=1)], 1).flatten(1, 2)
+    torch.testing.assert_close(first(stack), first.convolution(seen), rtol=0, atol=2e-5)
+
+
+def test_the_motion_encoder_refuses_a_single_frame():
+    layout = observations_for(spaces.Box(0, 255, (64, 64, 3), np.uint8)).layout
+    with pytest.raises(ConfigError, match="needs a stack of frames"):
+        encoders.Encoder(layout, "motion")
 
 
 def test_the_atari_network_has_no_padding():

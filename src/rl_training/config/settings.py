@@ -73,9 +73,9 @@ class Settings(Section):
     residual: Switch = False
     """Normalised residual blocks: `hidden_sizes` is their width, then each one's inner width."""
     encoder: Annotated[str, IsName, SHAPING] = "auto"
-    """`auto`, `nature`, `small`, `wide`, `impala`, `flatten`, or a registered name."""
+    """`auto`, `nature`, `small`, `wide`, `impala`, `motion`, `flatten`, or a registered name."""
     encoder_width: Annotated[Positive, Field(le=64), SHAPING] = 1.0
-    """Multiplies `impala`'s 16, 32 and 32 channels."""
+    """Multiplies the 16, 32 and 32 channels of `impala` and `motion`."""
     normalize_obs: Switch = False
     """Standardises features by their running mean and deviation."""
     normalize_tails: Switch = False
@@ -102,8 +102,8 @@ class Settings(Section):
     def _unused(self) -> dict[str, str]:
         """The keys that have no effect beside the others, each with the reason."""
         unused = {} if self.train_frequency else {"gradient_steps": "train_frequency is null"}
-        if self.encoder != "impala":
-            unused["encoder_width"] = "encoder is not impala"
+        if self.encoder not in ("impala", "motion"):
+            unused["encoder_width"] = "encoder is not impala or motion"
         if not self.normalize_obs:
             unused["normalize_tails"] = "normalize_obs is false"
         if not self.hindsight:

@@ -11,7 +11,7 @@ import numpy as np
 
 class Image(NamedTuple):
     shape: tuple[int, int, int]  # channels, height, width
-    stack: int = 1  # frames in it, of which a step brings one; only used to foresee memory
+    stack: int = 1  # frames in it, of which a step brings one, oldest first
     padded: bool = True  # whether built-in convolutions pad it. Those of format 1 do not
 
 

@@ -2,13 +2,16 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from rl_training.envs.layout import ObsLayout
+from rl_training.envs.layout import Image, ObsLayout
 from rl_training.errors import ConfigError, InputError, describe, suggest
 from rl_training.networks.impala import impala
+from rl_training.networks.mlp import require_trainable
+from rl_training.networks.motion import OnDifferences
 
 Inputs = Tensor | Sequence[Tensor]  # features, or features and then each uint8 image
 EncoderFactory = Callable[[tuple[int, ...]], nn.Module]
@@ -48,32 +51,48 @@ def convolutions(
     return nn.Sequential(*layers, nn.Flatten())
 
 
-def _nature(shape: tuple[int, ...], pad: bool) -> nn.Module:
-    return convolutions(shape, (32, 64, 64), NATURE_KERNELS, pad)
+def _nature(image: Image) -> nn.Module:
+    return convolutions(image.shape, (32, 64, 64), NATURE_KERNELS, image.padded)
 
 
-def _wide(shape: tuple[int, ...], pad: bool) -> nn.Module:
-    return convolutions(shape, (128, 128, 512), NATURE_KERNELS, pad)
+def _wide(image: Image) -> nn.Module:
+    return convolutions(image.shape, (128, 128, 512), NATURE_KERNELS, image.padded)
 
 
-def _small(shape: tuple[int, ...], pad: bool) -> nn.Module:
-    if min(shape[1:]) >= 25:
-        return convolutions(shape, (32, 64), ((5, 5), (5, 5)), pad)
-    return convolutions(shape, (16,), ((3, 1),), pad)
+def _small(image: Image) -> nn.Module:
+    if min(image.shape[1:]) >= 25:
+        return convolutions(image.shape, (32, 64), ((5, 5), (5, 5)), image.padded)
+    return convolutions(image.shape, (16,), ((3, 1),), image.padded)
 
 
-def _auto(shape: tuple[int, ...], pad: bool) -> nn.Module:
-    return (_nature if min(shape[1:]) >= NATURE_SMALLEST_SIDE else _small)(shape, pad)
+def _auto(image: Image) -> nn.Module:
+    return (_nature if min(image.shape[1:]) >= NATURE_SMALLEST_SIDE else _small)(image)
 
 
-_FOR_IMAGES: dict[str, Callable[[tuple[int, ...], bool], nn.Module]] = {
+def _motion(image: Image, width: float) -> nn.Module:
+    """Half of `nature`'s filters, on frame differences, and pooled so that the head is cheap."""
+    if image.stack < 2:
+        raise InputError("It needs a stack of frames, as FrameStackObservation gives.")
+    first, rest = (max(1, round(width * size)) for size in (16, 32))
+    require_trainable(17 * rest**2)
+    layers = convolutions(image.shape, (first, rest), NATURE_KERNELS, image.padded)[:-1]
+    layers[0] = OnDifferences(layers[0], image.stack)
+    last = nn.Conv2d(rest, rest, 3, padding=1)
+    return nn.Sequential(*layers, last, nn.MaxPool2d(3, 2, 1), nn.ReLU(), nn.Flatten())
+
+
+_FOR_IMAGES: dict[str, Callable[[Image], nn.Module]] = {
     "auto": _auto,
     "nature": _nature,
     "small": _small,
     "wide": _wide,
-    "flatten": lambda shape, pad: nn.Flatten(),
+    "flatten": lambda image: nn.Flatten(),
 }
-_IMPALA = "impala"  # users may have registered this name before we did, and theirs then counts
+# Users may have registered these names before we did, and theirs then count.
+_WITH_WIDTH: dict[str, Callable[..., nn.Module]] = {
+    "impala": lambda image, width: impala(image.shape[0], width),
+    "motion": _motion,
+}
 _REGISTERED: dict[str, EncoderFactory] = {}
 
 
@@ -95,7 +114,7 @@ class Encoder(nn.Module):
 
     def __init__(self, obs: ObsLayout, name: str, width: float = 1) -> None:
         super().__init__()
-        ours = _FOR_IMAGES | {_IMPALA: lambda shape, pad: impala(shape[0], width)}
+        ours = _FOR_IMAGES | {key: partial(make, width=width) for key, make in _WITH_WIDTH.items()}
         names, self.built_in = [*ours, *_REGISTERED], name not in _REGISTERED
         if name not in names:
             raise ConfigError(
@@ -107,13 +126,13 @@ class Encoder(nn.Module):
             raise ConfigError(
                 f"algo_kwargs.encoder: {name} is for images, and there are none.", _KEY
             )
-        inputs: list[tuple[tuple[int, ...], bool]] = [(x.shape, x.padded) for x in obs.images]
-        self._of_features = not inputs and not self.built_in
+        self._of_features = not obs.images and not self.built_in
         self.size = 0 if self._of_features else obs.features
         self.parts = nn.ModuleList()
-        for shape, pad in [((obs.features,), False)] if self._of_features else inputs:
+        for image in [None] if self._of_features else obs.images:
+            shape = image.shape if image else (obs.features,)
             try:
-                part = ours[name](shape, pad) if self.built_in else _REGISTERED[name](shape)
+                part = ours[name](image) if image and self.built_in else _REGISTERED[name](shape)
                 self.parts.append(part.eval())
                 with torch.no_grad():
                     self.size += self.parts[-1](torch.zeros(2, *shape)).flatten(1).shape[1]
