@@ -145,6 +145,14 @@ class Memory:
         pointer, kind = self._pointer(self._arguments[access], access, point), access.buffer.kind
         return self._loaded(access, _plain_load(pointer, kind, self._lanes), self._lanes, [pointer])
 
+    def prefetch(self, access: Access, point: Point, ahead: int) -> None:
+        """Into the second-level cache. The address need not be within the buffer."""
+        b, kind = self._b, _in_memory(access.buffer.kind)
+        here = self._pointer(self._arguments[access], access, point)
+        there = b.pure(f"getelementptr {kind}, {here}, i64 {ahead}", POINTER, 0, here)
+        read, locality, data = (constant(n, I32) for n in (0, 2, 1))
+        b.in_order(b.call_text("prefetch.p0", "void", [there, read, locality, data]))
+
     def _read(self, start: Register, access: Access, point: Point, shift: int = 0) -> Register:
         b, kind, how = self._b, _in_memory(access.buffer.kind), pattern(access, point.vector)
         lanes = 0 if how is Pattern.UNIFORM else self._lanes

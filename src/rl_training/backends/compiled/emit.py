@@ -14,7 +14,13 @@ from rl_training.backends.compiled.kernels import (
     Load,
     Position,
 )
-from rl_training.backends.compiled.tiling import Vectors, by_element, choose_tile, loop_order
+from rl_training.backends.compiled.tiling import (
+    Vectors,
+    by_element,
+    choose_tile,
+    loop_order,
+    prefetched,
+)
 from rl_training.native import functions
 from rl_training.native.builder import (
     BOOL,
@@ -100,6 +106,8 @@ class _Emitter:
 
         def nest(loops: tuple[Variable, ...], steps: Steps, sums: list[Register]) -> list[Register]:
             if not loops:
+                for access, ahead in prefetched(fold, self._tile):
+                    self._memory.prefetch(access, Point(cells[0] | steps, vector), ahead)
                 points = (Point(cell | steps, vector) for cell in cells)
                 return [self._add_term(fold, *pair) for pair in zip(sums, points, strict=True)]
             unrolled = self._lanes if loops[0] in (self._by_element or ()) else 1

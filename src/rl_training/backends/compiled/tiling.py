@@ -7,6 +7,7 @@ shapes and the CPU alone, so a result is the same with any number of threads.
 import enum
 import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from rl_training.backends.compiled.index import Index, Lookup, SplitNeeded, Variable
@@ -28,7 +29,7 @@ from rl_training.native.target import target
 _MOST_SELECTED = 32  # entries, up to which loading all and selecting beats a gather
 _LONGEST_PASS, _PASS = 200, 128  # vectors of a reduction, whose operands stay in the cache
 _CACHE_WAYS, _CACHE_SPAN = 6, 1024  # lines that may share a set, and floats until sets repeat
-_CACHE_LINE = 16  # floats
+_CACHE_LINE, _PAGE = 16, 1024  # floats
 _SECOND_LEVEL = 2**17  # floats that stay in the second-level cache
 _LATENCY = 8  # sums in flight that keep the arithmetic units busy
 
@@ -181,6 +182,15 @@ def _in_one_cache_set(access: Access, tile: dict[Variable, int]) -> int:
     return math.prod(-(-size * math.gcd(n, _CACHE_SPAN) // _CACHE_SPAN) for n, size in strides if n)
 
 
+def _first_reads(access: Access, tile: dict[Variable, int], fold: Fold) -> float:
+    """The share of a tile's loads that no step before made, as a convolution's windows overlap."""
+    for last, (variable, size) in itertools.product(fold.over[-1:], tile.items()):
+        step, apart = distance(access, last), distance(access, variable)
+        if step and apart and step % apart == 0 and step // apart < size:
+            return max(step // apart / size, 0.5)
+    return 1
+
+
 def _traffic(access: Access, vectors: Vectors, tile: dict[Variable, int], fold: Fold) -> float:
     """The cost of one load in a tile's innermost loop, which is less if its neighbours are read."""
     how, lanes = pattern(access, vectors.computed), target().lanes
@@ -188,8 +198,9 @@ def _traffic(access: Access, vectors: Vectors, tile: dict[Variable, int], fold: 
     distances = [distance(access, variable) for variable in innermost]
     if how is Pattern.UNIFORM:
         return 0.3 if 1 in distances or access.sample else 0.5
-    whole_lines = lanes in distances or (how is Pattern.ADJACENT and vectors.computed in innermost)
-    return 0.8 if 2 * lanes == _CACHE_LINE and not whole_lines else 0.4
+    if lanes in distances or (how is Pattern.ADJACENT and vectors.computed in innermost):
+        return 0.4 * _first_reads(access, tile, fold)
+    return 0.8 if 2 * lanes == _CACHE_LINE else 0.6
 
 
 def choose_tile(
@@ -252,6 +263,18 @@ def distance(access: Access, variable: Variable) -> int:
 
 def _extent(access: Access) -> int:
     return (access.row.largest + 1) * ((access.sample or Index()).largest + 1)
+
+
+def prefetched(fold: Fold, tile: dict[Variable, int]) -> Iterator[tuple[Access, int]]:
+    """Large arrays that a sum goes down by columns, and how far ahead the next tiles read.
+
+    The hardware does not prefetch across pages.
+    """
+    for x, last in itertools.product(fold.factors or (), fold.over[-1:]):
+        if isinstance(x, Load) and not x.access.sample and _extent(x.access) > 2 * _SECOND_LEVEL:
+            along_rows = any(distance(x.access, variable) == 1 for variable in tile)
+            if along_rows and distance(x.access, last) >= _PAGE // 2:
+                yield x.access, 2 * _CACHE_LINE
 
 
 def loop_order(kernel: Kernel, vectors: Vectors) -> list[Variable]:
