@@ -9,4 +9,4 @@ variants:
   No embeddings: {algo_kwargs: {embedding_size: 0}}
 envs: [HalfCheetah-v5, Walker2d-v5, Ant-v5]
 seeds: [10]
-base: {algo: auto, total_timesteps: 80_000, eval_interval: 8_000, eval_episodes: 3, device: cpu}
+base: {algo: auto, total_timesteps: 60_000, eval_interval: 6_000, eval_episodes: 3, device: cpu}

@@ -2,4 +2,4 @@
 algos: [td7]
 envs: [HalfCheetah-v5]
 seeds: [0]
-base: {total_timesteps: 300_000, eval_interval: 25_000, device: cpu}
+base: {total_timesteps: 75_000, eval_interval: 12_500, device: cpu}
