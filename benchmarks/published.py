@@ -25,8 +25,8 @@ PAGE = Path(__file__).parent.parent / "docs" / "results.md"
 FRESH_GAMES = 30
 
 PUBLISHED = {
-    "HalfCheetah-v5": "TD3: 7,697 ± 727. TD7: 15,031",
-    "Hopper-v5": "TD3: 2,410 ± 900. FlashSAC: 3,674",
+    "HalfCheetah-v5": "TD3: 7,697 ± 727. SAC: 8,593. TD7: 15,031",
+    "Hopper-v5": "TD3: 2,410 ± 900. SAC: 2,160. FlashSAC: 3,674",
     "Walker2d-v5": "SAC: 2,470. FlashSAC: 6,050",
     "Ant-v5": "SAC: 3,532. SimbaV2: 6,200",
     "Humanoid-v5": "SAC: 3,015. FlashSAC: 10,570",
@@ -39,7 +39,7 @@ PUBLISHED = {
     "QbertNoFrameskip-v4": "DI-engine: 20,006 at 10M",
     "SpaceInvadersNoFrameskip-v4": "DI-engine: 2,766 at 10M",
 }
-PARTIAL = {"c51_atari_1m", "auto_mujoco"}  # they lack seeds, or end long before learning does
+PARTIAL = {"c51_atari_1m"}  # they lack seeds, or end long before learning does
 _TABLE = re.compile(r"(<!-- (studies|variants) (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 Run = dict[str, Any]

@@ -7,6 +7,8 @@ variants:
   No scaling of tails: {algo_kwargs: {normalize_tails: false}}
   ReLU critics: {algo_kwargs: {critic_activation: relu}}
   No embeddings: {algo_kwargs: {embedding_size: 0}}
-envs: [HalfCheetah-v5, Walker2d-v5, Ant-v5]
+envs:
+  HalfCheetah-v5: {total_timesteps: 40_000, eval_interval: 4_000}
+  Ant-v5: {total_timesteps: 100_000, eval_interval: 10_000}
 seeds: [10]
-base: {algo: auto, total_timesteps: 60_000, eval_interval: 6_000, eval_episodes: 3, device: cpu}
+base: {algo: auto, eval_episodes: 3, device: cpu}
