@@ -49,6 +49,7 @@ def test_default_settings_warn_early_of_such_units():
         lambda: Drift(continuous=True),
         lambda: Sampler(spaces.Box(0, np.inf, (3,)), spaces.Box(-1, 1, (4,))),
         lambda: Sampler(IMAGE),
+        lambda: Sampler(spaces.Box(0, 255, (2, 64, 64), np.uint8)),
         lambda: Sampler(spaces.Dict(a=spaces.Discrete(3), b=spaces.Box(0, 1, (2,))), masked=True),
     ],
 )
