@@ -75,10 +75,10 @@ def _motion(image: Image, width: float) -> nn.Module:
         raise InputError("It needs a stack of frames, as FrameStackObservation gives.")
     first, rest = (max(1, round(width * size)) for size in (16, 32))
     require_trainable(17 * rest**2)
-    layers = convolutions(image.shape, (first, rest), NATURE_KERNELS, image.padded)[:-1]
-    layers[0] = OnDifferences(layers[0], image.stack)
-    last = nn.Conv2d(rest, rest, 3, padding=1)
-    return nn.Sequential(*layers, last, nn.MaxPool2d(3, 2, 1), nn.ReLU(), nn.Flatten())
+    stem, *layers, flatten = convolutions(image.shape, (first, rest), NATURE_KERNELS, image.padded)
+    assert isinstance(stem, nn.Conv2d)
+    layers += [nn.Conv2d(rest, rest, 3, padding=1), nn.MaxPool2d(3, 2, 1), nn.ReLU(), flatten]
+    return nn.Sequential(OnDifferences(stem, image.stack), *layers)
 
 
 _FOR_IMAGES: dict[str, Callable[[Image], nn.Module]] = {

@@ -56,7 +56,7 @@ def _viewed(graph: Graph, node: Node) -> Array | None:
 def _wanted(graph: Graph, nodes: Sequence[Node]) -> tuple[Wanted, set[Node]]:
     """What is read of each node, and the nodes that are worth computing in parts."""
     wanted: Wanted = collections.defaultdict(dict)
-    in_parts = set()
+    in_parts: set[Node] = set()
     for node in reversed(nodes):
         if node not in wanted and not is_external(node):
             continue
