@@ -188,6 +188,8 @@ def _first_reads(access: Access, tile: dict[Variable, int], fold: Fold) -> float
         step, apart = distance(access, last), distance(access, variable)
         if step and apart and step % apart == 0 and step // apart < size:
             return max(step // apart / size, 0.5)
+        if step and apart and apart % step == 0 and apart // step < last.size:
+            return (1 + (size - 1) * apart / step / last.size) / size
     return 1
 
 
