@@ -39,8 +39,26 @@ PUBLISHED = {
     "QbertNoFrameskip-v4": "DI-engine: 20,006 at 10M",
     "SpaceInvadersNoFrameskip-v4": "DI-engine: 2,766 at 10M",
 }
+CURVE_STEPS = (1_000_000, 2_500_000, 5_000_000, 10_000_000)
+PUBLISHED_CURVES = {  # Dopamine's
+    "BreakoutNoFrameskip-v4": {
+        "C51": (4, 24, 66, 222),
+        "Rainbow": (16, 44, 63, 50),
+        "Rainbow with Impala": (70, 249, 211, 125),
+    },
+    "QbertNoFrameskip-v4": {
+        "C51": (475, 1_580, 3_758, 10_229),
+        "Rainbow": (1_152, 5_154, 12_527, 15_382),
+        "Rainbow with Impala": (3_420, 11_753, 13_153, 15_894),
+    },
+    "SpaceInvadersNoFrameskip-v4": {
+        "C51": (215, 449, 770, 1_239),
+        "Rainbow": (401, 723, 1_111, 1_777),
+        "Rainbow with Impala": (699, 1_187, 3_191, 9_708),
+    },
+}
 PARTIAL = {"c51_atari_1m"}  # they lack seeds, or end long before learning does
-_TABLE = re.compile(r"(<!-- (studies|variants) (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
+_TABLE = re.compile(r"(<!-- (studies|variants|curves) (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 Run = dict[str, Any]
 
@@ -97,13 +115,29 @@ def _row(study: str, env_id: str, runs: list[Run]) -> str:
     return f"| {' | '.join(cells)} |\n"
 
 
-def _table(studies: list[str]) -> str:
+def _table(studies: str) -> str:
     table = "| Study | Task | Steps | Score | Each seed | Published | Minutes a run | Cores |\n"
     table += "|---" * 8 + "|\n"
-    for study in studies:
+    for study in studies.split():
         for env_id, group in itertools.groupby(_runs(study), lambda run: run["env_id"]):
             table += _row(study, env_id, list(group))
     return table
+
+
+def _markdown(header: list[str], rows: list[list[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+
+
+def _curves_table(study: str) -> str:
+    rows = []
+    for env_id, runs in itertools.groupby(_runs(study), lambda run: run["env_id"]):
+        if published := PUBLISHED_CURVES.get(env_id):
+            for run in runs:
+                curve = dict(zip(run["steps"], map(number, run["returns"]), strict=True))
+                cells = (curve.get(step, "") for step in CURVE_STEPS)
+                rows.append([env_id, f"**Ours, seed {run['seed']}**", *cells])
+            rows += [["", name, *(f"{x:,}" for x in curve)] for name, curve in published.items()]
+    return _markdown(["Task", "Learner", *(f"{step / 1e6:g}M" for step in CURVE_STEPS)], rows)
 
 
 def _variants_table(study: str) -> str:
@@ -118,16 +152,15 @@ def _variants_table(study: str) -> str:
 
     planned = read_config(STUDIES / f"{study}.yaml").values
     envs = list(planned["envs"])
-    rows = [[f"[{study}](../benchmarks/studies/{study}.yaml)", *envs], ["---"] * (1 + len(envs))]
-    rows += [[name, *(cell(means[name, env]) for env in envs)] for name in planned["variants"]]
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    rows = [[name, *(cell(means[name, env]) for env in envs)] for name in planned["variants"]]
+    return _markdown([f"[{study}](../benchmarks/studies/{study}.yaml)", *envs], rows)
 
 
 def filled(page: str) -> str:
     def table(match: re.Match[str]) -> str:
         opening, kind, names, closing = match.groups()
-        rows = _table(names.split()) if kind == "studies" else _variants_table(names)
-        return opening + rows + closing
+        make = {"studies": _table, "variants": _variants_table, "curves": _curves_table}[kind]
+        return opening + make(names) + closing
 
     return _TABLE.sub(table, page)
 
