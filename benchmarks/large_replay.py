@@ -1,4 +1,4 @@
-"""`auto` on Atari with a full replay of a million steps: its memory, and its resume after SIGKILL."""
+"""`auto` on Atari with a replay of a million steps: its memory, and its resume after SIGKILL."""
 
 import json
 import multiprocessing
