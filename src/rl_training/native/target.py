@@ -29,6 +29,11 @@ class Target(NamedTuple):
         """Whether a load or a store can leave lanes out. NEON's and SSE's cannot."""
         return self.lanes > 4
 
+    @property
+    def quick_masked_stores(self) -> bool:
+        """AVX-512's are. On AMD's cores, AVX2's take as long as several plain ones."""
+        return self.lanes > 8
+
 
 def _setting(name: str) -> str | None:
     return os.environ.get(f"RL_TRAINING_{name}", os.environ.get(f"NUMBA_{name}"))

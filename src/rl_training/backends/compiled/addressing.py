@@ -187,27 +187,37 @@ class Memory:
         value = b.convert("zext", value, U8) if value.kind == BOOL else value
         value = value if how is Pattern.UNIFORM else b.splat(value, self._lanes)
         pointer, mask = self._place(self._arguments[access], access, point, how)
-        plain = f"store {value}, {pointer}, align {BYTES[value.kind]}"
-        if mask is None:
+        plain, variable = _plain_store(value, pointer), point.vector
+        if mask is None or variable is None:
             b.in_order(plain)
+        elif how is Pattern.ADJACENT and not target().quick_masked_stores:
+            rest = b.shuffle(value, value, range(variable.size % self._lanes))
+            b.in_order(self._unless_last(plain, _plain_store(rest, pointer), point, variable))
         else:
             name = (
                 f"masked.{'scatter' if pointer.lanes else 'store'}.{value.suffix}.{pointer.suffix}"
             )
             operands = [value, pointer, constant(BYTES[value.kind], I32), mask]
-            b.in_order(self._masked(b.call_text(name, "void", operands), plain, point, how))
+            b.in_order(b.call_text(name, "void", operands))
 
     def _masked(self, masked: str, plain: str, point: Point, how: Pattern) -> Instruction:
         """Without masked instructions, a mask costs a branch a lane. Only the last vector pays."""
         variable = point.vector
         if target().masks or how is not Pattern.ADJACENT or variable is None:
             return masked
+        return self._unless_last(plain, masked, point, variable)
+
+    def _unless_last(self, whole: str, part: str, point: Point, variable: Variable) -> Branch:
         step = self._b.binary("add", *point.steps[variable])
-        return Branch(self._b.binary("icmp ult", step, variable.size // self._lanes), plain, masked)
+        return Branch(self._b.binary("icmp ult", step, variable.size // self._lanes), whole, part)
 
 
 def _plain_load(pointer: Register, kind: str, lanes: int) -> str:
     return f"load {type_of(kind, lanes)}, {pointer}, align {BYTES[kind]}"
+
+
+def _plain_store(value: Register, pointer: Register) -> str:
+    return f"store {value}, {pointer}, align {BYTES[value.kind]}"
 
 
 def _in_memory(kind: str) -> str:
