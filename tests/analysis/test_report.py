@@ -145,7 +145,7 @@ def test_a_browser_draws_it_offline_and_names_stay_text(cli, small):
         page.goto(url := Path("report.html").absolute().as_uri())
         page.wait_for_function("document.querySelectorAll('.heatmaplayer image').length == 4")
         charts = page.locator(".chart").all()
-        assert len(charts) == 2 + 1 + 3 + 2
+        assert len(charts) == 2 + 1 + 5 + 2
         assert all(chart.locator(".trace, .hm").count() for chart in charts)
         assert HOSTILE in charts[0].locator(".legendtext").all_text_contents()
         assert page.locator("img").count() == 0
