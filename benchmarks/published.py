@@ -57,7 +57,7 @@ PUBLISHED_CURVES = {  # Dopamine's
         "Rainbow with Impala": (699, 1_187, 3_191, 9_708),
     },
 }
-PARTIAL = {"c51_atari_1m"}  # they lack seeds, or end long before learning does
+PARTIAL = {"c51_atari_1m", "auto_atari"}  # they lack seeds, or end long before learning does
 _TABLE = re.compile(r"(<!-- (studies|variants|curves) (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 Run = dict[str, Any]

@@ -6,4 +6,4 @@ envs:
   QbertNoFrameskip-v4:
   SpaceInvadersNoFrameskip-v4: {total_timesteps: 3_000_000}
 seeds: [0, 1]
-base: {total_timesteps: 5_000_000, num_envs: 16, eval_interval: 250_000, log_interval: 10_000}
+base: {total_timesteps: 4_000_000, num_envs: 16, eval_interval: 250_000, log_interval: 10_000}
