@@ -100,9 +100,9 @@ def _span(values: list[float]) -> str:
     return " to ".join(dict.fromkeys(ends))
 
 
-def _row(study: str, env_id: str, runs: list[Run]) -> str:
+def _row(study: str, env_id: str, runs: list[Run]) -> list[str]:
     scores = [run["score"] for run in runs]
-    cells = [
+    return [
         f"[{study}](../benchmarks/studies/{study}.yaml)",
         env_id,
         _span([run["steps"][-1] for run in runs]),
@@ -112,16 +112,16 @@ def _row(study: str, env_id: str, runs: list[Run]) -> str:
         _span([run["seconds"][-1] / 60 for run in runs]),
         "; ".join(sorted({f"{run['threads']} of {run['cpu']}" for run in runs})),
     ]
-    return f"| {' | '.join(cells)} |\n"
 
 
 def _table(studies: str) -> str:
-    table = "| Study | Task | Steps | Score | Each seed | Published | Minutes a run | Cores |\n"
-    table += "|---" * 8 + "|\n"
-    for study in studies.split():
-        for env_id, group in itertools.groupby(_runs(study), lambda run: run["env_id"]):
-            table += _row(study, env_id, list(group))
-    return table
+    header = ["Study", "Task", "Steps", "Score", "Each seed", "Published", "Minutes a run", "Cores"]
+    rows = [
+        _row(study, env_id, list(group))
+        for study in studies.split()
+        for env_id, group in itertools.groupby(_runs(study), lambda run: run["env_id"])
+    ]
+    return _markdown(header, rows)
 
 
 def _markdown(header: list[str], rows: list[list[str]]) -> str:
