@@ -24,6 +24,7 @@ from rl_training.backends.compiled.lanes import Layout, find_lanes
 from rl_training.native.target import target
 
 _LONGEST_TRANSPOSED = 1024  # sums longer than this are as quick along the lanes
+_SHORT_SUM, _LARGE_COPY = 256, 2**17  # past both, a convolution's copy costs more than it saves
 _FEWEST_USES = 8  # of each element of a copy
 _LONG_SUM, _PARTIAL_SUM = 16_384, 1024
 
@@ -98,6 +99,9 @@ def _with_packed_factor(graph: Graph, node: Reduce, laned: bool) -> Node | None:
         order = list(range(len(shape)))
         wanted = [len(Window(shape[kept:], x.strides[kept:]).merged().shape) > 1 for x in arrays]
     if sum(wanted) != 1 or math.prod(shape) < _FEWEST_USES * _distinct(arrays[wanted[1]]).size:
+        return None
+    over_positions = laned and len(shape) - kept > 1 and node.length > _SHORT_SUM
+    if over_positions and _distinct(arrays[wanted[1]]).size > _LARGE_COPY:
         return None
     arrays[wanted[1]] = _packed(arrays[wanted[1]], order)
     product = graph.add(Map, node.source.size, node.kind, "mul", tuple(x.node for x in arrays))

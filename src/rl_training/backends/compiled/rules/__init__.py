@@ -6,6 +6,7 @@ from rl_training.backends.compiled.rules import (  # noqa: F401 - each fills the
     convolutions,
     indexing,
     layers,
+    pooling,
     reductions,
     shapes,
 )
