@@ -52,6 +52,15 @@ def test_every_algorithm_agrees_with_predict(cli, small, algo):
             np.testing.assert_allclose(found[name], expected, atol=1e-5)
 
 
+def test_averaged_weights_are_the_ones_exported(cli, small):
+    model = small("dqn", {"weight_averaging": 50}, env=lambda: Sampler(VECTOR))
+    model.learn()
+    policy, obs = exported(cli, model), sampled(VECTOR)
+    found, latest = policy({"obs": obs})["q_values"], model.agent.networks["q"](torch.tensor(obs))
+    np.testing.assert_allclose(found, model.q_values(obs), atol=1e-5)
+    assert np.abs(found - latest.detach().numpy()).max() > 1e-3
+
+
 @pytest.mark.parametrize("recurrent", ["lstm", "gru"])
 def test_memory_and_masks_are_inputs(cli, small, recurrent):
     model = small("c51", {"recurrent": recurrent}, env=lambda: Sampler(VECTOR, masked="info"))

@@ -29,6 +29,15 @@ def test_it_starts_at_step_0_with_the_earlier_policy_and_then_needs_no_file(smal
     )
 
 
+@pytest.mark.parametrize("averaging", [0, 30])
+def test_it_starts_from_averaged_weights(small, averaging):
+    earlier = small("dqn", {"weight_averaging": 30})
+    earlier.learn()
+    earlier.agent.save("agent")
+    later = small("dqn", {"weight_averaging": averaging}, init_from="agent")
+    np.testing.assert_array_equal(later.q_values(STATES), earlier.q_values(STATES))
+
+
 @pytest.mark.parametrize(("algo", "keys"), [("td3", {"noise_std": 0}), ("dqn", {"epsilon_end": 0})])
 def test_it_takes_no_random_warm_up_steps(small, algo, keys):
     model = small(algo, keys | {"n_step": 1}, init_from=small(algo).learn().run_dir)

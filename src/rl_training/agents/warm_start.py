@@ -11,7 +11,6 @@ from rl_training.storage.file import Checkpoint
 from rl_training.storage.tree import Tree, checkpoint_errors, read_into
 
 _UNITS = ("normalize_reward", "v_min", "v_max")  # they decide what the networks' outputs mean
-_PARTS_BY_ROLE = {"online": "target", "fixed": "target_fixed"}
 
 
 def saved_settings(checkpoint: Checkpoint) -> Settings:
@@ -61,8 +60,10 @@ def warm_start(agent: Agent, checkpoint: Checkpoint) -> None:
     with checkpoint_errors(checkpoint.path):
         state, learned = learner.state(), core["learner"]
         for name, network in state["networks"].items():
-            for role, target in _PARTS_BY_ROLE.items():
-                network[role] = network[target] = learned["networks"][name][role]
+            theirs = learned["networks"][name]
+            weights = theirs.get("average", theirs["online"])  # those that it acted greedily with
+            network |= dict.fromkeys(("online", "target", "average"), weights)
+            network |= dict.fromkeys(("fixed", "target_fixed"), theirs["fixed"])
         state["variables"] |= learned.get("variables", {})
         learner.restore(state)
         if agent.normalizer is not None:

@@ -147,10 +147,20 @@ class Learner(ABC, Generic[AnySettings]):
         self, name: str, network: nn.Module, learning_rate: float | None = None
     ) -> Trainable:
         """Give a network a target copy and an optimizer, and have all three saved."""
-        rate = learning_rate or self.settings.learning_rate
-        adam = self.settings.max_grad_norm, self.settings.weight_decay, self.settings.adam_eps
-        self.trainables[name] = Trainable(network.float(), self.device, rate, *adam)
-        return self.trainables[name]
+        settings = self.settings
+        rate = learning_rate or settings.learning_rate
+        adam = rate, settings.max_grad_norm, settings.weight_decay, settings.adam_eps
+        part = Trainable(network.float(), self.device, *adam, settings.weight_averaging)
+        self.trainables[name] = part
+        return part
+
+    @contextlib.contextmanager
+    def greedy_weights(self) -> Iterator[None]:
+        """Meanwhile the networks have their averaged weights, if there are any yet."""
+        with contextlib.ExitStack() as stack:
+            for part in self.trainables.values() if self.updates else ():
+                stack.enter_context(part.averaged())
+            yield
 
     def variable(self, name: str, initial: Tensor) -> Tensor:
         """A float32 tensor on the learner's device that is saved. Change it in place."""

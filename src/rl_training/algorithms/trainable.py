@@ -1,8 +1,10 @@
 """A network with its target copy and its Adam state, each in one flat buffer."""
 
+import contextlib
 import copy
 import itertools
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -31,8 +33,9 @@ class Trainable:
         max_grad_norm: float | None,
         weight_decay: float = 0.0,
         eps: float = 1e-8,
+        averaging: int = 0,
     ) -> None:
-        self.weight_decay, self._eps = weight_decay, eps
+        self.weight_decay, self._eps, self._averaging = weight_decay, eps, averaging
         self.max_grad_norm, self._full_rate = max_grad_norm, learning_rate
         self.learning_rate = np.array([learning_rate], float)
         self._rate = torch.from_numpy(self.learning_rate)[0]  # so compiled code reads it in place
@@ -49,6 +52,8 @@ class Trainable:
         self._shapes = {name: parameter.shape for name, parameter in self._named.items()}
         self._attach()
         self._step = torch.zeros((), dtype=torch.float32, device=device)
+        self.average = self.params.clone() if averaging else None
+        self._average_views = [] if self.average is None else [*self.views(self.average).values()]
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         """A flat buffer's parts, with the names and shapes of the parameters."""
@@ -131,6 +136,22 @@ class Trainable:
                 eps=self._eps,
                 maximize=False,
             )
+            if self.average is not None:  # corrected as Adam's moments are, so its start is no part
+                share = 1 / self._averaging
+                self.average.lerp_(self.params, share / (1 - (1 - share) ** step))
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Meanwhile, the parameters of `online` are views of `average`."""
+        pairs = zip(self.parameters, self._average_views, strict=False)
+        swaps = [(parameter, parameter.data, view) for parameter, view in pairs]
+        try:
+            for parameter, _, view in swaps:
+                parameter.data = view
+            yield
+        finally:
+            for parameter, own, _ in swaps:
+                parameter.data = own
 
     def _decay(self) -> None:
         rate = self._rate.float() if self.params.is_cpu else self.learning_rate.item()
@@ -167,7 +188,7 @@ class Trainable:
             "target": self.target_params,
             "first_moment": self.first_moment,
             "second_moment": self.second_moment,
-        }
+        } | ({} if self.average is None else {"average": self.average})
 
     def _fixed(self, module: nn.Module) -> dict[str, Tensor]:
         """What a user's encoder holds but does not train: frozen parameters and buffers."""

@@ -81,6 +81,7 @@ class Executor:
         self._host_stats = self.learner.stats.numpy() if device.type == "cpu" else None
         self._beta_at = settings.beta_at if settings.prioritized else None
         self._rate_at = settings.lr_fraction_at if settings.lr_schedule == "linear" else None
+        self._averages = settings.weight_averaging > 0
         self._is_small = sum(map(torch.numel, parameters)) < _LARGEST_COPY_ON_ONE_THREAD
         self._one_row = self.arrays_for(1)
 
@@ -92,7 +93,7 @@ class Executor:
         if self.placement.backend == "fused":
             self._backend = FusedBackend(self.learner, self.placement.threads, self._watched)
         self._acting = self._backend
-        self._forwards: dict[tuple[ActingArrays, bool], tuple[Forward, Seeded]] = {}
+        self._forwards: dict[tuple[ActingArrays, bool, bool], tuple[Forward, Seeded]] = {}
         self._replay: AgentReplay | None = None
         self._masked = False
 
@@ -129,8 +130,9 @@ class Executor:
         if self.lent:
             self.follow_edits()
         noise = None if rng is None else self.learner.acting_noise(rng, arrays.rows)
-        if (found := self._forwards.get((arrays, noise is None))) is None:
-            found = self._forward_for(arrays, noise, once)
+        averaged = self._averages and rng is None and self.learner.updates > 0
+        if (found := self._forwards.get((arrays, noise is None, averaged))) is None:
+            found = self._forward_for(arrays, noise, averaged, once)
         forward, call = found
         seed = None
         if noise is not None:
@@ -147,15 +149,17 @@ class Executor:
             raise TrainingError("the network's output is not finite. Scale the observations down.")
 
     def _forward_for(
-        self, arrays: ActingArrays, noise: np.ndarray | None, once: bool
+        self, arrays: ActingArrays, noise: np.ndarray | None, averaged: bool, once: bool
     ) -> tuple[Forward, Seeded]:
         forward = Forward(self.learner, arrays, self._scaling, noise)
-        if once:
-            return forward, self._torch.outputs(forward)
-        if len(self._forwards) == _MOST_FORWARDS:
-            del self._forwards[next(iter(self._forwards))]
-        self._forwards[arrays, noise is None] = found = forward, self._acting.outputs(forward)
-        return found
+        call = (self._torch if once else self._acting).outputs(forward)
+        if averaged:
+            call = self.learner.greedy_weights()(call)
+        if not once:
+            if len(self._forwards) == _MOST_FORWARDS:
+                del self._forwards[next(iter(self._forwards))]
+            self._forwards[arrays, noise is None, averaged] = forward, call
+        return forward, call
 
     def holding(self, obs: np.ndarray, memory: np.ndarray | None) -> ActingArrays:
         arrays = self.arrays_for(len(obs))
@@ -185,7 +189,9 @@ class Executor:
     def distribution(self, obs: np.ndarray, memory: np.ndarray | None) -> list[np.ndarray]:
         """The learner's `distribution`, on arrays."""
         forward = Forward(self.learner, self.holding(obs, memory), self._scaling, None)
-        return self._torch.seeded(forward.distribution)(self._seed)
+        self.follow_edits()
+        with self.learner.greedy_weights():
+            return self._torch.seeded(forward.distribution)(self._seed)
 
     # Learning
 

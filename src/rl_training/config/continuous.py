@@ -162,7 +162,9 @@ class TD7Settings(_DelayedAndSmoothed):
         unused = super()._unused() | {"priority_beta": "TD7 has no importance weights"}
         if self.lr_schedule == "constant":
             unused["schedule_steps"] = "lr_schedule is constant"
-        if not self.policy_checkpoints:
+        if self.policy_checkpoints:
+            unused["weight_averaging"] = "policy_checkpoints is true"
+        else:
             keys = ("assessment_episodes", "long_assessment_from")
             unused |= dict.fromkeys(keys, "policy_checkpoints is false")
         return unused

@@ -50,6 +50,8 @@ class Settings(Section):
     """What Adam adds to its denominator."""
     weight_decay: NonNegative = 0.0
     """Each step shrinks the networks' parameters by this times the learning rate, as in AdamW."""
+    weight_averaging: Annotated[Count, Field(le=100_000)] = 0
+    """Greedy actions and values use a moving average of the weights, over about so many updates."""
     loss: Annotated[Literal["squared", "huber"], IsName] = "squared"
     """Of the TD error. `huber` is linear past 1, so rare large errors count for less."""
     lr_schedule: Annotated[Literal["constant", "linear"], IsName] = "constant"

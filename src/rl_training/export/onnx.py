@@ -143,7 +143,7 @@ def export(agent: Agent, output: Path, masked: bool) -> tuple[PolicyGraph, float
     batch = torch.export.Dim("batch")
     with replacing(output) as new:
         try:
-            with _quietly():
+            with _quietly(), agent.executor.learner.greedy_weights():
                 program = torch.onnx.export(
                     graph,
                     example,
@@ -152,11 +152,11 @@ def export(agent: Agent, output: Path, masked: bool) -> tuple[PolicyGraph, float
                     dynamic_shapes=(tuple({0: batch} for _ in example),),
                     dynamo=True,
                 )
+                assert program is not None
+                model = program.model_proto  # it reads the weights
         except Exception as error:
             cause = describe(error.__cause__ or error).partition("\n")[0]
             raise TrainingError(f"This policy cannot be put into ONNX. {cause}") from None
-        assert program is not None
-        model = program.model_proto
         for node in model.graph.node:
             del node.metadata_props[:]  # stack traces, with the paths of this machine
         new.write_bytes(model.SerializeToString())

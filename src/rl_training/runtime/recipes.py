@@ -71,8 +71,9 @@ def _for_images(task: Task, total: int) -> Keys:
     keys |= {"train_frequency": 4, "target_update_interval": _between(250, total / 100, 1_000)}
     if all(image.stack > 1 and min(image.shape[1:]) >= 64 for image in task.obs.images):
         keys |= {"encoder": "motion", "gamma": 0.99, "n_step": 10, "train_frequency": 8}
-        keys |= {"double": False, "prioritized": True}
+        keys |= {"double": False, "prioritized": True, "epsilon_end": 0.001}
         keys["target_update_interval"] = _between(1_000, total / 250, 4_000)
+        keys["weight_averaging"] = _between(10, total / 1_000, 1_000)
     return keys
 
 
