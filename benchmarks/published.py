@@ -36,10 +36,12 @@ PUBLISHED = {
     "LunarLander-v3": "Zoo: 154 at 100,000",
     "Pendulum-v1": "Zoo: -152 at 20,000",
     "PongNoFrameskip-v4": "DI-engine: 20.6 at 10M",
-    "QbertNoFrameskip-v4": "DI-engine: 20,006 at 10M",
-    "SpaceInvadersNoFrameskip-v4": "DI-engine: 2,766 at 10M",
+    "BreakoutNoFrameskip-v4": "Rainbow with Impala: 249 at 2.5M",
+    "QbertNoFrameskip-v4": "DI-engine: 20,006 at 10M. Tianshou: 16,245",
+    "SpaceInvadersNoFrameskip-v4": "DI-engine: 2,766 at 10M. Tianshou: 988.5",
 }
-CURVE_STEPS = (1_000_000, 2_500_000, 5_000_000, 10_000_000)
+PUBLISHED_STEPS = (1_000_000, 2_500_000, 5_000_000, 10_000_000)
+CURVE_STEPS = sorted((500_000, 1_500_000, 2_000_000, *PUBLISHED_STEPS))
 PUBLISHED_CURVES = {  # Dopamine's
     "BreakoutNoFrameskip-v4": {
         "C51": (4, 24, 66, 222),
@@ -57,8 +59,8 @@ PUBLISHED_CURVES = {  # Dopamine's
         "Rainbow with Impala": (699, 1_187, 3_191, 9_708),
     },
 }
-PARTIAL = {"c51_atari_1m", "auto_atari"}  # they lack seeds, or end long before learning does
-_TABLE = re.compile(r"(<!-- (studies|variants|curves) (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
+PARTIAL = {"c51_atari_1m"}  # they lack seeds, or end long before learning does
+_TABLE = re.compile(r"(<!-- (studies|variants|curves|seeds) (.*?) -->\n).*?(<!-- end -->)", re.S)
 
 Run = dict[str, Any]
 
@@ -129,15 +131,32 @@ def _markdown(header: list[str], rows: list[list[str]]) -> str:
 
 
 def _curves_table(study: str) -> str:
+    def cells(steps: Iterable[int], returns: Iterable[float]) -> list[str]:
+        curve = dict(zip(steps, map(number, returns), strict=True))
+        return [curve.get(step, "") for step in CURVE_STEPS]
+
     rows = []
     for env_id, runs in itertools.groupby(_runs(study), lambda run: run["env_id"]):
         if published := PUBLISHED_CURVES.get(env_id):
             for run in runs:
-                curve = dict(zip(run["steps"], map(number, run["returns"]), strict=True))
-                cells = (curve.get(step, "") for step in CURVE_STEPS)
-                rows.append([env_id, f"**Ours, seed {run['seed']}**", *cells])
-            rows += [["", name, *(f"{x:,}" for x in curve)] for name, curve in published.items()]
+                name = f"**Ours, seed {run['seed']}**"
+                rows.append([env_id, name, *cells(run["steps"], run["returns"])])
+            rows += [["", name, *cells(PUBLISHED_STEPS, y)] for name, y in published.items()]
     return _markdown(["Task", "Learner", *(f"{step / 1e6:g}M" for step in CURVE_STEPS)], rows)
+
+
+def _seeds_table(study: str) -> str:
+    rows = []
+    for env_id, group in itertools.groupby(_runs(study), lambda run: run["env_id"]):
+        runs = list(group)
+        mean = number(statistics.fmean(run["score"] for run in runs))
+        shared = [env_id, f"**{mean}**", PUBLISHED.get(env_id, "")]
+        for run in runs:
+            own = [str(run["seed"]), number(run["score"]), f"{run['steps'][-1]:,}"]
+            rows.append([*shared, *own, _span([run["seconds"][-1] / 60]), run["cpu"]])
+            shared = [""] * len(shared)
+    header = ["Task", "Mean", "Published", "Seed", "Score", "Steps", "Minutes", "One core of"]
+    return _markdown(header, rows)
 
 
 def _variants_table(study: str) -> str:
@@ -157,10 +176,12 @@ def _variants_table(study: str) -> str:
 
 
 def filled(page: str) -> str:
+    tables = {"studies": _table, "variants": _variants_table}
+    tables |= {"curves": _curves_table, "seeds": _seeds_table}
+
     def table(match: re.Match[str]) -> str:
         opening, kind, names, closing = match.groups()
-        make = {"studies": _table, "variants": _variants_table, "curves": _curves_table}[kind]
-        return opening + make(names) + closing
+        return opening + tables[kind](names) + closing
 
     return _TABLE.sub(table, page)
 
