@@ -7,7 +7,11 @@ from gymnasium import spaces
 
 import rl_training
 from rl_training import SAC, Auto
+from rl_training.config.train import TrainConfig
+from rl_training.envs.actions import DiscreteActions
+from rl_training.envs.layout import Image, ObsLayout
 from rl_training.errors import ConfigError, TrainingWarning
+from rl_training.runtime.recipes import Task, chosen
 from tests.helpers import same_run
 from tests.tasks import Drift, Sampler
 
@@ -75,3 +79,13 @@ def test_the_command_shows_its_choice_and_goes_on(cli):
     assert cli(*command, 150).status == cli(*command, 200).status == 0
     assert "algo: c51" in Path("run/config.yaml").read_text()
     assert "algo: sac" in cli("config", "auto", "Pendulum-v1").out
+
+
+def test_on_stacked_frames_a_larger_budget_gets_shorter_targets_and_more_replay():
+    layout, actions = ObsLayout(0, (Image((4, 84, 84), 4),)), DiscreteActions(3)
+    found = [
+        chosen(TrainConfig(total_timesteps=total), Task(layout, actions, None)).algo_kwargs
+        for total in (50_000, 1_000_000, 2_000_000, 10_000_000)
+    ]
+    assert [keys["n_step"] for keys in found] == [10, 10, 5, 3]
+    assert [keys["buffer_capacity"] for keys in found] == [50_000, 200_000, 400_000, 500_000]

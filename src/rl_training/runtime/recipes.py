@@ -70,8 +70,10 @@ def _for_images(task: Task, total: int) -> Keys:
         return keys | {"train_frequency": 2, "hidden_sizes": [256, 256]}
     keys |= {"train_frequency": 4, "target_update_interval": _between(250, total / 100, 1_000)}
     if all(image.stack > 1 and min(image.shape[1:]) >= 64 for image in task.obs.images):
-        keys |= {"encoder": "motion", "gamma": 0.99, "n_step": 10, "train_frequency": 8}
-        keys |= {"double": False, "prioritized": True, "epsilon_end": 0.001}
+        keys |= {"encoder": "motion", "gamma": 0.99, "train_frequency": 8}
+        keys |= {"double": False, "prioritized": True}
+        keys["n_step"] = _between(3, 10_000_000 / total, 10)
+        keys["buffer_capacity"] = _between(keys["buffer_capacity"], total / 5, 500_000)
         keys["target_update_interval"] = _between(1_000, total / 250, 4_000)
         keys["weight_averaging"] = _between(10, total / 1_000, 1_000)
     return keys
