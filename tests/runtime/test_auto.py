@@ -83,9 +83,8 @@ def test_the_command_shows_its_choice_and_goes_on(cli):
 
 def test_on_stacked_frames_a_larger_budget_gets_shorter_targets_and_more_replay():
     layout, actions = ObsLayout(0, (Image((4, 84, 84), 4),)), DiscreteActions(3)
-    found = [
-        chosen(TrainConfig(total_timesteps=total), Task(layout, actions, None)).algo_kwargs
-        for total in (50_000, 1_000_000, 2_000_000, 10_000_000)
-    ]
+    budgets = (50_000, 1_000_000, 2_000_000, 10_000_000)
+    configs = (TrainConfig(algo="auto", total_timesteps=total) for total in budgets)
+    found = [chosen(config, Task(layout, actions, None)).algo_kwargs for config in configs]
     assert [keys["n_step"] for keys in found] == [10, 10, 5, 3]
     assert [keys["buffer_capacity"] for keys in found] == [50_000, 200_000, 400_000, 500_000]
