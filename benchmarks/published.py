@@ -72,12 +72,14 @@ def kept(result: Result) -> Run:
     if "atari.frame_skip" in result.settings:
         with rl_training.load(result.folder.best) as model:
             score = model.evaluate(num_episodes=FRESH_GAMES, seed=0)[EVALUATION]
+    log = result.folder.log.read_bytes() if result.folder.log.exists() else b""
     return {
         "variant": result.variant,
         "env_id": result.env,
         "seed": result.seed,
         "cpu": metadata["hardware"]["cpu"],
         "threads": metadata["threads"],
+        "gigabytes": max(map(float, re.findall(rb"Peak memory: (.*) GB", log)), default=None),
         "score": round(score, 2),
         "steps": steps.astype(int).tolist(),
         "seconds": seconds.round().astype(int).tolist(),
@@ -153,10 +155,11 @@ def _seeds_table(study: str) -> str:
         shared = [env_id, f"**{mean}**", PUBLISHED.get(env_id, "")]
         for run in runs:
             own = [str(run["seed"]), number(run["score"]), f"{run['steps'][-1]:,}"]
-            rows.append([*shared, *own, _span([run["seconds"][-1] / 60]), run["cpu"]])
+            own += [_span([run["seconds"][-1] / 60]), str(run["gigabytes"] or ""), run["cpu"]]
+            rows.append([*shared, *own])
             shared = [""] * len(shared)
-    header = ["Task", "Mean", "Published", "Seed", "Score", "Steps", "Minutes", "One core of"]
-    return _markdown(header, rows)
+    header = ["Task", "Mean", "Published", "Seed", "Score", "Steps", "Minutes", "Peak GB"]
+    return _markdown([*header, "One core of"], rows)
 
 
 def _variants_table(study: str) -> str:

@@ -52,6 +52,14 @@ def seconds_without_a_core(thread_id: int | None) -> float:
         return 0.0
 
 
+def peak_memory() -> int | None:
+    """The most bytes that this process has had resident. None where the system does not say."""
+    try:
+        return int(Path("/proc/self/status").read_bytes().split(b"\nVmHWM:")[1].split()[0]) * 1024
+    except (OSError, IndexError):
+        return None
+
+
 @functools.cache
 def memory_limit() -> float:
     """Bytes of memory that this process could have at most; infinite where that is unknown."""

@@ -167,6 +167,9 @@ def test_a_failed_run_shows_and_stops_no_other(cli):
     again = cli(*command)  # its new environment does not get as far as the fault
     assert (again.status, again.values["finished"]) == (0, "2")
     assert "1 are finished already" in again.err
+    if sys.platform == "linux":
+        log = Path("runs/mine/broken/Drift-v0/seed0/log.txt").read_text()
+        assert 0.1 < float(log.rpartition("Peak memory: ")[2].removesuffix(" GB.\n")) < 8
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from typing import Any
 from rl_training.config.train import TrainConfig
 from rl_training.envs.making import import_module
 from rl_training.errors import InputError, TrainingError, TrainingWarning, describe
-from rl_training.machine import collect_garbage_less
+from rl_training.machine import collect_garbage_less, peak_memory
 from rl_training.runtime.callbacks import Callbacks
 from rl_training.runtime.folder import RunFolder
 
@@ -85,6 +85,8 @@ def main() -> None:
             os_error = isinstance(fault.__cause__ or fault, OSError)
     for warning in caught:
         print(f"warning: {warning.message}", file=sys.stderr)
+    if peak := peak_memory():
+        print(f"Peak memory: {peak / 1e9:.2f} GB.", file=sys.stderr)
     ours = [str(warning.message) for warning in caught if warning.category is TrainingWarning]
     outcome = {"error": error, "warnings": ours, "os_error": os_error}
     print(json.dumps(outcome), file=answer, flush=True)
