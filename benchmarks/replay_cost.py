@@ -6,12 +6,13 @@ import time
 from pathlib import Path
 
 from rl_training import TD3
+from rl_training.machine import peak_memory
 from rl_training.runtime.training import CHECKPOINT_SECONDS
 
 
-def resident_megabytes(field: str = "VmRSS") -> float:
+def resident_megabytes() -> float:
     lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmRSS")) / 1024
 
 
 def filled(capacity: int, folder: str) -> TD3:
@@ -41,7 +42,8 @@ def main() -> None:
             f"A checkpoint of {size / 1e6:.0f} MB takes {save:.2f} s (at most {max(seconds):.2f}),"
         )
         print(f"which is {save / CHECKPOINT_SECONDS:.2%} of the default interval.")
-        print(f"Saving raises peak memory by {resident_megabytes('VmHWM') - before:.1f} MB.")
+        if peak := peak_memory():
+            print(f"Saving raises peak memory by {peak / 2**20 - before:.1f} MB.")
 
         rates: dict[int, list[float]] = {capacity: [] for capacity in models}
         memory = []
