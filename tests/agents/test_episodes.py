@@ -1,6 +1,7 @@
 """The compiled way into replay, against `NStepAccumulator` and a plain list."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -34,3 +35,25 @@ def test_replay_holds_what_the_accumulator_gives(data, rows, n_step, capacity):
     for number, transition in list(enumerate(expected))[-capacity:]:
         for name, value in transition.items():
             assert replay[name][number % capacity] == value, name
+
+
+@pytest.mark.parametrize("logged", [False, True])
+def test_targets_get_shorter_and_no_step_is_lost(logged):
+    """The observation is the step's number, and so is the reward."""
+    keys = {"n_step": 2, "n_step_start": 4, "n_step_interval": 6, "gamma": 0.5}
+    agent, steps = DQNAgent(1, 2, train_frequency=None, **keys), np.arange(18)
+    if logged:
+        obs = steps[:, None].astype(float)
+        agent.add_transitions(obs, 0 * steps, steps, obs + 1, steps == 17, steps < 0)
+    else:
+        agent.start([0])
+        for step in steps[:-1]:
+            agent.step(step, [step + 1])
+        agent.end(17)
+    replay, lengths = stored(agent), [4] * 4 + [3] * 7 + [2] * 6 + [1]
+    assert replay["obs"][:, 0].tolist() == steps.tolist()
+    assert replay["rewards"].tolist() == [
+        sum(0.5**i * (t + i) for i in range(k)) for t, k in enumerate(lengths)
+    ]
+    assert replay["next_obs"][:-2, 0].tolist() == (steps + lengths)[:-2].tolist()
+    assert replay["discounts"][:-2].tolist() == [0.5**k for k in lengths[:-2]]

@@ -50,6 +50,17 @@ def test_training_goes_on_bit_for_bit(kind, backend, way):
     assert [path.name for path in Path("folder").iterdir()] == ["agent.ckpt"]
 
 
+def test_targets_go_on_getting_shorter_after_a_load():
+    agent = make(DQNAgent, n_step=1, n_step_start=6, n_step_interval=20)
+    drive(agent, 0, 25)
+    agent.save("agent")
+    twin = rl_training.load("agent")
+    assert drive(agent, 25, 70) == drive(twin, 25, 70)
+    agent.save("a")
+    twin.save("b")
+    assert stored_arrays("a") == stored_arrays("b")
+
+
 def test_load_copies_the_networks_into_the_targets_by_default():
     agent, twin = make(TD3Agent), make(TD3Agent, seed=1)
     drive(agent, 0, 20)

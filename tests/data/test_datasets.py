@@ -196,6 +196,18 @@ def test_replay_comes_back_from_minari_as_it_was(small, num_envs):
     assert len(transitions(again) - transitions(model)) <= 2 * num_envs
 
 
+def test_replay_is_written_as_single_steps_while_targets_get_shorter(small):
+    pytest.importorskip("minari")
+    written = []
+    for name, keys in [("fixed", {}), ("falling", {"n_step_start": 4, "n_step_interval": 25})]:
+        keys |= {"n_step": 1, "buffer_capacity": 99, "learning_starts": 99}
+        model = small("dqn", keys, eval_interval=0)
+        model.learn(90)
+        again = small("dqn", {"n_step": 1, "buffer_capacity": 99}, dataset=model.save_dataset(name))
+        written.append(again.agent.replay.rows[:85].tolist())
+    assert written[0] == written[1]
+
+
 def test_a_policys_episodes_open_in_minari(small, cli, monkeypatch):
     minari = pytest.importorskip("minari")
     model = small("td3")

@@ -59,7 +59,9 @@ class Episodes:
         self._last_stored = np.full(rows, NONE, np.int64)  # replay's number for the step to `obs`
         # Sequence replay keeps single steps, and forms n-step targets when it is sampled.
         n_step = 1 if learner.memory_size else settings.n_step
-        self._windows = Windows(rows, n_step, settings.gamma, learner.obs, self.actions.shape[1])
+        longest = settings.n_step_start or n_step
+        self._windows = Windows(rows, longest, settings.gamma, learner.obs, self.actions.shape[1])
+        self._n_step, self._n_step_interval = n_step, settings.n_step_interval
         self.support = None
         if learner.support is not None and isinstance(settings, Atoms):
             fixed = (settings.v_min, settings.v_max) != ("auto", "auto")
@@ -137,7 +139,8 @@ class Episodes:
 
     def _finish_windows(self, row: int, terminated: bool, all_of_them: bool) -> None:
         windows, replay = self._windows, self._replay
-        while windows.lengths[row] >= (1 if all_of_them else windows.n_step):
+        shortened = windows.n_step - self._clock.counts[EXPERIENCE] // self._n_step_interval
+        while windows.lengths[row] >= (1 if all_of_them else max(self._n_step, shortened)):
             reward, is_last = windows.oldest_reward(row), all_of_them and windows.lengths[row] == 1
             number = windows.pop(row, replay, self.obs[row], self.allowed[row], terminated)
             replay.origins.put(number % replay.capacity, self._source + row, reward, is_last)

@@ -44,6 +44,10 @@ class Settings(Section):
     """The discount."""
     n_step: Steps = 1
     """Rewards in each target."""
+    n_step_start: Steps | None = None
+    """Rewards in the first targets. Later ones get shorter, down to `n_step`."""
+    n_step_interval: PositiveCount = 10_000
+    """Each time that so many steps have been stored, new targets get one reward shorter."""
     learning_rate: Positive = 1e-3
     """Adam's."""
     adam_eps: Positive = 1e-8
@@ -104,6 +108,8 @@ class Settings(Section):
     def _unused(self) -> dict[str, str]:
         """The keys that have no effect beside the others, each with the reason."""
         unused = {} if self.train_frequency else {"gradient_steps": "train_frequency is null"}
+        if self.n_step_start is None:
+            unused["n_step_interval"] = "n_step_start is not set"
         if self.encoder not in ("impala", "motion"):
             unused["encoder_width"] = "encoder is not impala or motion"
         if not self.normalize_obs:
@@ -125,6 +131,9 @@ class Settings(Section):
             if name in self.model_fields_set and getattr(self, name) is not None:
                 error = self.error(name, f"would be ignored, because {reason}. Remove it.")
                 raise IgnoredKeyError(str(error), error.key)
+        if self.n_step_start is not None and self.n_step_start <= self.n_step:
+            problem = f"is out of range. It must be above n_step ({self.n_step})."
+            raise self.error("n_step_start", problem)
         if self.layer_norm and not any(self._hidden_layers()):
             raise self.error("layer_norm", "would be ignored, because there are no hidden layers.")
         if self.residual and len(self.hidden_sizes) < 2:
@@ -194,6 +203,8 @@ class Memory(Settings):
         unused = super()._unused()
         if not self.recurrent:
             unused |= dict.fromkeys(("sequence_length", "burn_in"), "recurrent is not set")
+        else:
+            unused["n_step_start"] = "a recurrent agent's targets all have n_step rewards"
         return unused
 
     def _check(self) -> None:

@@ -60,7 +60,8 @@ def advice_on_scales(agent: "Agent") -> str | None:
     if not settings.normalize_obs:
         found["normalize_obs"] = _of_features(rows[:, : at.action], agent.observations)
     if not settings.normalize_reward and agent.executor.learner.support is None:
-        found["normalize_reward"] = _of_rewards(rows[:, at.reward] / settings.n_step)
+        n_step = settings.n_step_start or settings.n_step
+        found["normalize_reward"] = _of_rewards(rows[:, at.reward] / n_step)
     if not (problems := {key: problem for key, problem in found.items() if problem}):
         return None
     keys = " and ".join(f"algo_kwargs.{key}" for key in problems)

@@ -27,7 +27,8 @@ def write_dataset(
         if not len(replay):
             raise InputError("Replay is empty. A best checkpoint holds none.")
         replay.open()
-        single_steps = agent.settings.n_step == 1 or replay.sequences is not None
+        longest = agent.settings.n_step_start or agent.settings.n_step
+        single_steps = longest == 1 or replay.sequences is not None
         spaces = agent.observations.space(), agent.actions.space()
         write_minari(
             path, spaces, in_replay(replay, single_steps, agent.observations, agent.actions)
