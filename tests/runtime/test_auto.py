@@ -81,10 +81,26 @@ def test_the_command_shows_its_choice_and_goes_on(cli):
     assert "algo: sac" in cli("config", "auto", "Pendulum-v1").out
 
 
-def test_on_stacked_frames_a_larger_budget_gets_shorter_targets_and_more_replay():
+def test_on_stacked_frames_a_larger_budget_gets_more_replay():
     layout, actions = ObsLayout(0, (Image((4, 84, 84), 4),)), DiscreteActions(3)
     budgets = (50_000, 1_000_000, 2_000_000, 10_000_000)
     configs = (TrainConfig(algo="auto", total_timesteps=total) for total in budgets)
     found = [chosen(config, Task(layout, actions, None)).algo_kwargs for config in configs]
-    assert [keys["n_step"] for keys in found] == [10, 10, 5, 3]
     assert [keys["buffer_capacity"] for keys in found] == [50_000, 200_000, 400_000, 500_000]
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, (10, 3)),
+        ({"algo_kwargs": {"n_step": 12}}, (None, 12)),
+        ({"algo_kwargs": {"n_step": 2, "n_step_start": 4}}, (4, 2)),
+        ({"algo_kwargs": {"recurrent": "gru"}}, (None, 3)),
+        ({"dataset": "logs.csv", "offline_updates": 100}, (None, 3)),
+    ],
+)
+def test_on_stacked_frames_targets_get_shorter_unless_their_length_is_fixed(fields, expected):
+    task = Task(ObsLayout(0, (Image((4, 84, 84), 4),)), DiscreteActions(3), None)
+    keys = chosen(TrainConfig(algo="auto", **fields), task).algo_kwargs
+    assert (keys.get("n_step_start"), keys["n_step"]) == expected
+    assert ("n_step_interval" in keys) == bool(expected[0])

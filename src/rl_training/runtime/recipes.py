@@ -72,7 +72,7 @@ def _for_images(task: Task, total: int) -> Keys:
     if all(image.stack > 1 and min(image.shape[1:]) >= 64 for image in task.obs.images):
         keys |= {"encoder": "motion", "gamma": 0.99, "train_frequency": 8}
         keys |= {"double": False, "prioritized": True}
-        keys["n_step"] = _between(3, 10_000_000 / total, 10)
+        keys |= {"n_step": 3, "n_step_start": 10, "n_step_interval": 300_000}
         keys["buffer_capacity"] = _between(keys["buffer_capacity"], total / 5, 500_000)
         keys["target_update_interval"] = _between(1_000, total / 250, 4_000)
         keys["weight_averaging"] = _between(10, total / 1_000, 1_000)
@@ -144,4 +144,6 @@ def chosen(config: TrainConfig, task: Task) -> TrainConfig:
     if config.algo_kwargs.get("recurrent") and task.actions.continuous:
         del keys["batch_size"]  # it would count sequences
         keys.pop("embedding_size", None)
+    if "n_step" in config.algo_kwargs or config.offline_updates:
+        keys.pop("n_step_start", None)
     return config.replace(algo=algo, algo_kwargs=_overridden(algo, keys, config.algo_kwargs))
