@@ -7,7 +7,7 @@ envs:
   SpaceInvadersNoFrameskip-v4: {stop_return: 2_766}
 seeds: [0, 1]
 base:
-  total_timesteps: 4_500_000
+  total_timesteps: 3_500_000
   num_envs: 16
   eval_interval: 50_000
   eval_episodes: 8
