@@ -59,6 +59,8 @@ def main():
         wait_until(lambda: "third" in waiting())
         driver.kill()
         driver.wait()
+        # Until Ray marks the lost node dead, a new driver may join it.
+        wait_until(lambda: not all(node["Alive"] for node in cluster.global_state.node_table()))
 
         Path("gate").touch()
         assert command(*study).wait() == 0
