@@ -7,7 +7,7 @@ from rl_training.native.methods import counters
 # Environment steps, those and the logged ones, steps since the targets were copied, flags, and
 # how far `Agent.update` has moved the schedules.
 STEPS, EXPERIENCE, SINCE_COPY, DUE, LEAD = range(5)
-UPDATE, TARGET_COPY, EPISODE_END, RELABELLING = 1, 2, 4, 8
+UPDATE, TARGET_COPY, EPISODE_END, RELABELLING, REVIEW = 1, 2, 4, 8, 16
 
 
 class Clock:

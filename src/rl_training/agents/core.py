@@ -10,6 +10,7 @@ from rl_training.agents.clock import (
     EPISODE_END,
     LEAD,
     RELABELLING,
+    REVIEW,
     SINCE_COPY,
     STEPS,
     TARGET_COPY,
@@ -21,13 +22,13 @@ from rl_training.agents.hindsight import Hindsight
 from rl_training.agents.locking import AgentLock, learning, reading, replacing
 from rl_training.agents.logs import LoggedSteps
 from rl_training.agents.prediction import Predictor
+from rl_training.agents.scales import Scales
 from rl_training.algorithms.registry import AlgorithmSpec
 from rl_training.backends.executor import Executor
 from rl_training.config.fields import positive_count
 from rl_training.config.settings import Settings, fixed_setting
 from rl_training.config.train import AgentOptions
 from rl_training.data.agent_replay import AgentReplay
-from rl_training.data.normalizer import Normalizer
 from rl_training.data.origins import LOGS
 from rl_training.envs.actions import Actions
 from rl_training.envs.goals import Goals
@@ -55,13 +56,8 @@ class AgentCore:
         self.spec, self._settings, self.options = spec, settings, options
         self.lock = AgentLock()
         self.observations, self.actions = self._spaces = observations, actions
-        if settings.normalize_obs and not observations.layout.features:
-            raise settings.error(
-                "normalize_obs", "would be ignored, because there are only images."
-            )
-        self.normalizer: Normalizer | None = None
-        if settings.normalize_obs:
-            self.normalizer = Normalizer(observations.layout, tails=settings.normalize_tails)
+        self.scales = Scales(settings, observations.layout)
+        self.normalizer = self.scales.normalizer
         self._goals = Goals(observations) if settings.hindsight else None
         seeds = np.random.SeedSequence(options.seed).spawn(4)
         names = ("networks", "replay", "acting", "predicting")
@@ -105,7 +101,7 @@ class AgentCore:
         if self._goals is not None:
             parts = self._replay, self.normalizer, self._rngs["acting"]
             self._hindsight = Hindsight(self._settings, self._goals, *parts)
-        self._experience = Experience(self._replay, self.normalizer, self._clock, self._hindsight)
+        self._experience = Experience(self._replay, self.scales, self._clock, self._hindsight)
         self._logs: LoggedSteps | None = None
         self._started = False  # whether `start` has been called since the last `end` or `reset`
         self._make_rows(1)
@@ -180,6 +176,9 @@ class AgentCore:
             self._require_goals()
         if steps.masked:
             self.masked = True
+        if not self._counts[STEPS]:
+            self.executor.follow_edits()
+            self.executor.learner.begin_first_episode()
         self.episodes.begin(steps)
 
     def act(self, deterministic: bool = False, uniform: bool = False) -> np.ndarray:
@@ -209,7 +208,11 @@ class AgentCore:
                 counts[DUE] = 0
                 if due & RELABELLING:
                     episodes.relabel()
+                if due & REVIEW:
+                    self.scales.review(self.executor.learner, self._replay)
                 if due & UPDATE:
+                    if not self.scales.is_settled:
+                        self.scales.settle(self.executor.learner, self._replay)
                     for _ in self._gradient_steps:
                         self.executor.update(self._replay, counts[STEPS] + counts[LEAD])
                 if due & TARGET_COPY:
@@ -280,8 +283,8 @@ class AgentCore:
 
         An episode also counts as truncated at the last step given, and wherever the next row's
         `obs` is not this row's `next_obs`, so no n-step window spans a gap in the log.
-        `action_mask` marks the actions that each `next_obs` allows. It warns if logged steps
-        are pushed out of replay before any update could learn from them.
+        `action_mask` marks the actions that each `next_obs` allows. Logs are refused if some
+        would be pushed out of replay before any update could learn from them.
         """
         self._require_goals()
         self._logs = self._logs or LoggedSteps(
@@ -304,6 +307,8 @@ class AgentCore:
         self._replay.open()
         if not len(self._replay):
             raise CallOrderError("Replay is empty. Call step or add_transitions before update.")
+        if not self.scales.is_settled:
+            self.scales.settle(self.executor.learner, self._replay)
         made = 0
         while made < n and not (made and self.lock.is_wanted()):
             self.executor.update(self._replay, self._clock.tick_update())
@@ -316,8 +321,7 @@ class AgentCore:
     @replacing
     def reset(self) -> None:
         """Start over: empty replay, no steps, no episode and new networks."""
-        if self.normalizer is not None:
-            self.normalizer.clear()
+        self.scales.clear()
         self._make_networks()
         self._forget()
         self.lock.cut_short = False
@@ -326,4 +330,6 @@ class AgentCore:
     def reset_nets_and_opts(self) -> None:
         """New networks, targets and optimizer state. Replay and `total_steps` stay."""
         self._make_networks()
-        self._counts[SINCE_COPY] = 0
+        self._counts[SINCE_COPY], self.scales.is_settled = 0, False
+        if self._counts[STEPS]:
+            self.executor.learner.begin_first_episode()

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_training.agents.clock import DUE, EPISODE_END, EXPERIENCE, RELABELLING, Clock
+from rl_training.agents.clock import DUE, EPISODE_END, EXPERIENCE, RELABELLING, REVIEW, Clock
 from rl_training.agents.exploration import explorer_for
 from rl_training.agents.hindsight import Hindsight
 from rl_training.agents.repeats import Repeats
+from rl_training.agents.scales import Scales
 from rl_training.agents.support import SupportWatch
 from rl_training.backends.executor import Executor
 from rl_training.config.settings import Atoms
 from rl_training.data.agent_replay import AgentReplay
-from rl_training.data.normalizer import Normalizer
 from rl_training.data.origins import FIRST_ENVIRONMENT
 from rl_training.data.returns import ReturnWatch
 from rl_training.data.sequences import NONE
@@ -32,7 +32,7 @@ class Experience(NamedTuple):
     """Where steps go, whichever episode they are from."""
 
     replay: AgentReplay
-    normalizer: Normalizer | None
+    scales: Scales
     clock: Clock
     hindsight: Hindsight | None
 
@@ -48,7 +48,8 @@ class Episodes:
         rng: np.random.Generator,
         source: int = FIRST_ENVIRONMENT,
     ) -> None:
-        self._replay, self._normalizer, self._clock, self._hindsight = experience
+        self._replay, scales, self._clock, self._hindsight = experience
+        self._normalizer, self._reward_sizes = scales.normalizer, scales.rewards
         self._source = source  # of the first row
         learner, settings = executor.learner, executor.learner.settings
         self.rows, self.arrays = rows, executor.arrays_for(rows)
@@ -128,7 +129,12 @@ class Episodes:
             self.support.add(row, steps.rewards[at], terminated, ended)
         if self.returns is not None:
             self.returns.add(row, steps.rewards[at], terminated, ended)
-        self._clock.counts[EXPERIENCE] += 1
+        counts = self._clock.counts
+        counts[EXPERIENCE] += 1
+        if not counts[EXPERIENCE] & (counts[EXPERIENCE] - 1):  # it has doubled
+            counts[DUE] |= REVIEW
+        if self._reward_sizes is not None and self._reward_sizes.add(steps.rewards[at]):
+            counts[DUE] |= REVIEW
 
     def _score(self, row: int, steps: Steps) -> None:
         score = self._scores[row]

@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from rl_training.agents.clock import DUE
+from rl_training.agents.clock import DUE, RELABELLING, REVIEW
 from rl_training.agents.episodes import Episodes, Experience
+from rl_training.algorithms.learner import Learner
 from rl_training.backends.executor import Executor
 from rl_training.envs.actions import Actions
 from rl_training.envs.observations import Observations
 from rl_training.envs.steps import Steps
 from rl_training.envs.values import flags_of, rewards_of
-from rl_training.errors import warn
+from rl_training.errors import InputError
 from rl_training.native.methods import compiled
 
 _CHUNK = 256  # steps
@@ -24,16 +25,17 @@ class LoggedSteps:
     def __init__(
         self, episode: Episodes, experience: Experience, spaces: tuple[Observations, Actions]
     ) -> None:
-        self.episode, (self._replay, self._normalizer, self._clock, _) = episode, experience
+        self.episode, (self._replay, self._scales, self._clock, _) = episode, experience
+        self._normalizer = self._scales.normalizer
         self._observations, self._actions = spaces
         self._steps = Steps(*spaces, _CHUNK)
         self._before = self._observations.layout.zeros(_CHUNK)
         self._taken = np.zeros((_CHUNK, self._actions.width), np.float32)
-        self._unlearned = self._updates = 0  # steps added since that number of updates
+        self._unlearned = self._updates = 0  # transitions added since that number of updates
         self._compiled: tuple[int, Callable[[int, int], int]] | None = None
 
     def _store(self, at: int, stop: int) -> int:
-        """Take in steps until an episode is due for hindsight, and return the next one."""
+        """Take in steps until the clock has something due, and return the next one."""
         episode = self.episode
         while at < stop and not self._clock.counts[DUE]:
             if not episode.running[0]:
@@ -64,7 +66,7 @@ class LoggedSteps:
             (steps.ended, ended),
             (steps.allowed, np.broadcast_to(True, (rows, 1)) if allowed is None else allowed),
         ]
-        self._warn_of_overflow(rows, executor.learner.updates)
+        self._require_room(rows, executor.learner)
         self.episode.reserve(0)
         if self.episode.returns is not None:  # it is not saved, so no call may depend on the last
             self.episode.returns.clear()
@@ -75,26 +77,29 @@ class LoggedSteps:
                 chunk[:count] = column[start : start + count]
             self._add_chunk(executor, count)
 
-    def _warn_of_overflow(self, rows: int, updates: int) -> None:
-        """Before anything is stored, so that a warning which is an error loses nothing."""
-        earlier = self._unlearned if updates == self._updates else 0
-        capacity, total = self._replay.capacity, earlier + rows
-        if total > capacity and (earlier <= capacity or rows > capacity):
-            warn(
-                f"Replay holds {capacity:,} transitions, so the first {total - capacity:,} of "
-                f"{total:,} logged steps are dropped before any update learns from them. "
-                "Raise buffer_capacity."
+    def _require_room(self, rows: int, learner: Learner) -> None:
+        """No logged step may be pushed out of replay before an update could learn from it."""
+        settings, capacity = learner.settings, self._replay.capacity
+        earlier = self._unlearned if learner.updates == self._updates else 0
+        total = earlier + rows * (1 + settings.hindsight * settings.hindsight_goals)
+        if total > capacity:
+            raise InputError(
+                f"Replay holds {capacity:,} transitions, and these logs need {total:,}, so some "
+                f"would be dropped before any update. Make the agent with buffer_capacity={total} "
+                "or more, or call update between parts of the logs."
             )
-        self._unlearned, self._updates = total, updates
+        self._unlearned, self._updates = total, learner.updates
 
-    def _store_up_to(self, at: int, stop: int) -> int:
+    def _store_up_to(self, learner: Learner, at: int, stop: int) -> int:
         self.episode.reserve(stop - at)
         if self._compiled is None or self._compiled[0] != self._replay.moves:
             self._compiled = self._replay.moves, compiled(self._store)
         at = self._compiled[1](at, stop)
-        if self._clock.counts[DUE]:
-            self._clock.counts[DUE] = 0
+        due, self._clock.counts[DUE] = self._clock.counts[DUE], 0
+        if due & RELABELLING:
             self.episode.relabel()
+        if due & REVIEW:
+            self._scales.review(learner, self._replay)
         return at
 
     def _add_chunk(self, executor: Executor, count: int) -> None:
@@ -104,4 +109,5 @@ class LoggedSteps:
                 if not episode.running[0]:
                     episode.begin_row(0, self._before[at])
                 executor.act(episode.arrays, None)
-            at = self._store_up_to(at, at + 1 if executor.learner.memory_size else count)
+            stop = at + 1 if executor.learner.memory_size else count
+            at = self._store_up_to(executor.learner, at, stop)

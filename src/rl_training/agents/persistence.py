@@ -86,7 +86,7 @@ class PersistentAgent(AgentCore):
             "masked": self.masked,
             "rngs": {name: rng.bit_generator.state for name, rng in self._rngs.items()},
             "learner": self.executor.state(),
-            "normalizer": self.normalizer and self.normalizer.state(),
+            **self.scales.state(),
             "return_range": self._replay.return_range,
             "ends_at_goal": self._hindsight and self._hindsight.ends_at_goal,
             "experience": None,
@@ -134,8 +134,7 @@ class PersistentAgent(AgentCore):
         for name, rng in self._rngs.items():
             rng.bit_generator.state = core["rngs"][name]
         self.executor.restore(core["learner"])
-        if self.normalizer is not None:
-            self.normalizer.restore(core["normalizer"])
+        self.scales.restore(core)
         if self._replay.return_range is not None:
             read_into(self._replay.return_range, core["return_range"])
         if self._hindsight is not None:

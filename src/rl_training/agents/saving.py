@@ -60,7 +60,7 @@ def require_same_shape(
     pairs["observations"] = space_in(saved["observations"]), space_in(spaces["observations"])
     pairs |= {name: (value, getattr(settings, name)) for name, value in architecture.items()}
     for name, (theirs, ours) in pairs.items():
-        if theirs != ours:
+        if theirs != ours and not (name == "normalize_obs" and "auto" in (theirs, ours)):
             raise CheckpointError(
                 f"{path} does not fit this agent: it has {name} {theirs}, and the agent has "
                 f"{ours}. rl_training.load(path) makes an agent that fits."

@@ -64,9 +64,9 @@ def warm_start(agent: Agent, checkpoint: Checkpoint) -> None:
             weights = theirs.get("average", theirs["online"])  # those that it acted greedily with
             network |= dict.fromkeys(("online", "target", "average"), weights)
             network |= dict.fromkeys(("fixed", "target_fixed"), theirs["fixed"])
-        state["variables"] |= learned.get("variables", {})
+        own = {"cloning"}  # it follows this run's own setting
+        state["variables"] |= {k: x for k, x in learned["variables"].items() if k not in own}
         learner.restore(state)
-        if agent.normalizer is not None:
-            agent.normalizer.restore(core["normalizer"])
+        agent.scales.restore(core)
         if agent.replay.return_range is not None and core.get("return_range") is not None:
             read_into(agent.replay.return_range, core["return_range"])

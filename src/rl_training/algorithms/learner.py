@@ -122,6 +122,8 @@ class Learner(ABC, Generic[AnySettings]):
             if settings.normalize_reward:
                 self.reward_scale = self.variable("reward_scale", torch.ones(1))
             self.build(self.obs, action_size)
+            if settings.normalize_reward == "auto" and self.support is not None:
+                self.variables.setdefault("support", self.support)  # it moves with the scale
 
     def own_loss(self) -> Callable[..., Tensor]:
         return type(self).default_loss
@@ -175,13 +177,19 @@ class Learner(ABC, Generic[AnySettings]):
 
     def prepared(self, batch: Batch, return_range: Tensor | None) -> Batch:
         """A batch from replay as `learn` takes it. The scale and the support follow the range."""
-        if return_range is None:
-            return batch
-        if self.reward_scale is not None:
-            self.reward_scale.copy_(units.reward_scale(return_range))
-        if self._moving_atoms is not None and self.support is not None:
-            self.support.copy_(self.scaled(units.support(self._moving_atoms, return_range)))
+        if return_range is not None:
+            if self.reward_scale is not None and self.settings.normalize_reward is True:
+                self.reward_scale.copy_(units.reward_scale(return_range))
+            if self._moving_atoms is not None and self.support is not None:
+                self.support.copy_(self.scaled(units.support(self._moving_atoms, return_range)))
         return batch._replace(rewards=self.scaled(batch.rewards))
+
+    def scale_rewards(self, scale: float) -> None:
+        """Set `reward_scale`. The support stays where it is in the environment's units."""
+        assert self.reward_scale is not None
+        if self.support is not None:
+            self.support.mul_(scale / self.reward_scale.item())
+        self.reward_scale.fill_(scale)
 
     def scaled(self, values: Tensor) -> Tensor:
         """Rewards or returns in the learner's units."""
@@ -220,6 +228,10 @@ class Learner(ABC, Generic[AnySettings]):
 
         Nothing here may wait for the device.
         """
+
+    def begin_first_episode(self) -> None:
+        """Take note that it acts from now on. Any updates so far were made on logs."""
+        return
 
     def end_episode(self, total_reward: float) -> None:
         """Take note of a training episode's return, if it `assesses_episodes`."""

@@ -46,6 +46,8 @@ class TD7Learner(Learner[TD7Settings]):
         self.targets_seen = self.variable("targets_seen", torch.tensor([_UNSEEN, -_UNSEEN]))
         self.value_limits = self.variable("value_limits", torch.zeros(2))
         self.noise_size = action_size if settings.target_noise_std else 0
+        if settings.cloning:
+            self.cloning = self.variable("cloning", torch.tensor(settings.cloning))
         self.assesses_episodes = settings.policy_checkpoints
         if self.assesses_episodes:
             self.playing, self.checkpoint = (
@@ -110,6 +112,9 @@ class TD7Learner(Learner[TD7Settings]):
             actions = self.actor.online(obs, states)
             values = self.critics.online(obs, actions, states, fixed.pair(states, actions))
             actor_loss = -values.mean()
+            if self.settings.cloning:
+                distance = (actions - batch.actions).square().mean()
+                actor_loss = actor_loss + self.cloning * values.detach().abs().mean() * distance
             self.actor.descend(actor_loss, self.updates // delay)
             self.stats[3] = actor_loss.detach()
         return (q.detach() - targets).abs().amax(0).clamp(min=1)
@@ -120,6 +125,26 @@ class TD7Learner(Learner[TD7Settings]):
         if self.updates:
             self.value_limits.copy_(self.targets_seen)
 
+    def begin_first_episode(self) -> None:
+        """The policy that is greedy now plays first, whether logs or an earlier agent made it."""
+        if self.settings.cloning:
+            self.cloning.zero_()
+        if self.assesses_episodes:
+            if self.has_checkpoint.item() and not self.updates:
+                self._copy(self.checkpoint, self.playing)
+            else:
+                self.has_checkpoint.zero_()
+                self._play_the_newest()
+
+    def _play_the_newest(self) -> None:
+        self.playing[0].params.copy_(self.actor.params)
+        self.playing[1].params.copy_(self.embedder.target_params)
+
+    @staticmethod
+    def _copy(source: list[Snapshot], destination: list[Snapshot]) -> None:
+        for original, copy in zip(source, destination, strict=True):
+            copy.params.copy_(original.params)
+
     def end_episode(self, total_reward: float) -> None:
         """Episodes of the warm-up are not the policy's."""
         if self.updates:
@@ -128,10 +153,8 @@ class TD7Learner(Learner[TD7Settings]):
                 return
             if verdict == "better":
                 self.has_checkpoint.fill_(1)
-                for kept, playing in zip(self.checkpoint, self.playing, strict=True):
-                    kept.params.copy_(playing.params)
-        self.playing[0].params.copy_(self.actor.params)
-        self.playing[1].params.copy_(self.embedder.target_params)
+                self._copy(self.playing, self.checkpoint)
+        self._play_the_newest()
 
     def state(self) -> Tree:
         if not self.assesses_episodes:

@@ -12,16 +12,17 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from rl_training.config.train import TrainConfig
+from rl_training.data.units import NEAR, RewardSizes, odd_features
 from rl_training.envs.actions import Actions
 from rl_training.envs.episode import Episode
 from rl_training.envs.faults import EnvironmentFault
+from rl_training.envs.leaves import Pixels
 from rl_training.envs.making import EnvMaker, time_limit
 from rl_training.envs.observations import Observations
 from rl_training.envs.steps import Steps
 from rl_training.errors import InputError
 from rl_training.runtime.checking import supported_spaces
 from rl_training.runtime.resolving import algorithms_for
-from rl_training.runtime.scales import LARGE, SMALL, feature_names
 
 KEYS = {"env_id", "env_kwargs", "wrappers", "atari", "vectorized", "num_envs"}  # that it uses
 
@@ -58,14 +59,10 @@ class _Play:
     episodes: list[Episode] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
     seen: int = 0  # observations
-    lows: Any = np.inf  # of each feature, and then of each image
-    highs: Any = -np.inf
+    features: list[np.ndarray] = field(default_factory=list)
 
     def see(self, episode: Episode, observations: Observations) -> None:
-        """Keep the ranges in an observation, as a network gets it."""
-        features, *images = observations.layout.split(episode.obs)
-        self.lows = np.minimum(self.lows, np.append(features, [i.min() / 255 for i in images]))
-        self.highs = np.maximum(self.highs, np.append(features, [i.max() / 255 for i in images]))
+        self.features.append(observations.layout.split(episode.obs)[0].copy())
         self.seen += 1
 
 
@@ -124,44 +121,46 @@ def _time_limit(env: gymnasium.Env, play: _Play) -> Finding:
     return Finding(
         "time_limit",
         "warning",
-        f"no time limit is declared, and {seen}. Evaluation caps episodes that never end. "
-        "Set env_kwargs.max_episode_steps",
+        f"no time limit is declared, and {seen}. If episodes never end, set "
+        "env_kwargs.max_episode_steps",
     )
 
 
-def _scale(topic: str, values: Any) -> Finding:
-    largest = float(np.abs(values).max())
-    seen = f"from {np.min(values):.3g} to {np.max(values):.3g}"
-    setting = "normalize_reward" if topic == "reward_scale" else "normalize_obs"
-    advice = f"Scale them to about -1 to 1, or set algo_kwargs.{setting}"
-    if largest > LARGE:
-        return Finding(topic, "warning", f"{seen}, which is large. {advice}")
-    if largest == 0:
-        return Finding(
-            topic, "warning", "always 0 in random play, so there may be little to learn from"
-        )
-    if largest < SMALL:
-        return Finding(topic, "warning", f"{seen}, which is small. {advice}")
-    return Finding(topic, "ok", seen)
+def _span(values: Any) -> str:
+    return f"from {np.min(values):.3g} to {np.max(values):.3g}"
+
+
+def _reward_scale(rewards: list[float]) -> Finding:
+    if not any(rewards):
+        detail = "always 0 in random play, so there may be little to learn from"
+        return Finding("reward_scale", "warning", detail)
+    sizes = RewardSizes()
+    for reward in rewards:
+        sizes.add(reward)
+    scaled = sizes.scale(1.0, NEAR) != 1
+    return Finding("reward_scale", "ok", _span(rewards) + ", so they will be scaled" * scaled)
+
+
+def _feature_names(observations: Observations) -> list[str]:
+    return [
+        "obs" + "".join(f"[{key!r}]" for key in (*place, index))
+        for place, leaf in observations.leaves.items()
+        if not isinstance(leaf, Pixels)
+        for index in range(leaf.size)
+    ]
 
 
 def _observation_scale(play: _Play, observations: Observations) -> Finding:
-    """Each feature is judged alone, or a large one would hide a small one."""
-    lows, highs, topic = play.lows, play.highs, "observation_scale"
-    large, spread = np.maximum(-lows, highs) > LARGE, highs - lows
-    odd = np.flatnonzero(large | ((spread > 0) & (spread < SMALL)))
+    features, topic = np.array(play.features, float), "observation_scale"
+    if not features.size:
+        return Finding(topic, "ok", "images, which are scaled to 0 to 1")
+    odd = np.flatnonzero(odd_features(features.mean(0), features.std(0), NEAR))
     if not len(odd):
-        return _scale(topic, [lows, highs])
-    names = feature_names(observations)
-    remarks = [
-        f"{names[i]} is large, from {lows[i]:.3g} to {highs[i]:.3g}"
-        if large[i]
-        else f"{names[i]} varies by only {spread[i]:.3g}"
-        for i in odd[:_MOST_NAMED]
-    ]
-    remarks += [f"{len(odd) - _MOST_NAMED} more are out of scale"] * (len(odd) > _MOST_NAMED)
-    advice = "Scale each feature to about -1 to 1, or set algo_kwargs.normalize_obs"
-    return Finding(topic, "warning", f"{'; '.join(remarks)}. {advice}")
+        return Finding(topic, "ok", _span(features))
+    names = _feature_names(observations)
+    remarks = [f"{names[i]} is {_span(features[:, i])}" for i in odd[:_MOST_NAMED]]
+    remarks += [f"{len(odd) - _MOST_NAMED} more are far from unit size"] * (len(odd) > _MOST_NAMED)
+    return Finding(topic, "ok", f"{'; '.join(remarks)}. So the features will be standardised")
 
 
 def examine(config: TrainConfig) -> list[Finding]:
@@ -196,7 +195,7 @@ def examine(config: TrainConfig) -> list[Finding]:
         *findings,
         inside,
         _observation_scale(play, observations),
-        _scale("reward_scale", play.rewards),
+        _reward_scale(play.rewards),
         _time_limit(env, play),
         *_repeatability(play, make),
     ]

@@ -22,7 +22,7 @@ class NStepDQN(ManagedAlgorithm):
 
 
 class C51(ManagedAlgorithm):
-    """Categorical DQN. Set `v_min` and `v_max` to cover the task's discounted returns."""
+    """Categorical DQN, which learns a distribution of returns for each action."""
 
     algo_name = "c51"
 

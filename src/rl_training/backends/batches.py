@@ -31,7 +31,9 @@ def as_inputs(parts: list[Tensor]) -> Inputs:
 def normalized(features: Tensor, scaling: Tensor | None) -> Tensor:
     if scaling is None:
         return features
-    return ((features - scaling[SHIFT]) * scaling[SCALE]).clamp(-LIMIT, LIMIT)
+    shift, scale = scaling[SHIFT], scaling[SCALE]
+    clipped = ((features - shift) * scale).clamp(-LIMIT, LIMIT)
+    return torch.where((shift == 0) & (scale == 1), features, clipped)  # unscaled ones stay whole
 
 
 class Batches(ABC):

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from rl_training.config.fields import (
     Count,
+    FlagOrAuto,
     Fraction,
     IsName,
     IsReal,
@@ -15,7 +16,7 @@ from rl_training.config.fields import (
     Real,
     Sizes,
 )
-from rl_training.config.settings import SHAPING, Atoms, Memory, Settings, Switch
+from rl_training.config.settings import SHAPING, Atoms, Memory, Settings
 
 LOG_STD_RANGE = (-20.0, 2.0)  # of a Gaussian policy
 SMALLEST_EMBEDDING_SCALE = 1e-8
@@ -110,7 +111,7 @@ class TD3BCSettings(TD3Settings):
     title, for_logs = "TD3+BC", True
 
     learning_rate: Positive = 3e-4
-    normalize_obs: Switch = True
+    normalize_obs: Annotated[FlagOrAuto, SHAPING] = True
     alpha: NonNegative = 2.5
     """The weight of value against closeness to the logged actions. With 0 it only imitates."""
 
@@ -121,7 +122,7 @@ class IQLSettings(ActorCriticSettings):
     title, for_logs = "IQL", True
 
     learning_rate: Positive = 3e-4
-    normalize_obs: Switch = True
+    normalize_obs: Annotated[FlagOrAuto, SHAPING] = True
     noise_std: NonNegative = 0.1
     """Of the exploration noise."""
     expectile: Annotated[float, Field(gt=0, lt=1), IsReal] = 0.7
@@ -157,6 +158,8 @@ class TD7Settings(_DelayedAndSmoothed):
     """Episodes that a policy is judged on, after `long_assessment_from`. Until then, one."""
     long_assessment_from: Count = 750_000
     """In updates."""
+    cloning: NonNegative = 0.1
+    """The weight of closeness to the logged actions, until the first episode begins."""
 
     def _unused(self) -> dict[str, str]:
         unused = super()._unused() | {"priority_beta": "TD7 has no importance weights"}

@@ -45,6 +45,8 @@ class DQNSettings(Memory):
     """The same, as a share of the total."""
     temperature: Positive = 1.0
     """For `multinomial`."""
+    obey_mask: bool | None = None
+    """Whether the key `mask` of a Dict observation marks the allowed actions."""
     munchausen: bool = False
     """Soft targets, and the log-policy of the action taken added to its reward."""
     munchausen_temperature: Positive = 0.03
@@ -56,6 +58,8 @@ class DQNSettings(Memory):
 
     def _unused(self) -> dict[str, str]:
         unused = super()._unused()
+        if self.obey_mask is None:
+            unused["obey_mask"] = "it is null"
         if not self.munchausen:
             keys = ["munchausen_temperature", "munchausen_scale"]
             unused |= dict.fromkeys(keys, "munchausen is false")

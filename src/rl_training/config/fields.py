@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from rl_training.errors import ConfigError, suggest
 
@@ -62,6 +62,15 @@ def _real_or_auto(value: Any) -> float | str:
     return "auto" if _name(value) == "auto" else _real(value)
 
 
+def _flag_or_auto(value: Any) -> bool | str:
+    if isinstance(name := _name(value), bool) or name == "auto":
+        return name
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise ValueError("is not true, false or auto") from None
+
+
 def _sizes(value: Any) -> Any:
     if (isinstance(value, str) and "," in value) or isinstance(value, Mapping | set):
         raise ValueError("is not a list. Write one like [64, 64]")
@@ -91,6 +100,7 @@ IsReal = BeforeValidator(_real)
 
 Real = Annotated[float, IsReal]
 RealOrAuto = Annotated[float | Literal["auto"], BeforeValidator(_real_or_auto)]
+FlagOrAuto = Annotated[bool | Literal["auto"], BeforeValidator(_flag_or_auto)]
 Positive = Annotated[float, Field(gt=0), IsReal]
 NonNegative = Annotated[float, Field(ge=0), IsReal]
 Fraction = Annotated[float, Field(ge=0, le=1), IsReal]

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from rl_training.config.fields import (
     Count,
+    FlagOrAuto,
     Fraction,
     IsName,
     IsWhole,
@@ -82,12 +83,12 @@ class Settings(Section):
     """`auto`, `nature`, `small`, `wide`, `impala`, `motion`, `flatten`, or a registered name."""
     encoder_width: Annotated[Positive, Field(le=64), SHAPING] = 1.0
     """Multiplies the 16, 32 and 32 channels of `impala` and `motion`."""
-    normalize_obs: Switch = False
-    """Standardises features by their running mean and deviation."""
+    normalize_obs: Annotated[FlagOrAuto, SHAPING] = "auto"
+    """Standardises features as they come. `auto` does so unless they are near unit size."""
     normalize_tails: Switch = False
     """Scales heavy-tailed features, such as contact forces, by the size of their spikes."""
-    normalize_reward: bool = False
-    """The learner sees rewards scaled so that the returns seen so far lie within -5 and 5."""
+    normalize_reward: FlagOrAuto = "auto"
+    """`true` scales returns into -5 to 5. `auto` brings large or small rewards to unit size."""
     noise_repeat: Steps = 1
     """Each draw of exploration noise lasts k steps, up to this, with a chance that goes as 1/k²."""
     hindsight: bool = False
@@ -112,8 +113,8 @@ class Settings(Section):
             unused["n_step_interval"] = "n_step_start is not set"
         if self.encoder not in ("impala", "motion"):
             unused["encoder_width"] = "encoder is not impala or motion"
-        if not self.normalize_obs:
-            unused["normalize_tails"] = "normalize_obs is false"
+        if self.normalize_obs is not True:
+            unused["normalize_tails"] = "normalize_obs is not true"
         if not self.hindsight:
             unused["hindsight_goals"] = "hindsight is false"
         if self.residual:
@@ -156,7 +157,7 @@ class Settings(Section):
 
     def follows_returns(self) -> bool:
         """Whether the learner needs the range of the returns that have been seen."""
-        return self.normalize_reward
+        return self.normalize_reward is True
 
     def _progress_at(self, step: int) -> float:
         return min(1.0, step / (self.schedule_steps or _STEP_WISE_SCHEDULE))
@@ -222,9 +223,9 @@ class Atoms(Settings):
 
     n_atom: Annotated[int, Field(ge=2), IsWhole, SHAPING] = 51
     """Atoms of the return distribution."""
-    v_min: RealOrAuto = -10.0
+    v_min: RealOrAuto = "auto"
     """The lowest atom, in the environment's units. `auto` follows the returns seen so far."""
-    v_max: RealOrAuto = 10.0
+    v_max: RealOrAuto = "auto"
     """The highest atom, or `auto`."""
 
     def follows_returns(self) -> bool:

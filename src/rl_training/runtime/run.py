@@ -42,6 +42,7 @@ class Progress:
     reached_goal: bool = False
     seconds: float = 0.0
     given_to_auto: dict[str, Any] | None = None  # the user's `algo_kwargs`, if `auto` chose
+    defaults: dict[str, Any] = field(default_factory=dict)  # its own, where they are not today's
     logged: Metrics = field(default_factory=dict)  # the user's own, for the next line
     baselines: dict[str, Metrics] = field(default_factory=dict)  # that wait for a folder
 

@@ -27,7 +27,6 @@ from rl_training.runtime.callbacks import Callbacks, Metrics
 from rl_training.runtime.claiming import claim_own_folder, leave_another_task
 from rl_training.runtime.folder import MetricsFile, RunFolder
 from rl_training.runtime.run import Location, Run
-from rl_training.runtime.scales import CHECK_STEP, advice_on_scales
 from rl_training.runtime.signals import StopRequest
 from rl_training.runtime.tensorboard import TensorBoardLog
 
@@ -197,9 +196,6 @@ class Training:
             offline = run.position < config.offline_updates
             (self._learn_offline if offline else self._collect)(deadline)
             stop.run_deferred_handlers()
-            checking = run.position == min(CHECK_STEP, self._end)
-            if checking and (advice := advice_on_scales(agent)):
-                warn(advice)
             if agent.executor.placement != self._placement:  # the update could not be compiled
                 self._describe()
             self._report_if_due()
@@ -211,10 +207,9 @@ class Training:
 
     def _next_pause(self, done: int, total: int) -> int:
         """In the count of the phase that the run is in, as the intervals are."""
-        config, to_check = self._run.config, CHECK_STEP - self._run.position
+        config = self._run.config
         intervals = (config.log_interval, config.eval_interval, config.checkpoint_interval)
-        pause = min(total, *(_next_multiple(done, interval) for interval in intervals))
-        return int(min(pause, done + to_check) if to_check > 0 else pause)
+        return int(min(total, *(_next_multiple(done, interval) for interval in intervals)))
 
     def _learn_offline(self, deadline: float) -> None:
         agent = self._agent

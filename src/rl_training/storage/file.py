@@ -28,7 +28,7 @@ from rl_training.storage.open_file import OpenFile
 from rl_training.storage.tree import StoredArray, Tree, bytes_of, checkpoint_errors
 
 FORMAT = "rl-training"
-VERSION = 2
+VERSION = 3
 
 _MAX_HEADER = 100_000_000  # safetensors' own limit
 _ZIP = b"PK"

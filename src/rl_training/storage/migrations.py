@@ -77,6 +77,33 @@ def _from_1(tree: Tree) -> None:
             collector["episodes"] = _records(collector["episodes"], tree["agent"]["actions"])
 
 
+def _defaults_of_2(settings: Tree) -> Tree:
+    """The defaults that have changed since, as they were for an agent with these settings."""
+    defaults: Tree = {"normalize_obs": False, "normalize_reward": False}
+    if {"alpha", "expectile"} & settings.keys():  # TD3+BC and IQL always normalised
+        del defaults["normalize_obs"]
+    if "v_min" in settings:
+        defaults |= {"v_min": -10.0, "v_max": 10.0}
+    if "policy_checkpoints" in settings:
+        defaults["cloning"] = 0.0
+    return defaults
+
+
+def _from_2(tree: Tree) -> None:
+    agent, core = tree["agent"], tree["agent"]["core"]
+    defaults = _defaults_of_2(agent["settings"])
+    if any(part.get("is_mask") for part in agent["observations"]):
+        defaults["obey_mask"] = True
+    agent["settings"] = defaults | agent["settings"]
+    core["learner"].setdefault("variables", {})
+    core |= {"reward_sizes": None, "scales_settled": True}
+    if core["normalizer"]:
+        core["normalizer"] |= {"ranges": None, "on": True}
+    if run := tree.get("run"):
+        run["config"]["algo_kwargs"] = defaults | run["config"]["algo_kwargs"]
+        run["progress"]["defaults"] = defaults
+
+
 def migrate(tree: Tree, version: int) -> None:
-    for step in [_from_1][version - 1 :]:
+    for step in [_from_1, _from_2][version - 1 :]:
         step(tree)

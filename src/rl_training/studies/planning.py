@@ -78,8 +78,8 @@ class Planner:
         inputs = tuple(map(resolved.algo_kwargs.get, ("encoder", "normalize_obs")))
         if registry.is_auto(config.algo):  # its keys are checked once it has chosen
             inputs = (json.dumps(config.algo_kwargs, default=str),)
-        if inputs != ("auto", False) and (task, inputs) not in self._built:  # this needs torch
-            require_trainable(resolved)
+        if inputs not in (("auto", False), ("auto", "auto")) and (task, inputs) not in self._built:
+            require_trainable(resolved)  # this needs torch
             self._built.add((task, inputs))
         return config.replace(env_id=resolved.env_id, threads=config.threads or 1)
 
