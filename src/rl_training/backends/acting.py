@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rl_training.algorithms.learner import Learner
-from rl_training.backends.batches import as_inputs, normalized, send
+from rl_training.backends.batches import as_inputs, copied, normalized, send
 from rl_training.errors import TrainingError
 from rl_training.networks.encoders import Inputs
 
@@ -46,32 +46,35 @@ class Forward:
         inputs = (*self._obs, self._noise, self._memory)
         self.batch_axes = [(x, 0) for x in inputs if x is not None and x.numel()]
 
-    def _send(self, tensor: Tensor) -> Tensor:
-        """A copy, which the learner is free to change."""
-        return send(tensor.clone(memory_format=torch.contiguous_format), self._learner.device)
-
-    def _inputs(self) -> tuple[Inputs, Tensor | None]:
-        features, *images = self._obs
-        obs = as_inputs([self._send(x) for x in (normalized(features, self._scaling), *images)])
-        return obs, None if self._memory is None else self._send(self._memory)
-
     def outputs(self) -> None:
-        obs, memory = self._inputs()
+        self.keep(self.compute(*send(self.inputs(), self._learner.device)))
+
+    def inputs(self) -> tuple[Inputs, Tensor | None, Tensor | None]:
+        """On the host: the observations, the memory and the noise."""
+        features, *images = self._obs
+        obs = as_inputs([copied(x) for x in (normalized(features, self._scaling), *images)])
+        memory = None if self._memory is None else copied(self._memory)
+        return obs, memory, None if self._noise is None else copied(self._noise)
+
+    def compute(self, obs: Inputs, memory: Tensor | None, noise: Tensor | None) -> list[Tensor]:
         with torch.no_grad():
-            noise = None if self._noise is None else self._send(self._noise)
             outputs, memory = self._learner.outputs(obs, noise, memory)
-            if outputs.shape != self._outputs.shape:
-                raise TrainingError(
-                    f"the learner's outputs have shape {tuple(outputs.shape)}, "
-                    f"but must have shape {tuple(self._outputs.shape)}."
-                )
-            self._outputs.copy_(outputs)
-            if memory is not None and self._memory is not None:
-                self._next_memory.copy_(memory)
+        if outputs.shape != self._outputs.shape:
+            raise TrainingError(
+                f"the learner's outputs have shape {tuple(outputs.shape)}, "
+                f"but must have shape {tuple(self._outputs.shape)}."
+            )
+        return [outputs] if memory is None or self._memory is None else [outputs, memory]
+
+    def keep(self, results: list[Tensor]) -> None:
+        with torch.no_grad():
+            for place, result in zip((self._outputs, self._next_memory), results, strict=False):
+                place.copy_(result)
 
     def distribution(self) -> list[np.ndarray]:
+        obs, memory, _ = send(self.inputs(), self._learner.device)
         with torch.no_grad():
-            returns, probabilities = self._learner.distribution(*self._inputs())
+            returns, probabilities = self._learner.distribution(obs, memory)
             return [
                 x.cpu().numpy().copy() for x in (self._learner.unscaled(returns), probabilities)
             ]

@@ -1,10 +1,12 @@
 """From a sampler's rows of replay to the tensors that a learner takes, for both backends.
 
-`gather` does what needs NumPy. `learn` is all in torch, so it is compiled with the update.
+`gather` does what needs NumPy. `learn` is all in torch, so it is compiled with the update. Of its
+three parts, `compute` runs on the learner's device, and `inputs` and `keep` on the host.
 """
 
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,10 +20,23 @@ from rl_training.data.sampler import Sampler
 from rl_training.networks.encoders import Inputs
 
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
+def map_tensors(tree: Any, function: Callable[[Tensor], Any]) -> Any:
+    """`tree` is a tensor, None, or a list, tuple or named tuple of such trees."""
+    if not isinstance(tree, list | tuple):
+        return None if tree is None else function(tree)
+    items = [map_tensors(item, function) for item in tree]
+    return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+
+
+def send(tree: Any, device: torch.device) -> Any:
     if device.type == "cuda":  # a copy from ordinary memory would wait for the device
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+        return map_tensors(tree, lambda x: x.pin_memory().to(device, non_blocking=True))
+    return tree if device.type == "cpu" else map_tensors(tree, lambda x: x.to(device))
+
+
+def copied(tensor: Tensor) -> Tensor:
+    """A copy, which the learner is free to change."""
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def as_inputs(parts: list[Tensor]) -> Inputs:
@@ -62,33 +77,34 @@ class Batches(ABC):
 
     def learn(self) -> None:
         with torch.inference_mode(False), torch.enable_grad():
-            extremes = None if self._return_range is None else self._send(self._return_range)
-            losses = self._learner.learn(self._learner.prepared(self.batch(), extremes))
-            if self._learner.settings.prioritized:  # priorities are on the host, so this waits
-                self._losses.copy_(self._sample_losses(losses.detach().cpu()))
+            self.keep(self.compute(*send(self.inputs(), self._learner.device)))
 
-    def _send(self, tensor: Tensor) -> Tensor:
-        """A copy, which the learner is free to change."""
-        return send(tensor.clone(memory_format=torch.contiguous_format), self._learner.device)
+    def inputs(self) -> tuple[Tensor | None, Batch]:
+        return None if self._return_range is None else copied(self._return_range), self.batch()
+
+    def compute(self, return_range: Tensor | None, batch: Batch) -> list[Tensor]:
+        losses = self._learner.learn(self._learner.prepared(batch, return_range))
+        return [losses.detach()] if self._learner.settings.prioritized else []
+
+    def keep(self, results: list[Tensor]) -> None:
+        for losses in results:  # priorities are on the host, so this waits
+            self._losses.copy_(self._sample_losses(losses.cpu()))
 
     def _observations(self, features: Tensor, images: list[Tensor]) -> Inputs:
-        features = normalized(features, self._scaling)
-        return as_inputs([self._send(features), *(send(x, self._learner.device) for x in images)])
+        return as_inputs([copied(normalized(features, self._scaling)), *images])
 
     def _with_actions(self, rows: Tensor, last_rows: Tensor, noise: Tensor, **fields: Any) -> Batch:
         """`rows` begin the samples' n-step windows, and `last_rows` end them."""
         actions, allowed = rows[:, self._layout.action : self._layout.next_obs], None
         if self._replay.masked:
             bits = last_rows[:, self._layout.mask :, None].long() >> torch.arange(MASK_BITS) & 1
-            allowed = self._send(bits.flatten(1)[:, : self._replay.action_size] == 0)
+            allowed = copied(bits.flatten(1)[:, : self._replay.action_size] == 0)
         noisy = self._layer_noise.numel()
         return Batch(
-            actions=self._send(
-                actions if self._learner.settings.continuous else actions[:, 0].long()
-            ),
+            actions=copied(actions if self._learner.settings.continuous else actions[:, 0].long()),
             next_allowed=allowed,
-            noise=self._send(noise.T),
-            layer_noise=tuple(self._send(self._layer_noise)) if noisy else (None, None),
+            noise=copied(noise.T),
+            layer_noise=tuple(copied(self._layer_noise)) if noisy else (None, None),
             **fields,
         )
 
@@ -113,9 +129,9 @@ class _Transitions(Batches):
             self._noise,
             obs=self._observations(rows[:, : at.action], [x[0] for x in self._images]),
             next_obs=self._observations(following, [x[1] for x in self._images]),
-            rewards=self._send(rows[:, at.reward]),
-            discounts=self._send(rows[:, at.discount] * (1 - rows[:, at.done])),
-            weights=self._send(self._weights),
+            rewards=copied(rows[:, at.reward]),
+            discounts=copied(rows[:, at.discount] * (1 - rows[:, at.done])),
+            weights=copied(self._weights),
         )
 
 
@@ -204,12 +220,12 @@ class _Sequences(Batches):
         if len(before):
             images = [given[f"burn_in_image{number}"] for number in self._images]
             burn_in = self._observations(table[:, : at.action][before], images)
-            burn_in_memory = self._send(self._memory[before[0]])
+            burn_in_memory = copied(self._memory[before[0]])
 
         noise = self._noise.view(self._learner.noise_size, self._sequences.length, rows.shape[1])
 
         def by_sample(*names: str) -> dict[str, Any]:
-            return {name: self._send(given[name].flatten()) for name in names}
+            return {name: copied(given[name].flatten()) for name in names}
 
         return self._with_actions(
             table[given["first_rows"].flatten()],
@@ -220,9 +236,9 @@ class _Sequences(Batches):
             **by_sample("rewards", "discounts", "weights"),
             sequences=SequenceBatch(
                 obs=self._observations(features, [given[f"image{n}"] for n in self._images]),
-                memory=self._send(self._memory[given["rows"][0]]),
+                memory=copied(self._memory[given["rows"][0]]),
                 burn_in=burn_in,
-                burned=self._send(given["burned"][0]),
+                burned=copied(given["burned"][0]),
                 burn_in_memory=burn_in_memory,
                 **by_sample("positions", "next_positions"),
             ),
