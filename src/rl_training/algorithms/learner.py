@@ -99,6 +99,7 @@ class Learner(ABC, Generic[AnySettings]):
     distributional = False  # whether it has a `distribution`
     assesses_episodes = False  # whether it has an `end_episode`
     reward_scale: Tensor | None = None  # its rewards and values are this times the environment's
+    replay_rows: Tensor | None = None  # if it makes this variable, it holds replay's length
 
     def __init__(
         self,
