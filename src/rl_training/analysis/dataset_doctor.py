@@ -1,19 +1,20 @@
 """What a dataset holds, and whether a run would take it."""
 
 import contextlib
-import warnings
 
 import numpy as np
 
+from rl_training.algorithms.registry import get_algorithm_spec, list_algorithms
 from rl_training.analysis.doctor import Finding
 from rl_training.config.train import TrainConfig
 from rl_training.data.datasets.dataset import Dataset
-from rl_training.data.datasets.fitting import fit, require_numbers, spaces_in
+from rl_training.data.datasets.fitting import check, require_numbers, spaces_in
 from rl_training.data.datasets.reading import read_dataset, settings_of
+from rl_training.data.datasets.summary import summary
 from rl_training.envs.actions import Actions, actions_for
 from rl_training.envs.making import EnvMaker, spaces_of
 from rl_training.envs.observations import observations_for
-from rl_training.errors import InputError, TrainingWarning
+from rl_training.errors import InputError
 
 _MOST_SHOWN = 12  # columns
 
@@ -40,11 +41,10 @@ def _described(dataset: Dataset, actions: Actions) -> list[Finding]:
     ends = np.flatnonzero((terminated | (dataset.truncated[steps] != 0))[:-1]) + 1
     returns = np.add.reduceat(rewards, [0, *ends], dtype=float)
     lengths, taken = np.diff([0, *ends, len(rewards)]), dataset.actions[steps]
-    counts = f"{len(rewards):,} steps in {len(returns):,} episodes"
     ranges = _ranges(dataset, "actions", {(): taken})
     fixed = bool((taken == taken[0]).all())
     return [
-        Finding("dataset", "ok", f"{counts}, of which {terminated.sum():,} terminate"),
+        *(Finding(x.topic, "warning" if x.is_loss else "ok", x.text) for x in summary(dataset)),
         Finding("logged_lengths", "ok", _span(lengths)),
         Finding("logged_returns", "ok", f"{returns.mean():.6g} on average, {_span(returns)}"),
         Finding("logged_observations", "ok", _ranges(dataset, "obs", dataset.obs)),
@@ -56,21 +56,22 @@ def _described(dataset: Dataset, actions: Actions) -> list[Finding]:
     ]
 
 
+def _is_continuous(algo: str) -> bool | None:
+    return get_algorithm_spec(algo).settings.continuous if algo in list_algorithms() else None
+
+
 def examine_dataset(config: TrainConfig) -> list[Finding]:
     assert config.dataset is not None
     settings = settings_of(config.dataset)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", TrainingWarning)
-        try:
-            require_numbers(dataset := read_dataset(settings))
-            if config.env_id is None:
-                spaces = spaces_in(dataset, settings, None)
-            else:
-                with contextlib.closing(EnvMaker(config)()) as env:
-                    spaces = spaces_of(env)
-            actions = actions_for(spaces[1])
-            fit(dataset, observations_for(spaces[0], actions), actions)
-        except InputError as error:
-            return [Finding("dataset", "error", str(error))]
-    gaps = [str(each.message) for each in caught if each.category is TrainingWarning]
-    return _described(dataset, actions) + [Finding("gaps", "warning", gap) for gap in gaps]
+    try:
+        require_numbers(dataset := read_dataset(settings))
+        if config.env_id is None:
+            spaces = spaces_in(dataset, settings, _is_continuous(config.algo))
+        else:
+            with contextlib.closing(EnvMaker(config)()) as env:
+                spaces = spaces_of(env)
+        actions = actions_for(spaces[1])
+        check(dataset, observations_for(spaces[0], actions), actions)
+    except InputError as error:
+        return [Finding("dataset", "error", str(error))]
+    return _described(dataset, actions)

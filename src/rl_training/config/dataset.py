@@ -1,11 +1,59 @@
 """The keys under `dataset`."""
 
+import codecs
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
 
 from rl_training.config.fields import FileName, PositiveCount, Real, Section, by_name
+
+
+class Described(str):
+    """A table or a function, which compares, prints and is saved as a few words about it."""
+
+    value: Any = None  # a description that was read back has none
+
+    @classmethod
+    def of(cls, value: Any, words: str) -> "Described":
+        described = cls(words)
+        described.value = value
+        return described
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Described":
+        return self
+
+
+def _is_table(value: Any) -> bool:
+    return hasattr(value, "__arrow_c_stream__") or hasattr(value, "columns")
+
+
+def _table(value: Any) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    if hasattr(value, "collect"):
+        raise ValueError("is a query, not a table. Call its collect() first")
+    if not _is_table(value) and not isinstance(value, Mapping):
+        raise ValueError("is not a pandas, Polars or Arrow table, or a dict of columns")
+    kind, shape = type(value), getattr(value, "shape", None)
+    size = f" of {shape[0]:,} rows and {shape[-1]:,} columns" if shape else ""
+    return Described.of(value, f"<{kind.__module__.partition('.')[0]} {kind.__name__}{size}>")
+
+
+def _reward(value: Any) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    if not callable(value):
+        raise ValueError("is not a column's name, a function or module:function")
+    return Described.of(value, f"<function {getattr(value, '__name__', type(value).__name__)}>")
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(codecs.lookup(name).name)
+    except LookupError:
+        raise ValueError("is not an encoding. Write one like cp1250 or shift_jis") from None
+    return name
 
 
 def _listed(value: Any) -> Any:
@@ -13,17 +61,26 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _names(value: Any) -> Any:
+    """A DataFrame's columns, and a historian's tags, may be named by numbers."""
+    return [str(name) if type(name) is int else name for name in _listed(value)]
+
+
 def _parts(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _listed(names) for key, names in value.items()}
-    return None if value is None else _listed(value)
+        return {key: _names(names) for key, names in value.items()}
+    return None if value is None else _names(value)
 
 
-Names = Annotated[list[str], Field(min_length=1), BeforeValidator(_listed)]
+_AS_TEXT = PlainSerializer(lambda value: value and str(value), return_type=str | None)
+
+Names = Annotated[list[str], Field(min_length=1), BeforeValidator(_names)]
 Parts = Annotated[Names | dict[str, Names] | None, BeforeValidator(_parts)]
 Bounds = Annotated[list[Real], Field(min_length=1), BeforeValidator(_listed)]
 
-TABLE_KEYS = ("obs", "actions", "reward", "next_obs", "terminated", "truncated", "episode", "time")
+STEP_KEYS = ("obs", "actions", "reward", "next_obs", "terminated", "truncated")
+ROLE_KEYS = (*STEP_KEYS, "episode", "time", "step")
+TABLE_KEYS = (*ROLE_KEYS, "ignore", "decimal", "day_first", "encoding", "sheet")
 
 
 class DatasetSettings(Section):
@@ -31,26 +88,38 @@ class DatasetSettings(Section):
 
     prefix = ("dataset",)
 
-    path: FileName
-    """A `.npz`, CSV or Parquet file, or a Minari id or folder."""
+    path: FileName | None = None
+    """A CSV, `.xlsx`, Parquet or `.npz` file, or a Minari id or folder."""
+    table: Annotated[Any, PlainValidator(_table), _AS_TEXT] = None
+    """From Python, a pandas, Polars or Arrow table in place of `path`."""
     obs: Parts = None
     """Columns, or a list for each key of a Dict. By default `obs`, or `obs_0`, `obs_1` and on."""
     actions: Names | None = None
     """Columns, by default named like `action` or `action_0`."""
-    reward: str | None = None
-    """A column, by default `reward`."""
+    reward: Annotated[Any, PlainValidator(_reward), _AS_TEXT] = None
+    """A column, by default `reward`. Or a function of the columns, or `module:function`."""
     next_obs: Parts = None
     """Columns, by default named like `next_obs_0`. Without them, the next row's `obs`."""
     terminated: str | None = None
-    """A column that is true where the step ended its episode for good. By default, of this name."""
+    """A column that is true where the step ended its episode for good."""
     truncated: str | None = None
     """The same for an episode that was only cut short."""
-    episode: str | None = None
-    """A column whose value changes between episodes. By default, of this name."""
-    time: str | None = None
-    """A column of numbers or ISO timestamps. An episode is cut, with a warning, where it jumps."""
+    episode: str | Names | None = None
+    """One or more columns that say which episode or machine a row belongs to."""
+    time: str | Names | None = None
+    """A column of timestamps or numbers, or a column of dates and one of times of day."""
+    step: str | None = None
+    """A column that counts steps. An episode begins where it starts again."""
+    ignore: Names | None = None
+    """Columns that get no role, whatever their names and values suggest."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark, where the file leaves it in doubt."""
+    day_first: bool | None = None
+    """Whether 01/02/2026 is in February. By default, the other dates decide."""
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    """A CSV's encoding, if it is neither Unicode nor Windows-1252."""
+    sheet: str | None = None
+    """A workbook's sheet. By default, the one that has the columns."""
     action_low: Bounds | None = None
     """Without an environment, the actions' lower bounds. By default, the lowest logged ones."""
     action_high: Bounds | None = None
@@ -59,11 +128,26 @@ class DatasetSettings(Section):
     """Without an environment, says that actions are discrete, and numbered from 0."""
 
     def _check(self) -> None:
+        if self.path is None and self.table is None:
+            raise self.error("path", "is required, unless Python gives dataset.table.")
+        if self.path is not None and self.table is not None:
+            raise self.error("table", "takes the place of dataset.path. Give one of them.")
+        if isinstance(self.time, list) and len(self.time) > 2:
+            raise self.error("time", "takes one column, or one of dates and one of times of day.")
         if self.num_actions and (self.action_low or self.action_high):
             raise self.error("num_actions", "is for discrete actions, which have no bounds.")
 
 
 def dataset_setting(value: Any) -> Any:
+    if _is_table(value):
+        return DatasetSettings(table=value)
     if not isinstance(value, Mapping):
         return value
     return DatasetSettings(**by_name(value, DatasetSettings.prefix))
+
+
+def from_checkpoint(dataset: str | DatasetSettings | None) -> str | DatasetSettings | None:
+    """The same settings, except that a module which `reward` names will never be imported."""
+    if isinstance(dataset, DatasetSettings) and dataset.reward is not None:
+        return dataset.replace(reward=Described(dataset.reward))
+    return dataset

@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import minari
 import numpy as np
@@ -16,6 +17,16 @@ from rl_training.data.datasets.dataset import Dataset, refusal, require_room
 from rl_training.data.datasets.recording import Trajectory
 from rl_training.envs.observations import parts_of
 from rl_training.errors import InputError, describe
+
+
+def _require_whole(name: str, episode: dict[str, Any]) -> None:
+    steps = len(episode["rewards"])
+    for key in ("observations", "actions", "terminations", "truncations"):
+        needed = steps + (key == "observations")
+        for part in parts_of(episode[key]).values():
+            if len(part) != needed:
+                problem = f"episode {episode['id']} has {len(part):,} {key} for {steps:,} rewards"
+                raise refusal(name, f"{problem}, and needs {needed:,}. Mend it or remove it.")
 
 
 def _read(name: str, folder: Path) -> Dataset:
@@ -38,10 +49,14 @@ def _read(name: str, folder: Path) -> Dataset:
     start = 0
     for episode in storage.get_episodes(range(storage.total_episodes)):
         span = slice(start, start := start + len(episode["rewards"]))
+        _require_whole(name, episode)
+        if start > rows:
+            continue
         for place, part in parts_of(episode["observations"]).items():
             obs[place][span], following[place][span] = part[:-1], part[1:]
         found.actions[span], found.rewards[span] = episode["actions"], episode["rewards"]
-        found.terminated[span], found.truncated[start - 1] = episode["terminations"], True
+        found.terminated[span] = episode["terminations"]
+        found.truncated[span], found.truncated[start - 1] = episode["truncations"], True
     if start != rows:
         raise refusal(name, f"its episodes have {start:,} steps, and its metadata says {rows:,}.")
     return found
