@@ -68,6 +68,7 @@ class Executor:
         device = self.learner.device
         self.lent = False  # whether the user has been given the modules
         self._users_acting = self._watched = _acts_with_users_code(self.learner)
+        self._acts_on_torch = False  # because `outputs` cannot be compiled
         self._choose_backend(None)
         parameters = [
             p for part in self.learner.trainables.values() for p in part.online.parameters()
@@ -92,7 +93,7 @@ class Executor:
         self._backend = self._torch = TorchBackend(self.learner, self.placement.threads)
         if self.placement.backend == "fused":
             self._backend = FusedBackend(self.learner, self.placement.threads, self._watched)
-        self._acting = self._backend
+        self._acting = self._torch if self._acts_on_torch else self._backend
         self._forwards: dict[tuple[ActingArrays, bool, bool], tuple[Forward, Seeded]] = {}
         self._replay: AgentReplay | None = None
         self._masked = False
@@ -116,6 +117,9 @@ class Executor:
         warn(f"{what} on the torch backend, which is slower: {refused}.")
 
     # Acting
+
+    def _act_on_torch(self) -> None:
+        self._acts_on_torch, self._acting, self._forwards = True, self._torch, {}
 
     def arrays_for(self, rows: int) -> ActingArrays:
         return ActingArrays(self.learner, self._action_size, rows)
@@ -143,7 +147,7 @@ class Executor:
             call(seed)
         except RefusedError as refused:  # this call has run on torch
             self._fall_back(refused, "Actions are chosen")
-            self._acting, self._forwards = self._torch, {}
+            self._act_on_torch()
         if not math.isfinite(arrays.first_outputs[0]):
             self.require_finite()
             raise TrainingError("the network's output is not finite. Scale the observations down.")
@@ -271,7 +275,8 @@ class Executor:
     def state(self) -> Tree:
         self.follow_edits()
         self.require_finite()
-        return self.learner.state() | {"torch_seed": self._seed, "not_compiled": self._refusal}
+        own: Tree = {"torch_seed": self._seed, "not_compiled": self._refusal}
+        return self.learner.state() | own | ({"acts_on_torch": True} if self._acts_on_torch else {})
 
     def restore(self, state: Tree) -> None:
         """A run that has left the fused backend stays on torch, so that it goes on bit for bit."""
@@ -279,3 +284,5 @@ class Executor:
         self._seed = count(state.get("torch_seed", self._seed))
         if state.get("not_compiled") and self._options.backend == "auto":
             self._choose_backend(str(state["not_compiled"]))
+        if state.get("acts_on_torch") and self._options.backend == "auto":
+            self._act_on_torch()

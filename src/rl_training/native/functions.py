@@ -56,6 +56,10 @@ def apply(b: Builder, name: str, operands: Sequence[Register], kind: str) -> Reg
         instruction = _ARITHMETIC[name][x.kind not in FLOATS]
         if x.kind in (U8, BOOL):
             instruction = _UNSIGNED.get(instruction, instruction)
+        if instruction in ("sdiv", "srem", "udiv", "urem"):
+            return _divide(b, instruction, *operands)
+        if name in ("shl", "shr"):
+            return _shift(b, instruction, *operands)
         return b.binary(instruction, *operands)
     if name in ("max", "min"):
         return _extreme(b, name, *operands)
@@ -73,6 +77,33 @@ def apply(b: Builder, name: str, operands: Sequence[Register], kind: str) -> Reg
         return POLYNOMIALS[name](b, x)
     assert name in _INTRINSICS, name
     return b.intrinsic(name, *operands)
+
+
+def _literal(x: Register) -> int | None:
+    text = x.name.rstrip(")").rpartition(" ")[2]
+    return int(text) if text.lstrip("-").isdigit() else None
+
+
+def _divide(b: Builder, instruction: str, x: Register, y: Register) -> Register:
+    """The CPU traps on a divisor of 0, and on -1 under the lowest integer, in unused lanes too."""
+    if _literal(y) not in (None, 0, -1):
+        return b.binary(instruction, x, y)
+    y = b.pure(f"freeze {y}", y.kind, y.lanes, y)
+    y = b.select(b.binary("icmp eq", y, 0), 1, y)
+    if instruction[0] == "u":
+        return b.binary(instruction, x, y)
+    negates = b.binary("icmp eq", y, -1)
+    result = b.binary(instruction, x, b.select(negates, 1, y))
+    return b.select(negates, b.binary("sub", 0, result), result)
+
+
+def _shift(b: Builder, instruction: str, x: Register, count: Register) -> Register:
+    """A count that is negative or too large shifts every bit out."""
+    width = 8 * BYTES[x.kind]
+    if _literal(count) in range(width):
+        return b.binary(instruction, x, count)
+    beyond = b.binary("ashr", x, width - 1) if instruction == "ashr" else 0
+    return b.select(b.binary("icmp ult", count, width), b.binary(instruction, x, count), beyond)
 
 
 def _extreme(b: Builder, name: str, x: Register, y: Register) -> Register:
@@ -174,9 +205,36 @@ def _erf(b: Builder, x: Register) -> Register:
     return b.select(b.binary("fcmp olt", size, 0.6), near, far)
 
 
+def _turns_per_radian(parts: int, bits: int) -> list[float]:
+    """1 / (2 pi) as a sum of numbers with so many bits each, from Machin's formula."""
+    unit = 1 << (parts + 2) * bits
+
+    def arctan_of_inverse(n: int) -> int:
+        terms = range(unit.bit_length() // 4)
+        return sum((-1) ** k * (unit // ((2 * k + 1) * n ** (2 * k + 1))) for k in terms)
+
+    digits = (unit << parts * bits) // (32 * arctan_of_inverse(5) - 8 * arctan_of_inverse(239))
+    shifts = range((parts - 1) * bits, -1, -bits)
+    return [math.ldexp((digits >> at) % 2**bits, at - parts * bits) for at in shifts]
+
+
+_TURNS_PER_RADIAN = _turns_per_radian(6, 29)  # a float32 times any of them is an exact float64
+
+
+def _within_few_turns(b: Builder, wide: Register) -> Register:
+    """The same angle as a float32 of any size, which has been widened."""
+    turns = [b.binary("fmul", wide, part) for part in _TURNS_PER_RADIAN]
+    total, *rest = (b.binary("fsub", x, b.intrinsic("roundeven", x)) for x in turns)
+    for fraction in rest:
+        total = b.binary("fadd", total, fraction)
+    return b.binary("fmul", total, 2 * math.pi)
+
+
 def _sine(b: Builder, x: Register, quarter_turns: int) -> Register:
-    """sin(x + quarter_turns * pi / 2). Whole half turns are taken off in float64, up to 1e9."""
+    """sin(x + quarter_turns * pi / 2). Whole half turns are taken off in float64."""
     wide = b.convert("fpext", x, F64)
+    large = b.binary("fcmp ogt", b.intrinsic("fabs", wide), 1e9)
+    wide = b.select(large, _within_few_turns(b, wide), wide)
     n = b.intrinsic("roundeven", b.intrinsic("fmuladd", wide, 1 / math.pi, quarter_turns / 2))
     halves = b.binary("fsub", n, quarter_turns / 2)
     rest = b.intrinsic("fmuladd", halves, -_PI_LOW, b.intrinsic("fmuladd", halves, -_PI_HIGH, wide))

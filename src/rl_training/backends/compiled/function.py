@@ -1,12 +1,16 @@
 """A function of a learner's that is recorded when it is first called, and compiled from then on."""
 
 import collections
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rl_training.algorithms.learner import Learner, seeded
+from rl_training.backends.compiled.check import DiffersError, Effects, run_checked, run_unrecorded
 from rl_training.backends.compiled.graph import UnsupportedError
 from rl_training.backends.compiled.program import Program, Workspace
 from rl_training.backends.compiled.record import Recording, run_recorded
@@ -18,7 +22,8 @@ from rl_training.backends.eager import torch_threads
 
 _MOST_VARIANTS = 32
 _MOST_CHANGES, _WITHIN_CALLS = 8, 1000  # from outside, of a value that the function reads
-_CHECK_GROWTH = 8  # the user's code is recorded again at a variant's calls 2, 16, 128, ...
+_CHECK_GROWTH = 8  # the user's code is checked again at a variant's calls 2, 16, 128, ...
+_TOO_LATE = ". Earlier updates may differ from torch's too"
 
 
 class RefusedError(Exception):
@@ -93,32 +98,76 @@ class CompiledFunction:
             Recording(Uses(number)),
             Watch(learner if self._watched else learner.loss_fn),
         )
+        generator_state = torch.get_rng_state()
         try:
-            self._run_on_torch(recording, watch, seed)
+            self._run_recorded(recording, watch, seed)
         except Exception as error:
-            # The user's own error is raised again here. If none is, recording was the cause.
             recording.roll_back()
-            with torch_threads(1), seeded(seed, learner.device):
-                self._function()
-            cause = UnsupportedError(f"cannot be recorded: {error!r}", raising_line(error))
-            raise RefusedError(cause, recording.roll_back) from error
+            raise self._run_instead(error, recording, watch, seed) from error
         try:
             if refusal := watch.refusal or recording.refusal:
                 raise refusal
             if outdated and self._outdated_often():
-                what = f"reads {outdated}, which changes between updates. Keep it in a tensor"
-                raise UnsupportedError(what, watch.line_naming(outdated))
+                name, where = watch.use_of(outdated)
+                what = f"reads {name}, which changes between updates. Keep it in a tensor"
+                raise UnsupportedError(what, where)
             program = self._compile(recording, watch, expected)
         except UnsupportedError as error:
             raise RefusedError(error, recording.roll_back) from None
-        recording.roll_back()
-        program.run(number, seed)
+        if not (self._watched or watch.users_code):
+            recording.roll_back()
+            return program.run(number, seed)
+        as_recorded = functools.partial(self._on_torch, seed, generator_state)
 
-    def _run_on_torch(self, recording: Recording, watch: Watch, seed: int | None) -> None:
+        def unrecorded() -> Effects | None:
+            if watch.changes() or (expected is None and recording.is_large()):
+                return None  # a second call would not start as this one did, or would take long
+            watch.state.restore_modes()
+            try:
+                with as_recorded():
+                    return run_unrecorded(self._function, recording)
+            except Exception as error:
+                raise self._run_instead(error, recording, watch, seed) from error
+
+        def compiled() -> None:
+            if seed is None:
+                torch.set_rng_state(generator_state)
+            program.run(number, seed)
+
+        try:
+            with torch_threads(1):
+                run_checked(compiled, recording, unrecorded, as_recorded)
+        except DiffersError as error:
+            error.what += _TOO_LATE * (expected is not None and expected.calls > 2)
+            raise RefusedError(error, error.undo) from None
+
+    @contextlib.contextmanager
+    def _on_torch(self, seed: int | None, generator_state: Tensor) -> Iterator[None]:
+        """Draws follow from the seed or else from that state, and leave the generator as it was."""
+        with torch_threads(1), seeded(seed or 0, self._learner.device):
+            if seed is None:
+                torch.set_rng_state(generator_state)
+            yield
+
+    def _run_instead(
+        self, error: Exception, recording: Recording, watch: Watch, seed: int | None
+    ) -> RefusedError:
+        """The user's own error is raised again here. If none is, recording was the cause."""
+        watch.state.restore_modes()
+        with torch_threads(1), seeded(seed, self._learner.device):
+            self._function()
+        cause = UnsupportedError(f"cannot be recorded: {error!r}", raising_line(error))
+        return RefusedError(cause, recording.roll_back)
+
+    def _run_recorded(self, recording: Recording, watch: Watch, seed: int | None) -> None:
         learner = self._learner
         learner.updates = Symbolic(recording.uses)  # type: ignore[assignment]
         try:
-            with torch_threads(1), seeded(seed, learner.device), watch.tracing():
+            with (
+                torch_threads(1),
+                seeded(seed, learner.device),
+                watch.tracing(lambda: recording.resumed()),
+            ):
                 run_recorded(self._function, recording)
         finally:
             learner.updates = getattr(learner.updates, "value", learner.updates)
@@ -153,7 +202,7 @@ class CompiledFunction:
             self._give_up_on(expected, trace)
         program = Program(self._name, recording, self._batch_axes, self._workspace)
         if not changes:
-            conditions = Conditions(watch.state, self._changed) if checked else None
+            conditions = Conditions(watch.state, self._changed, recording) if checked else None
             variant = _Variant(program, recording.uses.guards, conditions, trace)
             variant.replaces = expected is not None
             if not checked and not variant.guards:

@@ -19,6 +19,8 @@ _Mode = _private("torch.utils._python_dispatch", "TorchDispatchMode")
 _decompositions = _private("torch._decomp", "decomposition_table") or {}
 AVAILABLE = _Mode is not None and hasattr(torch.ops.aten.add.Tensor, "_schema")
 
+_OPTIONS = ("dtype", "layout", "device", "pin_memory")  # which an `out` argument stands for
+
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
@@ -43,12 +45,36 @@ def name_of(operator: Any) -> str:
     return str(operator._schema.name.partition("::")[2])
 
 
-def decompose(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Runs an operation as the simpler ones that PyTorch knows for it, or gives NotImplemented."""
-    result = operator.decompose(*args, **kwargs)
-    if result is NotImplemented and not operator.is_view and operator in _decompositions:
-        return _decompositions[operator](*args, **kwargs)
-    return result
+@functools.cache
+def full_name(operator: Any) -> str:
+    """With its namespace, unless that is ATen's."""
+    return str(operator._schema.name.removeprefix("aten::"))
+
+
+def is_form_of(operator: Any, name: str, overload: str) -> bool:
+    """Whether it is that ATen operator, or the same in place or with `out` arguments."""
+    other = getattr(getattr(torch.ops.aten, name, None), overload, None)
+    if other is None or other is operator:
+        return other is operator
+
+    def inputs(one: Any) -> list[str]:
+        given = (p for p in one._schema.arguments if not p.is_out)
+        return [p.name if p.kwarg_only else str(p.type) for p in given if p.name not in _OPTIONS]
+
+    return operator._schema.is_mutable and inputs(operator) == inputs(other)
+
+
+def composite(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs an operation that torch itself runs as simpler ones, or gives NotImplemented."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
+        return NotImplemented
+    return operator._op_dk(key, *args, **kwargs)
+
+
+def decomposition(operator: Any) -> Callable[..., Any] | None:
+    """PyTorch's description of an operation in simpler ones, if it has one."""
+    return _decompositions.get(operator)
 
 
 @functools.cache
@@ -72,7 +98,16 @@ def arguments(
             positional.append(value)
         elif not is_out:
             named[name] = value
-    return positional, named, written
+    if full_name(operator) == "native_batch_norm":  # its schema omits them
+        written += positional[3:5]
+    return positional, named, [tensor for tensor in written if tensor is not None]
+
+
+@functools.cache
+def writes(operator: Any) -> bool:
+    """Whether it changes the elements of an argument, and not just its shape."""
+    mutates = operator._schema.is_mutable or full_name(operator) == "native_batch_norm"
+    return bool(mutates) and torch.Tag.inplace_view not in operator.tags
 
 
 def storage_key(tensor: torch.Tensor) -> int:

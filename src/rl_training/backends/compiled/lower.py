@@ -52,6 +52,14 @@ def _kind(dtype: torch.dtype) -> str:
     return KINDS[dtype]
 
 
+def _makes_floats_of_integers(operation: Operation) -> bool:
+    operator, _, kwargs, _ = operation.original
+    if torch.Tag.pointwise not in operator.tags or "out" in kwargs:
+        return False
+    floats = [x.dtype.is_floating_point for x in operation.args if isinstance(x, Reference)]
+    return not any(floats) and all(x and x.dtype.is_floating_point for x in operation.results)
+
+
 class _Lowering:
     """It is also the `Context` that rules are given."""
 
@@ -63,6 +71,7 @@ class _Lowering:
         self._checks: list[Array] = []
         self._references: dict[Array, Reference] = {}
         self._operation: Operation
+        self._converts = False
 
     @property
     def shape(self) -> Shape:
@@ -114,6 +123,13 @@ class _Lowering:
         self._references[array] = reference
         return array
 
+    def _operand(self, argument: Any) -> Any:
+        """Where integers alone give floats, as in a division, torch converts them first."""
+        array = self._read(argument)
+        if isinstance(array, Array) and self._converts:
+            return array.to(self.kind)
+        return array
+
     def _write(self, reference: Reference, value: Array) -> None:
         number, dtype, shape, strides, offset = reference
         if 0 in shape:
@@ -159,12 +175,13 @@ class _Lowering:
     def add(self, operation: Operation) -> None:
         self._operation, results = operation, operation.results
         self._references.clear()
+        self._converts = _makes_floats_of_integers(operation)
         if operation.name in DRAWS:
             values: Any = self._draw(operation)
         elif any(results) and all(0 in result.shape for result in filter(None, results)):
             return
         else:
-            args, kwargs = map_leaves((operation.args, operation.kwargs), self._read)
+            args, kwargs = map_leaves((operation.args, operation.kwargs), self._operand)
             values = RULES[operation.name](self, *args, **kwargs)
         values = [values] if isinstance(values, Array) else values or ()
         for reference, value in zip(results, values, strict=False):

@@ -105,10 +105,11 @@ class Program:
         return None if self._cells or self._draws or self._faults else self._run
 
     def run(self, number: int, seed: int | None) -> None:
+        """Without a seed it draws from torch's global generator, as the code itself would."""
         for formula, cell in self._cells:
             cell[()] = formula(number)
         if self._draws:
-            generator = self._workspace.generator.manual_seed(seed or 0)
+            generator = None if seed is None else self._workspace.generator.manual_seed(seed)
             for draw in self._draws:
                 draw(generator=generator)
         self._run()

@@ -1,6 +1,6 @@
 """The first pass: run a function on torch, and list its ATen operations, autograd's included."""
 
-import functools
+import contextlib
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -10,23 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
 
 from rl_training.backends.compiled import hooks, substitutes
+from rl_training.backends.compiled.calls import Calls, tensors_in
 from rl_training.backends.compiled.graph import Shape, UnsupportedError
-from rl_training.backends.compiled.rules import DRAWS, RULES
-from rl_training.backends.compiled.scalars import Symbolic, Uses, map_leaves
-from rl_training.backends.compiled.sources import called_from, current_line
+from rl_training.backends.compiled.rules import rule_for
+from rl_training.backends.compiled.scalars import Uses, map_leaves
+from rl_training.backends.compiled.sources import current_line
 
 MOST_OPERATIONS = 20_000
 
-_READS = "reads a tensor's value into Python"
-_REFUSED = dict.fromkeys(
-    ("tolist", "numpy", "__array__", "__repr__", "__format__", "data_ptr", "__dlpack__"), _READS
-)
-_REFUSED["backward"] = "calls backward. Use descend, which takes the gradients itself"
+_MANY_OPERATIONS, _ELEMENTS_PER_OPERATION = 2_000, 10_000  # so many elements cost as much as one
 _ABOUT_STORAGE = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
-_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 
 class Reference(NamedTuple):
@@ -42,12 +37,22 @@ class Reference(NamedTuple):
         return f"s{self.storage}+{self.offset}{self.shape}{self.strides}:{str(self.dtype)[6:]}"
 
 
+class Original(NamedTuple):
+    """An operation as torch was given it."""
+
+    operator: Any
+    args: list[Any]
+    kwargs: dict[str, Any]
+    written: list[Reference]
+
+
 class Operation(NamedTuple):
-    name: str
+    name: str  # of its rule
     args: list[Any]
     kwargs: dict[str, Any]
     results: list[Reference | None]
     where: str | None
+    original: Original
 
     def __str__(self) -> str:
         return f"{self.results} = {self.name} {self.args} {self.kwargs or ''}  # {self.where}"
@@ -62,6 +67,11 @@ class Storage(NamedTuple):
         return self.tensor.untyped_storage().nbytes() // self.tensor.element_size()
 
 
+def put_back(memory: torch.UntypedStorage, backup: torch.UntypedStorage) -> None:
+    """The memory may have grown since, as that of an `out` argument can."""
+    memory[: backup.nbytes()].copy_(backup)
+
+
 @dataclass
 class Recording:
     uses: Uses
@@ -70,115 +80,85 @@ class Recording:
     numbers: dict[int, int] = field(default_factory=dict)  # of the storages, by their keys
     refusal: UnsupportedError | None = None
     backups: dict[int, torch.UntypedStorage] = field(default_factory=dict)
+    # The user's functions are run within this, so that they are recorded whoever calls them.
+    resumed: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
     def roll_back(self) -> None:
         """Undo what the function wrote to external tensors."""
         for number, backup in self.backups.items():
-            self.storages[number].tensor.untyped_storage().copy_(backup)
+            put_back(self.storages[number].tensor.untyped_storage(), backup)
+
+    def is_large(self) -> bool:
+        """Whether torch is likely to take more than a few tenths of a second for it."""
+        made = sum(storage.size for storage in self.storages if not storage.external)
+        return len(self.operations) + made // _ELEMENTS_PER_OPERATION > _MANY_OPERATIONS
 
     def lines(self) -> Iterator[str]:
         return map(str, self.operations)
 
 
-def _tensors(tree: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(tree, lambda x: found.append(x) if isinstance(x, Tensor | Symbolic) else None)
-    return found
+class _Recorder:
+    """It sees the operations after autograd."""
 
-
-class _Recorder(TorchFunctionMode):
     def __init__(self, recording: Recording) -> None:
-        super().__init__()
         self._recording, self._numbers = recording, recording.numbers
-        self._known: dict[int, Any] = {}  # storages whose one value may be read
-        self._dispatching = False
+        self._from_numpy: dict[int, Tensor] = {}  # tensors that the function made, by their keys
+        self.calls = Calls(self._refuse)
         self.dispatch_mode = hooks.dispatch_mode(self._dispatch)
 
     def _refuse(self, what: str) -> None:
         if self._recording.refusal is None:
             self._recording.refusal = UnsupportedError(what, current_line())
 
-    # Before autograd
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if self._dispatching:
-            return func(*args, **kwargs)
-        if func is Tensor.all and called_from("torch.distributions.distribution"):
-            return hooks.is_all_true(*args)  # as later releases of torch validate
-        if name in _REFUSED:
-            self._refuse(_REFUSED[name])
-        elif name == "__set__" and func.__self__.__name__ in ("data", "grad"):
-            self._refuse(f"assigns to a tensor's {func.__self__.__name__}")
-        dtypes = [kwargs.get("dtype"), *(x.dtype for x in args if isinstance(x, Tensor))]
-        as_tensor = functools.partial(self._as_tensor, wide=torch.float64 in dtypes)
-        if func is torch.tensor and isinstance(args[0], Symbolic):
-            return as_tensor(args[0]).to(kwargs.get("dtype"), copy=True)
-        args, kwargs = map_leaves((tuple(args), kwargs), as_tensor)
-        if func in _CONSTRUCTORS and isinstance(args[-1], list | tuple) and _tensors(args[-1]):
-            self._refuse(f"{_READS}. Use torch.stack")
-        return substitutes.FUNCTIONS.get(func, func)(*args, **kwargs)
-
-    def _as_tensor(self, number: Any, wide: bool) -> Any:
-        if not isinstance(number, Symbolic):
-            return number
-        if not number.uses.open:
-            return torch.tensor(number.value)
-        tensor = torch.from_numpy(number.as_input(wide))
-        self._known[hooks.storage_key(tensor)] = number
-        return tensor
-
-    # After it
-
     def _dispatch(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        found, self._dispatching, tracer = self._dispatching, True, sys.gettrace()
+        found, self.calls.dispatching, tracer = self.calls.dispatching, True, sys.gettrace()
         sys.settrace(None)  # none of this is the user's, and tracing it is slow
         try:
             return self._run(operator, args, kwargs)
         finally:
-            self._dispatching = found
+            self.calls.dispatching = found
             sys.settrace(tracer)
 
     def _run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        recording, name = self._recording, hooks.name_of(operator)
-        positional, named, written = hooks.arguments(operator, args, kwargs)
         if operator.namespace == "profiler":
             return operator(*args, **kwargs)
+        name, rule = hooks.full_name(operator), rule_for(operator)
         if name == "_local_scalar_dense":
-            known = self._known.get(hooks.storage_key(args[0]))
-            if isinstance(known, Symbolic):
-                return known.fixed()
-            if known is None:
-                self._refuse(_READS)
-            return operator(*args, **kwargs)
-        if name in substitutes.OPERATORS and not written:
+            number = self.calls.read(args[0])
+            return operator(*args, **kwargs) if number is None else number
+        if name == "lift_fresh":
+            return self._literal(args[0])
+        if rule is None:
             with self.dispatch_mode:
-                return substitutes.OPERATORS[name](*args, **kwargs)
-        rule = name if name in DRAWS else name.strip("_") if name[:2] == "__" else name.rstrip("_")
-        covered = rule in RULES or rule in DRAWS
-        if not covered:
-            with self.dispatch_mode:
-                result = hooks.decompose(operator, args, kwargs)
+                result = substitutes.simplify(operator, args, kwargs)
             if result is not NotImplemented:
                 return result
-        if name == "lift_fresh" and args[0].untyped_storage().resizable():
-            with self.dispatch_mode:  # a literal, which the code may go on to change
-                literal = args[0].clone()
-            if recording.operations:
-                recording.operations[-1].kwargs["digest"] = zlib.crc32(literal.numpy().tobytes())
-            return literal
-
-        if any(t.layout != torch.strided or not t.is_cpu for t in _tensors((args, kwargs))):
+        if any(t.layout != torch.strided or not t.is_cpu for t in tensors_in((args, kwargs))):
             self._refuse("uses a sparse tensor, or one that is not on the CPU")
             return operator(*args, **kwargs)
+        return self._note(operator, rule, args, kwargs)
+
+    def _literal(self, tensor: Tensor) -> Tensor:
+        if not tensor.untyped_storage().resizable():  # it shares an array's memory
+            self._from_numpy[hooks.storage_key(tensor)] = tensor
+            return tensor
+        self.calls.literals += 1
+        with self.dispatch_mode:
+            copy = tensor.clone()  # which the code may go on to change
+        if self._recording.operations:
+            digest = zlib.crc32(copy.reshape(-1).view(torch.uint8).numpy())
+            self._recording.operations[-1].kwargs["digest"] = digest
+        return copy
+
+    def _note(
+        self, operator: Any, rule: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        recording, name = self._recording, hooks.full_name(operator)
+        positional, named, written = hooks.arguments(operator, args, kwargs)
         named = {key: value for key, value in named.items() if key not in _ABOUT_STORAGE}
-        written += positional[3:5] if name == "native_batch_norm" else []  # its schema omits them
         positional, named = map_leaves((positional, named), lambda x: self._reference(x, True))
-        for tensor in _tensors(written):
-            self._known.pop(hooks.storage_key(tensor), None)
-            number = self._reference(tensor, external=True).storage
-            if recording.storages[number].external and number not in recording.backups:
-                recording.backups[number] = tensor.untyped_storage().clone()
+        places = [self._before_write(x) for x in written] if hooks.writes(operator) else []
+        given = map_leaves(kwargs, lambda x: self._reference(x, True))
         known_storages = len(recording.storages)
 
         result = operator(*args, **kwargs)
@@ -187,20 +167,33 @@ class _Recorder(TorchFunctionMode):
             self._refuse("makes a sparse tensor")
             return result
         results = [self._reference(t, False) if isinstance(t, Tensor) else None for t in returned]
+        if name in ("set_", "resize_", "resize_as_"):
+            self._refuse(f"changes a tensor's storage with {name}")
         only_a_view = len(recording.storages) == known_storages and all(results)
-        if only_a_view and (not written or torch.Tag.inplace_view in operator.tags):
-            if name in ("set_", "resize_"):
-                self._refuse(f"changes a tensor's storage with {name}")
+        if only_a_view and not places and operator.namespace in ("aten", "prims"):
             return result
         if name == "_is_all_true":  # how torch.distributions validates: it raises otherwise
-            self._known[hooks.storage_key(result)] = True
-        if not covered:
+            self.calls.known[hooks.storage_key(result)] = True
+        if rule is None:
             self._refuse(f"uses {name}, which the compiler does not cover")
-        if len(recording.operations) < MOST_OPERATIONS:
-            recording.operations.append(Operation(rule, positional, named, results, current_line()))
+        elif len(recording.operations) < MOST_OPERATIONS:
+            original = Original(operator, positional[: len(args)], given, places)
+            operation = Operation(rule, positional, named, results, current_line(), original)
+            recording.operations.append(operation)
         else:
             self._refuse(f"goes past the limit of {MOST_OPERATIONS:,} operations")
         return result
+
+    def _before_write(self, tensor: Tensor) -> Reference:
+        recording, key = self._recording, hooks.storage_key(tensor)
+        if key in self._from_numpy:  # the next update may find this array, or a new one
+            self._refuse("writes to a tensor that it makes from a NumPy array. Clone that first")
+        self.calls.known.pop(key, None)
+        self.calls.written.append(tensor)
+        place: Reference = self._reference(tensor, external=True)
+        if recording.storages[place.storage].external and place.storage not in recording.backups:
+            recording.backups[place.storage] = tensor.untyped_storage().clone()
+        return place
 
     def _reference(self, tensor: Any, external: bool) -> Any:
         if not isinstance(tensor, Tensor):
@@ -216,8 +209,10 @@ class _Recorder(TorchFunctionMode):
 def run_recorded(function: Callable[[], None], recording: Recording) -> None:
     """The function takes full effect, whether or not it can be compiled."""
     recorder = _Recorder(recording)
+    recording.resumed = recorder.calls.resumed
     try:
-        with sdpa_kernel(SDPBackend.MATH), recorder, recorder.dispatch_mode:
+        with sdpa_kernel(SDPBackend.MATH), recorder.calls, recorder.dispatch_mode:
             function()
     finally:
-        recording.uses.open = False
+        recording.uses.open, recording.resumed = False, contextlib.nullcontext
+        recorder.calls.picks.become_views()

@@ -1,11 +1,12 @@
 """Whose code is running, and where."""
 
+import ctypes
 import functools
 import inspect
 import itertools
 import sys
 import traceback
-from types import FrameType
+from types import BuiltinFunctionType, FrameType
 
 _LIBRARIES = {"rl_training", "torch", "numpy", "pydantic", *sys.stdlib_module_names}
 _LIBRARIES |= {
@@ -24,6 +25,19 @@ def module_of(frame: FrameType) -> str:
 @functools.cache
 def is_users(module: str) -> bool:
     return module.partition(".")[0] not in _LIBRARIES and not module.startswith("namedtuple_")
+
+
+def is_extension(thing: object) -> bool:
+    """Whether it is an object or a function of the user's that is not written in Python."""
+    kind = type(thing)
+    if isinstance(thing, ctypes.CDLL) or isinstance(kind, type(ctypes.CFUNCTYPE(None))):
+        return True
+    if kind is BuiltinFunctionType or kind.__name__ == "cython_function_or_method":
+        return is_users(getattr(thing, "__module__", None) or "builtins")
+    if isinstance(thing, type) or not is_users(kind.__module__):
+        return False
+    own = (cls for cls in kind.__mro__ if is_users(cls.__module__))
+    return any(isinstance(vars(cls).get("__new__"), BuiltinFunctionType) for cls in own)
 
 
 def called_from(module: str) -> bool:
@@ -47,7 +61,7 @@ def current_line() -> str | None:
     """The innermost line of the user's within a recording, or else of this package's learners."""
     frame: FrameType | None = inspect.currentframe()
     ours = None
-    while frame is not None and frame.f_code.co_name != "run_recorded":
+    while frame is not None and frame.f_code.co_name not in ("run_recorded", "run_unrecorded"):
         module = module_of(frame)
         if is_users(module):
             return line_of(frame)

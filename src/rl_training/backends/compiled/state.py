@@ -3,13 +3,19 @@
 From some roots, every attribute whose name the code mentions is followed, and every collection.
 """
 
+import array
 import collections
+import contextlib
+import contextvars
+import ctypes
 import functools
 import io
 import itertools
+import mmap
 import operator
 import random
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -17,15 +23,21 @@ import numpy as np
 import torch
 from torch import nn
 
+from rl_training.backends.compiled.record import Recording
 from rl_training.backends.compiled.scalars import Symbolic
-from rl_training.backends.compiled.sources import is_users
+from rl_training.backends.compiled.sources import is_extension, is_users
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
-NEW_ATTRIBUTE = "the set of attributes"
+NEW_ATTRIBUTE, IO = "the set of attributes", "does I/O"
 
+_EXTENSION = "uses a C extension, whose state cannot be seen"
 _SIMPLE = (bool, int, float, str, bytes, type(None), np.generic)
-_COLLECTIONS = (list, tuple, set, frozenset, dict, collections.deque)
-_BY_COMPUTED_NAME = {"getattr", "setattr", "vars", "__dict__"}
+_MAPPINGS = (dict, types.MappingProxyType)
+_COLLECTIONS = (list, tuple, set, frozenset, collections.deque, *_MAPPINGS)
+_BUFFERS = (memoryview, bytearray, array.array, mmap.mmap, ctypes.c_int.__mro__[-2])  # any ctype
+_BY_COMPUTED_NAME = {"getattr", "setattr", "vars", "__dict__", "attrgetter", "asdict", "model_dump"}
+_DECORATORS = (property, functools.cached_property, staticmethod, classmethod)
+_WRAPPED = ("fget", "fset", "func", "__func__")  # where those keep their functions
 _MOST_ITEMS = 10_000  # of a collection, that are looked into
 
 _parts_of = operator.attrgetter("_modules", "_parameters", "_buffers")
@@ -43,15 +55,22 @@ class Slot(NamedTuple):
     def changed(self) -> bool:
         return not _same(self.read(), self.value)
 
+    def holds(self, value: Any) -> bool:
+        return _same(value, self.value)
+
 
 def _same(a: Any, b: Any) -> bool:
     if a is b:
         return True
-    if type(a) is not type(b):
+    if type(a) is not type(b) or type(a) is Symbolic:
         return False
     if isinstance(a, tuple):
         return len(a) == len(b) and all(map(_same, a, b))
     return isinstance(a, _SIMPLE) and bool(a == b)
+
+
+def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.requires_grad, tensor.shape, tensor.layout == torch.strided and tensor.stride()
 
 
 def _generator_state(generator: Any) -> Any:
@@ -72,13 +91,18 @@ def _bare_module_attributes() -> frozenset[str]:
 class Conditions:
     """What must be as it was for a recording to hold, and the `training` flags that it leaves."""
 
-    def __init__(self, state: "State", written: set[str]) -> None:
-        """An array that only a library reads is read in place, unless the code has `written` it."""
+    def __init__(self, state: "State", written: set[str], recording: Recording) -> None:
+        """An array that the program reads in place may change, unless the user's code names it or
+        the code has `written` it. A learning rate is one.
+        """
         named = state.users_names | written
+        inputs = [one.tensor.untyped_storage() for one in recording.storages if one.external]
+        starts = {memory.data_ptr() for memory in inputs}
         self._slots = [
             slot
             for at, slot in enumerate(state.slots)
-            if type(slot.value) is not Symbolic and (at not in state.arrays or slot.name in named)
+            if not (type(slot.value) is Symbolic and slot.name == "updates")
+            and (state.arrays.get(at) not in starts or slot.name in named)
         ]
         self._reads, self._values = [s.read for s in self._slots], [s.value for s in self._slots]
         self._modules, self._flags = list(state.modes), list(state.modes.values())
@@ -115,12 +139,14 @@ class State:
         self.namespaces: list[Mapping[str, Any]] = []
         self.hooks: list[Mapping[int, Any]] = []
         self.tensors: dict[int, torch.Tensor] = {}
-        self.streams: dict[str, Any] = {}  # iterators and files, whose state cannot be seen
+        self._forms: list[tuple[str, torch.Tensor, tuple[Any, ...]]] = []  # as they were found
+        self.unseen: dict[str, str] = {}  # names whose state cannot be seen, and what their use is
+        self._reasons: dict[int, str] = {}  # the same, by the objects' ids
         self._sizes: list[int] = []  # of the namespaces, when they were found
         self._names: set[str] = set()
         self.users_names: set[str] = set()
         self._waiting: dict[str, list[Mapping[str, Any]]] = collections.defaultdict(list)
-        self.arrays: set[int] = set()  # the slots that hold an array's contents
+        self.arrays: dict[int, int] = {}  # the address of each slot that has an array's contents
         self._seen: dict[tuple[int, str], Any] = {}
 
     def mention(self, names: Iterable[str], by_user: bool) -> None:
@@ -132,6 +158,14 @@ class State:
         for name in list(self._waiting) if self.users_names & _BY_COMPUTED_NAME else names:
             for namespace in self._waiting.pop(name, ()):
                 self.add_attribute(namespace, name)
+
+    def restore_modes(self) -> None:
+        for module, training in self.modes.items():
+            module.training = training
+
+    def reshaped(self) -> list[str]:
+        """The tensors whose shape or `requires_grad` is not what it was."""
+        return [name for name, tensor, form in self._forms if _form(tensor) != form]
 
     def has_grown(self) -> bool:
         return list(map(len, self.namespaces)) != self._sizes
@@ -159,26 +193,48 @@ class State:
                 self._waiting[name].append(namespace)
 
     def look_into(self, thing: Any, name: str) -> None:
+        if id(thing) in self._reasons:  # under a further name
+            self.unseen[name] = self._reasons[id(thing)]
+        if type(thing) in weakref.ProxyTypes:  # a method that is got through it is its object's
+            with contextlib.suppress(ReferenceError):
+                self.look_into(getattr(thing.__repr__, "__self__", None), name)
+            return
         if isinstance(thing, _SIMPLE) or not self._is_new(thing):
             return
         if isinstance(thing, np.ndarray):
-            self.arrays.add(len(self.slots))
+            self.arrays[len(self.slots)] = thing.ctypes.data
             self._add(name, thing.tobytes)
+            if thing.dtype == object:
+                self.look_into(tuple(thing.flat), name)
+        elif is_extension(thing):
+            self.unseen[name] = self._reasons[id(thing)] = _EXTENSION
+        elif isinstance(thing, _BUFFERS):
+            self._add(name, functools.partial(bytes, thing))
+        elif isinstance(thing, weakref.ref):
+            self.look_into(thing(), name)
+        elif isinstance(thing, contextvars.ContextVar):
+            self.look_into(self._add(name, functools.partial(thing.get, None)), name)
         elif isinstance(thing, torch.Tensor):
             self.tensors[id(thing)] = thing
+            self._forms.append((name, thing, _form(thing)))
             if vars(thing):
                 self._add_namespace(vars(thing))
         elif isinstance(thing, GENERATORS):
             self._add(name, functools.partial(_generator_state, thing))
         elif isinstance(thing, _COLLECTIONS):
-            parts = (thing, thing.values()) if isinstance(thing, dict) else (thing,)
+            parts = (thing, thing.values()) if isinstance(thing, _MAPPINGS) else (thing,)
             if not isinstance(thing, tuple | frozenset):
                 self._add(name, lambda: tuple(itertools.chain(*parts)))
             for item in itertools.islice(parts[-1], _MOST_ITEMS):
                 self.look_into(item, name)
+            if is_users(type(thing).__module__):
+                self._look_into_object(thing)
         elif isinstance(thing, types.ModuleType | type):
             if is_users(thing.__module__ if isinstance(thing, type) else thing.__name__):
                 self._add_namespace(vars(thing))
+                if isinstance(thing, type):  # code calls special methods without naming them
+                    special = (x for key, x in vars(thing).items() if key[:2] == "__")
+                    self.look_into((*filter(callable, special), *thing.__bases__), name)
         elif isinstance(thing, types.FunctionType):
             self._look_into_function(thing)
         elif isinstance(thing, functools.partial):
@@ -187,10 +243,12 @@ class State:
             thing, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType
         ):
             self.look_into((thing.__self__, getattr(thing, "__func__", None)), name)
-        elif isinstance(thing, io.IOBase) or (
-            isinstance(thing, Iterator) and not is_users(type(thing).__module__)
-        ):
-            self.streams[name] = thing
+        elif isinstance(thing, _DECORATORS):
+            self.look_into(tuple(getattr(thing, part, None) for part in _WRAPPED), name)
+        elif isinstance(thing, io.IOBase):
+            self.unseen[name] = self._reasons[id(thing)] = IO
+        elif isinstance(thing, Iterator) and not is_users(type(thing).__module__):
+            self.unseen[name] = self._reasons[id(thing)] = "takes from an iterator that it keeps"
         else:
             self._look_into_object(thing)
 
@@ -205,9 +263,9 @@ class State:
             self._add_namespace(vars(function))
 
     def _look_into_object(self, thing: Any) -> None:
-        for cls in filter(lambda cls: is_users(cls.__module__), type(thing).__mro__):
+        for cls in type(thing).__mro__[:-1]:
             self.look_into(cls, "")
-            for name, member in vars(cls).items():
+            for name, member in vars(cls).items() if "__slots__" in vars(cls) else ():
                 if isinstance(member, types.MemberDescriptorType) and name[:2] != "__":
                     self.look_into(
                         self._add(name, functools.partial(getattr, thing, name, None)), name

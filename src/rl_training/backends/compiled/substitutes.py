@@ -1,8 +1,7 @@
 """Operations that are recorded as simpler ones, written in PyTorch.
 
-`FUNCTIONS` stand in before autograd, which then derives their gradients. `OPERATORS` stand in
-after it. The random ones draw from the generator just as the originals do, `bernoulli` and
-`multinomial` with replacement aside.
+`FUNCTIONS` stand in before autograd, which then derives their gradients. `simplify` stands in
+after it. The random ones draw from the generator just as the originals do.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rl_training.backends.compiled import hooks
+from rl_training.backends.compiled.scalars import map_leaves
 
 Cell = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
 
@@ -65,16 +65,6 @@ def _one_hot(indices: Tensor, num_classes: int = -1) -> Tensor:
     return (classes.gather(0, indices.flatten()).view_as(indices)[..., None] == classes).long()
 
 
-def _item(x: Tensor, index: Any) -> Any:
-    """Torch would read a single index back into Python."""
-    parts = index if isinstance(index, tuple) else (index,)
-    others = [at for at, part in enumerate(parts) if not isinstance(part, slice)]
-    at = parts[others[0]] if len(others) == 1 else None
-    if isinstance(at, Tensor) and not at.ndim and at.dtype in (torch.int64, torch.int32):
-        return x[(*parts[: others[0]], at[None], *parts[others[0] + 1 :])].squeeze(others[0])
-    return x[index]
-
-
 def _pad(x: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Tensor:
     if mode not in ("replicate", "reflect") or not x.requires_grad:
         return functional.pad(x, pad, mode, value)
@@ -90,7 +80,6 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.gru: _unrolled(_gru_cell, torch.gru),
     functional.one_hot: _one_hot,
     functional.pad: _pad,
-    Tensor.__getitem__: _item,
 }
 
 
@@ -104,19 +93,21 @@ def _normal(mean: Any, std: Any, *size: Any, generator: Any = None, **options: A
 def _bernoulli(x: Tensor, p: Any = None, *, generator: Any = None) -> Tensor:
     if isinstance(p, float):
         return torch.empty_like(x).bernoulli_(p, generator=generator)
-    uniform = torch.empty(x.shape).uniform_(generator=generator)
-    return (uniform < (x if p is None else p)).to(x.dtype)
+    p = x if p is None else p
+    uniform = torch.empty(x.shape, dtype=p.dtype).uniform_(generator=generator)
+    hooks.require(((p >= 0) & (p <= 1)).all())
+    return (uniform < p).to(x.dtype)
 
 
 def _multinomial(p: Tensor, count: int, replacement: bool = False, generator: Any = None) -> Tensor:
-    """The categories whose exponential clocks, running at their probabilities, ring first."""
     hooks.require(((p >= 0) & (p < torch.inf)).all() & (p.sum(-1) > 0).all())
     if replacement and count > 1:
-        p = p.unsqueeze(-2).expand(*p.shape[:-1], count, -1).contiguous()
+        shares = (totals := p.cumsum(-1))[..., :-1] / totals[..., -1:]
+        uniform = torch.empty(*p.shape[:-1], count, 1, dtype=torch.float64)
+        return (shares.unsqueeze(-2) < uniform.uniform_(generator=generator)).sum(-1)
+    # The categories whose exponential clocks, running at their probabilities, ring first.
     rates = p / torch.empty_like(p).exponential_(generator=generator)
-    if count == 1 or replacement:
-        return rates.argmax(-1, keepdim=count == 1)
-    return rates.topk(count).indices
+    return rates.argmax(-1, keepdim=True) if count == 1 else rates.topk(count).indices
 
 
 def _drawn(method: str, like: bool) -> Callable[..., Tensor]:
@@ -131,7 +122,7 @@ def _drawn(method: str, like: bool) -> Callable[..., Tensor]:
     return draw
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+_OPERATORS: dict[str, Callable[..., Any]] = {
     "normal": _normal,
     "bernoulli": _bernoulli,
     "multinomial": _multinomial,
@@ -141,3 +132,28 @@ OPERATORS: dict[str, Callable[..., Any]] = {
         for like in (False, True)
     },
 }
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+
+
+def simplify(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs an operation that has no rule as simpler ones, or gives NotImplemented."""
+    writes = hooks.writes(operator)
+    if not writes and (substitute := _OPERATORS.get(hooks.full_name(operator))):
+        return substitute(*args, **kwargs)
+    if (result := hooks.composite(operator, args, kwargs)) is not NotImplemented:
+        return result
+    decomposition = hooks.decomposition(operator)
+    draws = torch.Tag.nondeterministic_seeded in operator.tags  # it would draw other numbers
+    if decomposition is None or draws or operator.is_view:
+        return NotImplemented
+    result = decomposition(*args, **kwargs)
+    if writes or operator.namespace != "aten":
+        return result
+    taken = set[int]()
+    map_leaves((args, kwargs), lambda x: isinstance(x, Tensor) and taken.add(hooks.storage_key(x)))
+
+    def own(x: Any) -> Any:
+        """A decomposition may give back an argument, where the operation gives a new tensor."""
+        return x.clone() if isinstance(x, Tensor) and hooks.storage_key(x) in taken else x
+
+    return result if hooks.full_name(operator) in _UNDECLARED_VIEWS else map_leaves(result, own)

@@ -10,23 +10,24 @@ import contextlib
 import dis
 import functools
 import gc
-import io
 import itertools
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from rl_training.backends.compiled.graph import UnsupportedError
-from rl_training.backends.compiled.scalars import Symbolic
+from rl_training.backends.compiled.scalars import Guard, Symbolic
 from rl_training.backends.compiled.sources import current_line, is_users, line_of, module_of
-from rl_training.backends.compiled.state import GENERATORS, NEW_ATTRIBUTE, State
+from rl_training.backends.compiled.state import GENERATORS, IO, NEW_ATTRIBUTE, State
 
-_DRAWS, _IO = "draws random numbers outside torch's global generator", "does I/O"
+_DRAWS = "draws random numbers outside torch's global generator"
 _IMPURE = dict.fromkeys(("numpy.random", "random", "secrets", "uuid"), _DRAWS)
 _IMPURE |= dict.fromkeys(("time", "datetime"), "reads the clock")
-_IMPURE |= dict.fromkeys(("logging", "_io", "io", "pathlib", "os", "posix", "nt", "queue"), _IO)
-_IMPURE["torch.serialization"] = _IO
+_IMPURE |= dict.fromkeys(("logging", "_io", "io", "pathlib", "os", "posix", "nt", "queue"), IO)
+_IMPURE["torch.serialization"] = IO
+_Context = contextlib.AbstractContextManager[None]
+_BACKENDS, _EXECUTOR = "rl_training.backends", "rl_training.backends.executor"
 _SEEDING = ("manual_seed", "seed", "set_rng_state", "fork_rng")
 
 
@@ -37,7 +38,7 @@ def _module_impurity(module: Any) -> str | None:
 
 def _impurity(thing: Any) -> str | None:
     if thing is print or thing is input:
-        return _IO
+        return IO
     if isinstance(thing, types.ModuleType):
         return _module_impurity(thing.__name__)
     owner = thing.__self__ if isinstance(thing, types.BuiltinMethodType) else thing
@@ -74,9 +75,15 @@ class Watch:
         self._line: str | None = None
         self._changed_at: dict[int, str | None] = {}
         self._grown: dict[str, str | None] = {}
+        self._around: Callable[[], _Context] = contextlib.nullcontext
+        self._entered: list[_Context] = []  # one for each of the user's frames
+        self._asked: tuple[str, str | None] = ("", None)  # the user's last call to a library
+        self._asked_for: dict[str, tuple[str, str | None]] = {}  # the call that came to each name
 
     @contextlib.contextmanager
-    def tracing(self) -> Iterator[None]:
+    def tracing(self, around: Callable[[], _Context]) -> Iterator[None]:
+        """Each of the user's functions is run within `around`."""
+        self._around = around
         self.state.look_into(self._root, "self")
         found, collecting = sys.gettrace(), gc.isenabled()
         gc.disable()  # finalisers are Python too, but no part of the update
@@ -92,21 +99,31 @@ class Watch:
     def changes(self) -> dict[str, str | None]:
         """The names of what the code left changed, each with the line that changed it."""
         slots = ((self.state.slots[at], line) for at, line in self._changed_at.items())
-        return {slot.name: line for slot, line in slots if slot.changed()} | self._grown
+        reshaped = {name: self.use_of(name)[1] for name in self.state.reshaped()}
+        return {slot.name: line for slot, line in slots if slot.changed()} | self._grown | reshaped
 
     def replace_stored_numbers(self) -> None:
-        """Where the code has kept the update's number, it gets a plain one."""
+        """Where the code has kept the update's number, it gets a plain one.
+
+        If that is the value that was there before, it may not be in a later update.
+        """
+        for at, line in self._changed_at.items():
+            slot = self.state.slots[at]
+            if type(kept := slot.read()) is Symbolic and slot.holds(kept.value):
+                kept.uses.guards.append(Guard(kept.formula, kept.value, line))
         for namespace in self.state.namespaces:
             for name, value in namespace.items() if isinstance(namespace, dict) else ():
                 if type(value) is Symbolic:
                     namespace[name] = value.value  # type: ignore[index]
 
-    def line_naming(self, name: str) -> str | None:
+    def use_of(self, name: str) -> tuple[str, str | None]:
+        """What the user knows a value as, and the line that comes to it."""
         for code in self.users_code:
             for line, chains in _names_by_line(code).items():
                 if name in itertools.chain(*chains):
-                    return f"{code.co_filename}:{line}"
-        return None
+                    return name, f"{code.co_filename}:{line}"
+        asked, where = self._asked_for.get(name, (name, None))
+        return asked if name.startswith("_") and asked[:1].isalpha() else name, where
 
     def _refuse(self, what: str | None, where: str | None) -> None:
         if what and self.refusal is None:
@@ -114,7 +131,7 @@ class Watch:
 
     def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         module, code, caller = module_of(frame), frame.f_code, frame.f_back
-        if self._importing or module.startswith("rl_training.backends"):
+        if self._importing or (module.startswith(_BACKENDS) and module != _EXECUTOR):
             return None
         if module.startswith(("importlib", "_frozen_importlib")):
             self._importing = True
@@ -122,20 +139,26 @@ class Watch:
         if is_users(module):
             if code not in self.users_code:
                 self._meet_users_code(code, frame.f_globals)
+            self._entered.append(self._around())
+            self._entered[-1].__enter__()
             return self._on_line
         if caller is not None and caller.f_code in self.users_code:
             self._refuse(_module_impurity(module), line_of(caller))
+            self._asked = code.co_name, line_of(caller)
         if module == "torch.random" and code.co_name in _SEEDING:
             self._refuse("sets the state of torch's generator", current_line())
         if code not in self._other_code:
             self._other_code.add(code)
+            self._asked_for |= dict.fromkeys(code.co_names, self._asked)
             self.state.mention(code.co_names, by_user=False)
         return None
 
     def _meet_users_code(self, code: types.CodeType, global_names: dict[str, Any]) -> None:
         self.users_code[code] = None
-        texts = (text for text in code.co_consts if isinstance(text, str))
+        texts = [text for text in code.co_consts if isinstance(text, str)]
         self.state.mention([*code.co_names, *code.co_freevars, *texts], by_user=True)
+        for name in texts if "globals" in code.co_names else ():
+            self.state.add_attribute(global_names, name)
         for name in code.co_names:
             if name in global_names:
                 self.state.add_attribute(global_names, name)
@@ -152,15 +175,16 @@ class Watch:
             scope = collections.ChainMap(frame.f_locals, frame.f_globals, vars(builtins))
             for names in _names_by_line(frame.f_code).get(frame.f_lineno, ()):
                 self._check(scope.get(names[0]), names)
-        elif event == "return" and caller is not None and caller.f_code in self.users_code:
-            self._line = line_of(caller)
+        elif event == "return":
+            self._entered.pop().__exit__(None, None, None)
+            if caller is not None and caller.f_code in self.users_code:
+                self._line = line_of(caller)
         return self._on_line
 
     def _check(self, thing: Any, names: list[str]) -> None:
         """Each object along a dotted name, as far as that can be had without running code."""
-        for name in self.state.streams.keys() & names:
-            is_file = isinstance(self.state.streams[name], io.IOBase)
-            self._refuse(_IO if is_file else "takes from an iterator that it keeps", self._line)
+        for name in self.state.unseen.keys() & names:
+            self._refuse(self.state.unseen[name], self._line)
         for name in names[1:]:
             self._refuse(_impurity(thing), self._line)
             namespace = getattr(thing, "__dict__", None)

@@ -10,6 +10,7 @@ from rl_training.backends.compiled.rules import (  # noqa: F401 - each fills the
     reductions,
     shapes,
 )
+from rl_training.backends.compiled.rules.overloads import rule_for
 from rl_training.backends.compiled.rules.table import DRAWS, RULES
 
-__all__ = ["DRAWS", "RULES"]
+__all__ = ["DRAWS", "RULES", "rule_for"]

@@ -71,7 +71,7 @@ for _name in {*POLYNOMIALS, *FROM_LIBRARY, "sqrt"} - {"pow"}:
 for _name in ("floor", "ceil", "trunc"):
     _unary(_name, _rounding(_name))
 for _name in ("and", "or", "xor"):
-    _binary(f"bitwise_{_name} {_name} i{_name}", _primitive(_name))
+    _binary(f"bitwise_{_name} {_name}", _primitive(_name))
     _binary(f"logical_{_name}", _logical(_name))
 for _name in ("mul", "eq", "ne", "lt", "le"):
     _binary(_name, _primitive(_name))
@@ -155,6 +155,11 @@ def _div(cx: Context, a: Number, b: Number, rounding_mode: str | None = None) ->
     if y.constant and (math.frexp(y.constant)[0] == 0.5 or (of_bytes and y.constant == 255)):
         return x * (1 / y.constant)
     return x / y
+
+
+@rule("div_in_kind")
+def _div_in_kind(cx: Context, a: Number, b: Number) -> Array:
+    return _div(cx, a, b, None if cx.kind in FLOATS else "trunc")
 
 
 @rule("floor_divide")

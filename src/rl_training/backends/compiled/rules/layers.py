@@ -9,6 +9,7 @@ from rl_training.backends.compiled.graph import UnsupportedError
 from rl_training.backends.compiled.rules.arithmetic import lerp
 from rl_training.backends.compiled.rules.reductions import var_mean
 from rl_training.backends.compiled.rules.table import Context, Number, rule
+from rl_training.native.builder import FLOATS
 
 Optional = Array | None
 
@@ -25,6 +26,8 @@ def _mv(cx: Context, a: Array, b: Array) -> Array:
 
 @rule("addmm", "baddbmm", "addmv")
 def _addmm(cx: Context, bias: Array, a: Array, b: Array, beta: float, alpha: float) -> Array:
+    if cx.kind not in FLOATS:
+        beta, alpha = int(beta), int(alpha)
     product = (_mm if b.ndim > 1 else _mv)(cx, a, b) * alpha
     return product + bias * beta if beta else product
 

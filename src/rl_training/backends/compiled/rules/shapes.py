@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rl_training.backends.compiled.arrays import Array, assemble, concatenate, pad, piece
-from rl_training.backends.compiled.graph import Window, contiguous_strides
+from rl_training.backends.compiled.graph import UnsupportedError, Window, contiguous_strides
 from rl_training.backends.compiled.rules.table import RULES, Context, Number, rule
 from rl_training.native.builder import BOOL, F64, FLOATS
 
@@ -41,6 +41,8 @@ def _copy(cx: Context, x: Array, source: Number, non_blocking: bool = False) -> 
 def _arange(cx: Context, *limits: float, step: float = 1) -> Array:
     start, step = limits[0] if len(limits) > 1 else 0, limits[2] if len(limits) > 2 else step
     counts = cx.full(0).iota(0)
+    if cx.kind not in FLOATS and (start % 1 or step % 1):
+        raise UnsupportedError("counts integers in fractional steps")
     return (counts.to(F64) if cx.kind in FLOATS else counts) * step + start
 
 

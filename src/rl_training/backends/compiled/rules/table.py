@@ -1,7 +1,7 @@
 """The table of lowering rules, by the name of the ATen operation.
 
-A rule takes a context and then the operation's arguments, and gives its results. One rule serves
-all overloads, in-place ones too. Results are broadcast or reshaped, and cast, to what was recorded.
+A rule takes a context and then the operation's arguments, and gives its results. `overloads.py`
+says which overloads it serves. Results are broadcast or reshaped, and cast, to what was recorded.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,0 +1,94 @@
+"""How far rounding alone can move a recording's results.
+
+No fixed tolerance can say that. Adam's first step has the same size for a gradient of 1e-9 as for
+one of 1, and a near tie in `argmax` or a unit at a ReLU's corner can fall either way. So the
+operations are run again on torch, each with somewhat more rounding error than compiled code has.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_training.backends.compiled.record import Operation, Recording, Reference
+from rl_training.backends.compiled.scalars import map_leaves
+
+_LOST = 2**6 - 1  # the bits of each number that are rounded away
+_LARGEST_ROUNDED = 2**20  # elements of an input. One that is larger, such as replay, is only read
+_BITS = {torch.float32: np.int32, torch.float64: np.int64}
+_SELECTIONS = ("topk", "kthvalue", "median")
+
+
+def elements(memory: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:
+    return torch.empty(0, dtype=dtype).set_(memory)
+
+
+def _in_order(operation: Operation, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    """Torch leaves open which of equal elements these select. Compiled code takes the first."""
+    k, axis, *rest = (None, *args) if operation.name == "median" else args
+    order = x.sort(dim=axis, descending=operation.name == "topk" and rest[0], stable=True)
+    start = 0 if operation.name == "topk" else k - 1 if k else (x.shape[axis] - 1) // 2
+    return tuple(part.narrow(axis, start, k if operation.name == "topk" else 1) for part in order)
+
+
+class _Replay:
+    def __init__(self, recording: Recording, rng: np.random.Generator) -> None:
+        self._storages, self._rng = recording.storages, rng
+        self.memory = {
+            number: elements(backup, self._storages[number].tensor.dtype).clone()
+            for number, backup in recording.backups.items()
+        }
+
+    def _window(self, place: Reference) -> Tensor:
+        if place.storage not in self.memory:
+            storage = self._storages[place.storage]
+            self.memory[place.storage] = (
+                elements(storage.tensor.untyped_storage(), place.dtype)
+                if storage.external
+                else torch.zeros(storage.size, dtype=place.dtype)
+            )
+        return self.memory[place.storage].as_strided(*place[2:])
+
+    def _rounded(self, x: Tensor) -> Tensor:
+        """Up or down at random. Whole numbers stay as they are, and so do rounded ones."""
+        if x.dtype not in _BITS:
+            return x
+        bits = x.numpy().view(_BITS[x.dtype])
+        dither = np.frombuffer(self._rng.bytes(bits.size), np.uint8).reshape(bits.shape) & _LOST
+        rounded = np.asarray(bits + dither)
+        rounded &= ~_LOST
+        return torch.from_numpy(rounded).view(x.dtype)
+
+    def run(self, operation: Operation) -> None:
+        operator, args, kwargs, written = operation.original
+
+        def operand(place: Any) -> Any:
+            if not isinstance(place, Reference):
+                return place
+            x = self._window(place)
+            is_input = self._storages[place.storage].external and place not in written
+            return self._rounded(x) if is_input and x.numel() <= _LARGEST_ROUNDED else x
+
+        if operation.name in _SELECTIONS and len(operation.results) == 2 and operation.args[0].shape:
+            result: Any = _in_order(operation, *map(operand, operation.args))
+        else:
+            result = operator(*map_leaves(args, operand), **map_leaves(kwargs, operand))
+        results = result if isinstance(result, list | tuple) else [result]
+        for place, x in zip(operation.results, results, strict=True):
+            if place is not None:
+                x = x if self._storages[place.storage].external else self._rounded(x)
+                self._window(place).copy_(x.reshape(place.shape))
+
+
+def roughly(recording: Recording, seed: int) -> dict[int, Tensor]:
+    """What each external storage that is written then holds, by its number. None is changed.
+
+    Raises what an operation raises, as it may where rounding has changed an index.
+    """
+    replay = _Replay(recording, np.random.default_rng(seed))
+    with torch.no_grad():
+        for operation in recording.operations:
+            if operation.name != "_assert_async":
+                replay.run(operation)
+    return {number: replay.memory[number] for number in recording.backups}
