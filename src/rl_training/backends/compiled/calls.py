@@ -5,6 +5,7 @@ the update's number still a number.
 """
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,8 @@ _ALL_VALUES = """tolist numpy __array__ __repr__ __format__ __dlpack__ __reduce_
     storage untyped_storage apply_ map_ map2_"""
 _REFUSED = dict.fromkeys(_ALL_VALUES.split(), READS)
 _REFUSED["backward"] = "calls backward. Use descend, which takes the gradients itself"
+_INTEGERS = (torch.int64, torch.int32)
+_TAKES_ONLY_A_FORM = re.compile(r"(.*_as|to|new.*|broadcast_tensors|atleast_.d|__set__)$")
 
 # These take a 0-d tensor just as they take a number. To `x.max(n)`, say, only a number is an axis.
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
@@ -58,6 +61,8 @@ class Calls(TorchFunctionMode):
         self.written: list[Tensor] = []
         self.literals = 0  # tensors made from Python's data
         self.dispatching = False
+        self._unused: set[int] = set()  # storages of the call's integers that no operation has had
+        self._dispatched = False
 
     @contextlib.contextmanager
     def resumed(self) -> Iterator[None]:
@@ -75,6 +80,11 @@ class Calls(TorchFunctionMode):
         if known is None:
             self._refuse(READS)
         return known.fixed() if isinstance(known, Symbolic) else None
+
+    def note_operands(self, operands: Any) -> None:
+        self._dispatched = True
+        if self._unused:
+            self._unused -= hooks.storage_keys(tensors_in(operands))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -109,7 +119,11 @@ class Calls(TorchFunctionMode):
         args, kwargs = self._with_numbers(name.strip("_"), args, kwargs)
         literals = self.literals
         function = self.picks.item if name == "__getitem__" else substitutes.FUNCTIONS.get(func)
+        integers = [x for x in tensors_in((args, kwargs)) if x.dtype in _INTEGERS and x.numel()]
+        self._unused, self._dispatched = hooks.storage_keys(integers), False
         result = (function or func)(*args, **kwargs)
+        if self._unused and self._dispatched and not _TAKES_ONLY_A_FORM.match(name):
+            self._refuse(READS)  # torch's C++ has read them itself, as `tensor_split` does
         if self.literals > literals and (name == "__getitem__" or function is None):
             indexed = name in ("__getitem__", "__setitem__") and isinstance(args[1], tuple)
             given = (*args[1], *args[2:]) if indexed else (*args, *kwargs.values())
@@ -135,7 +149,9 @@ class Calls(TorchFunctionMode):
         tensors = tensors_in((args, kwargs))
         if name == "broadcast_tensors":  # distributions give numbers the type of their tensors
             kind = tensors[0].dtype if tensors else torch.get_default_dtype()
-            return [self._operands(x, tensors).to(kind) if self._is_open(x) else x for x in args], {}
+            return [
+                self._operands(x, tensors).to(kind) if self._is_open(x) else x for x in args
+            ], {}
         return self._operands((args, kwargs), tensors, kwargs.get("dtype"))
 
     def _operands(self, tree: Any, tensors: list[Tensor], dtype: Any = None) -> Any:

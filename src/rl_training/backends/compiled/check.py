@@ -23,6 +23,7 @@ from rl_training.errors import TrainingError
 Context = Callable[[], contextlib.AbstractContextManager[None]]
 
 _OF_CHANGE, _OF_VALUE, _LEAST = 1e-4, 2e-6, 1e-30  # differences that need no explanation
+_OF_CHANGE_IF_BRIEF = 0.1
 _MARGIN = 4  # times what rounding was seen to do
 _TRIES = 16  # each has an even chance to tip a near tie the way that compiled code did
 _FEW = 64  # numbers of a storage, up to which each is compared by itself
@@ -87,7 +88,7 @@ class _Journal:
 
 
 def _keys(tree: Any) -> set[int]:
-    return {hooks.storage_key(x) for x in tensors_in(tree) if x.layout == torch.strided}
+    return hooks.storage_keys(tensors_in(tree))
 
 
 def run_unrecorded(function: Callable[[], None], recording: Recording) -> Effects | None:
@@ -105,39 +106,44 @@ def run_unrecorded(function: Callable[[], None], recording: Recording) -> Effect
     return None if journal.met_leftover else effects
 
 
+def _measure(x: np.ndarray) -> np.ndarray:
+    """The size of each element if there are few, and else of all together."""
+    if len(x) <= _FEW:
+        return np.abs(x)
+    length = np.sqrt(np.einsum("i,i", x, x))
+    return np.asarray(length if 1e-15 < length < np.inf else np.linalg.norm(x.astype(np.float64)))
+
+
 def _distance(a: Tensor, b: Tensor) -> np.ndarray:
-    """Of each element if there are few, and else of all together."""
     x, y = (t.numpy() if t.is_floating_point() else t.double().numpy() for t in (a, b))
-    gaps = np.abs(x - y)
-    if not np.isfinite(gaps).all():  # an infinity may spread further in compiled code, as NaN
-        both = not np.isfinite(x).all() and not np.isfinite(y).all()
-        gaps[~np.isfinite(gaps)] = 0 if both else np.inf
-    return gaps if len(gaps) <= _FEW else np.asarray(_length(gaps))
+    if np.isfinite(distance := _measure(gaps := x - y)).all():
+        return distance
+    # An infinity may spread further in compiled code, as NaN.
+    both = not np.isfinite(x).all() and not np.isfinite(y).all()
+    return _measure(np.where(np.isfinite(gaps), gaps, 0 if both else np.inf))
 
 
-def _length(x: np.ndarray) -> float:
-    return float(np.sqrt(np.einsum("i,i", x, x, dtype=np.float64)))
-
-
-def _tolerance(written: Written) -> np.ndarray:
-    before, after = written.before, written.after
-    if not after.is_floating_point():
+def _tolerance(written: Written, of_change: float) -> np.ndarray:
+    """What is overwritten says nothing of the size of the new value, so the smaller counts."""
+    if not written.after.is_floating_point():
         return np.zeros(())
-    sizes = np.nan_to_num(after.numpy(), posinf=0, neginf=0)
-    changes = np.nan_to_num(sizes - before.numpy(), posinf=0, neginf=0)
-    if len(sizes) <= _FEW:  # what is overwritten says nothing of the size of the new value
-        return _OF_CHANGE * np.minimum(abs(changes), abs(sizes)) + _OF_VALUE * abs(sizes) + _LEAST
-    change, size = _length(changes), _length(sizes * (changes != 0))
-    return np.asarray(_OF_CHANGE * min(change, size) + _OF_VALUE * size + _LEAST)
+    after = written.after.numpy()
+    changes = after - written.before.numpy()
+    parts = changes, after if len(after) <= _FEW else after * (changes != 0)
+    change, size = map(_measure, parts)
+    if not np.isfinite(change + size).all():
+        change, size = (_measure(np.nan_to_num(x, posinf=0, neginf=0)) for x in parts)
+    return np.asarray(of_change * np.minimum(change, size) + _OF_VALUE * size + _LEAST)
 
 
 def _unexplained(
-    recording: Recording, recorded: Effects, expected: Effects, as_recorded: Context
+    recording: Recording, recorded: Effects, expected: Effects, as_recorded: Context, brief: bool
 ) -> list[Written]:
     """The storages that differ from what is expected by more than rounding can make them."""
     excess = {}
     for key, written in expected.items():
-        gap = _distance(written.tensor, written.after) - _tolerance(written)
+        if (gap := _distance(written.tensor, written.after)).any():
+            gap = gap - _tolerance(written, _OF_CHANGE_IF_BRIEF if brief else _OF_CHANGE)
         if (gap > 0).any():
             excess[key] = gap
     for attempt in range(_TRIES):
@@ -169,15 +175,17 @@ def run_checked(
     recording: Recording,
     on_torch: Callable[[], Effects | None],
     as_recorded: Context,
+    brief: bool,
 ) -> None:
     """Runs the program in place of the call that has just been recorded, or raises `DiffersError`.
 
     `on_torch` gives what to expect, or None if the recorded call has to stand for that. Within
-    `as_recorded`, torch draws what it drew then.
+    `as_recorded`, torch draws what it drew then. A `brief` check looks only for gross differences
+    from the recorded call, so that it seldom needs to run torch at all.
     """
     recorded = _effects_of(recording)
     recording.roll_back()
-    expected = on_torch()
+    expected = None if brief else on_torch()
     if expected is None:
         expected = recorded
     else:  # what only the recording wrote must be as it was
@@ -188,7 +196,7 @@ def run_checked(
         what, where = f"fails compiled, but not on torch: {error}".rstrip("."), None
     else:
         with np.errstate(all="ignore"):
-            differing = _unexplained(recording, recorded, expected, as_recorded)
+            differing = _unexplained(recording, recorded, expected, as_recorded, brief)
         if not differing:
             return
         what, where = _DIFFERS, differing[0].where

@@ -120,8 +120,8 @@ class CompiledFunction:
         as_recorded = functools.partial(self._on_torch, seed, generator_state)
 
         def unrecorded() -> Effects | None:
-            if watch.changes() or (expected is None and recording.is_large()):
-                return None  # a second call would not start as this one did, or would take long
+            if watch.changes():
+                return None  # a second call would not start as this one did
             watch.state.restore_modes()
             try:
                 with as_recorded():
@@ -136,7 +136,8 @@ class CompiledFunction:
 
         try:
             with torch_threads(1):
-                run_checked(compiled, recording, unrecorded, as_recorded)
+                brief = expected is None and recording.is_large()  # the next call is checked too
+                run_checked(compiled, recording, unrecorded, as_recorded, brief)
         except DiffersError as error:
             error.what += _TOO_LATE * (expected is not None and expected.calls > 2)
             raise RefusedError(error, error.undo) from None

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -112,6 +112,10 @@ def writes(operator: Any) -> bool:
 
 def storage_key(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def storage_keys(tensors: Iterable[torch.Tensor]) -> set[int]:
+    return {storage_key(x) for x in tensors if x.layout == torch.strided and not x.is_nested}
 
 
 def is_all_true(condition: torch.Tensor) -> torch.Tensor:

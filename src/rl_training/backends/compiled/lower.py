@@ -54,10 +54,13 @@ def _kind(dtype: torch.dtype) -> str:
 
 def _makes_floats_of_integers(operation: Operation) -> bool:
     operator, _, kwargs, _ = operation.original
-    if torch.Tag.pointwise not in operator.tags or "out" in kwargs:
+    if torch.Tag.pointwise not in operator.tags:
         return False
     floats = [x.dtype.is_floating_point for x in operation.args if isinstance(x, Reference)]
-    return not any(floats) and all(x and x.dtype.is_floating_point for x in operation.results)
+    makes = not any(floats) and all(x and x.dtype.is_floating_point for x in operation.results)
+    if makes and "out" in kwargs:  # its type does not say in which the operation computes
+        raise UnsupportedError(f"gives {operation.name} of integers an `out` of floats")
+    return makes
 
 
 class _Lowering:
@@ -208,7 +211,7 @@ def lower(recording: Recording, lanes: dict[int, Lanes]) -> Lowered:
             lowering.add(operation)
         except UnsupportedError as error:
             raise UnsupportedError(error.what, operation.where) from None
-        except TypeError as error:  # the rule is for another overload
+        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
             what = f"uses a form of {operation.name} that the compiler does not cover"
             raise UnsupportedError(what, operation.where) from error
     lowering.finish()

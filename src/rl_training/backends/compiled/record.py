@@ -20,7 +20,7 @@ from rl_training.backends.compiled.sources import current_line
 
 MOST_OPERATIONS = 20_000
 
-_MANY_OPERATIONS, _ELEMENTS_PER_OPERATION = 2_000, 10_000  # so many elements cost as much as one
+_MANY_OPERATIONS, _ELEMENTS_PER_OPERATION = 2_000, 5_000  # so many elements cost as much as one
 _ABOUT_STORAGE = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 
 
@@ -122,6 +122,7 @@ class _Recorder:
     def _run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if operator.namespace == "profiler":
             return operator(*args, **kwargs)
+        self.calls.note_operands((args, kwargs))
         name, rule = hooks.full_name(operator), rule_for(operator)
         if name == "_local_scalar_dense":
             number = self.calls.read(args[0])

@@ -15,6 +15,7 @@ from rl_training.backends.compiled.record import Operation, Recording, Reference
 from rl_training.backends.compiled.scalars import map_leaves
 
 _LOST = 2**6 - 1  # the bits of each number that are rounded away
+_OF_LARGEST = 2e-6  # the error of a convolution's results
 _LARGEST_ROUNDED = 2**20  # elements of an input. One that is larger, such as replay, is only read
 _BITS = {torch.float32: np.int32, torch.float64: np.int64}
 _SELECTIONS = ("topk", "kthvalue", "median")
@@ -60,6 +61,14 @@ class _Replay:
         rounded &= ~_LOST
         return torch.from_numpy(rounded).view(x.dtype)
 
+    def _blurred(self, x: Tensor) -> Tensor:
+        """Winograd's sums err in proportion to their neighbours, so even a 0 is not exact."""
+        if not x.is_floating_point() or not x.numel():
+            return x
+        noise = np.frombuffer(self._rng.bytes(x.numel()), np.int8).reshape(x.shape)
+        scale = _OF_LARGEST / 128 * float(torch.linalg.vector_norm(x, torch.inf))
+        return torch.from_numpy(noise.astype(np.float32)).mul_(scale).add_(x)
+
     def run(self, operation: Operation) -> None:
         operator, args, kwargs, written = operation.original
 
@@ -70,13 +79,18 @@ class _Replay:
             is_input = self._storages[place.storage].external and place not in written
             return self._rounded(x) if is_input and x.numel() <= _LARGEST_ROUNDED else x
 
-        if operation.name in _SELECTIONS and len(operation.results) == 2 and operation.args[0].shape:
+        if (
+            operation.name in _SELECTIONS
+            and len(operation.results) == 2
+            and operation.args[0].shape
+        ):
             result: Any = _in_order(operation, *map(operand, operation.args))
         else:
             result = operator(*map_leaves(args, operand), **map_leaves(kwargs, operand))
         results = result if isinstance(result, list | tuple) else [result]
         for place, x in zip(operation.results, results, strict=True):
             if place is not None:
+                x = self._blurred(x) if operation.name.startswith("convolution") else x
                 x = x if self._storages[place.storage].external else self._rounded(x)
                 self._window(place).copy_(x.reshape(place.shape))
 

@@ -144,7 +144,9 @@ def simplify(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         return result
     decomposition = hooks.decomposition(operator)
     draws = torch.Tag.nondeterministic_seeded in operator.tags  # it would draw other numbers
-    if decomposition is None or draws or operator.is_view:
+    resamples = "upsample" in hooks.name_of(operator) and "nearest" not in hooks.name_of(operator)
+    rounds = resamples and not args[0].is_floating_point()  # it would round integers otherwise
+    if decomposition is None or draws or rounds or operator.is_view:
         return NotImplemented
     result = decomposition(*args, **kwargs)
     if writes or operator.namespace != "aten":

@@ -212,6 +212,19 @@ def _logaddexp(cx: Context, a: Array, b: Array) -> Array:
     return a.apply("max", b) + (-gap).exp().apply("log1p")
 
 
-RULES["lerp"] = lambda cx, start, end, weight: lerp(start, end, weight)
-RULES["addcmul"] = lambda cx, x, a, b, value=1: x + a * value * b
-RULES["addcdiv"] = lambda cx, x, a, b, value=1: x + a * value / b
+@rule("lerp")
+def _lerp(cx: Context, start: Array, end: Array, weight: Number) -> Array:
+    if isinstance(weight, Array):
+        start, end, weight = promoted([start, end, weight])
+    return lerp(start, end, weight)
+
+
+def _add_scaled(name: str) -> Callable[..., Array]:
+    def add(cx: Context, *arrays: Array, value: float) -> Array:
+        x, a, b = promoted(arrays)
+        return x + (a * x.full(value)).apply(name, b)
+
+    return add
+
+
+RULES["addcmul"], RULES["addcdiv"] = _add_scaled("mul"), _add_scaled("div")

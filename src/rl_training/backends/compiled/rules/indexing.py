@@ -81,11 +81,12 @@ def _window(bounds: Shape, strides: Shape, offset: int, indices: Sequence[Array]
 
 
 def gather(x: Array, indices: Sequence[Array]) -> Array:
-    window = _window(*x.window[:3], indices)
+    window = _window(*(x if x.ndim or not indices else x.reshape(1)).window[:3], indices)
     return Array(x.graph, x.graph.view(x.source, window), window.shape)
 
 
 def scatter(base: Array, indices: Sequence[Array], values: Array, accumulate: bool) -> Array:
+    base = base if base.ndim else base.reshape(1)
     window = _window(base.shape, contiguous_strides(base.shape), 0, indices)
     values = values.to(base.kind).expand(window.shape)
     indices = [index.expand(window.shape) for index in indices]
@@ -127,7 +128,7 @@ def _by_comparing(
 
 
 def _along(cx: Context, x: Array, axis: int, index: Array) -> list[Array]:
-    x, index = (x.reshape(1), index.reshape(index.size)) if not x.ndim else (x, index)
+    x, index = (one if one.ndim else one.reshape(1) for one in (x, index))
     checked = _checked(cx, index, x.shape[axis])
     return [checked if a == axis % x.ndim else index.iota(a) for a in range(x.ndim)]
 
@@ -149,6 +150,7 @@ def _advanced(cx: Context, x: Array, given: Sequence[Array | None], wrap: bool) 
 
 
 def _selecting(cx: Context, x: Array, axis: int, index: Array) -> list[Array]:
+    x = x if x.ndim else x.reshape(1)
     return _advanced(cx, x, [*[None] * (axis % x.ndim), index.reshape(index.size)], wrap=False)
 
 
@@ -185,7 +187,7 @@ def _embedding_backward(
 @rule("flip", "rev")
 def _flip(cx: Context, x: Array, axes: Sequence[int]) -> Array:
     indices = [x.iota(axis, I32) for axis in range(x.ndim)]
-    for axis in axes:
+    for axis in axes if x.ndim else ():
         indices[axis] = x.shape[axis] - 1 - indices[axis]
     return gather(x, indices)
 
@@ -194,7 +196,7 @@ def _scatter_along(
     cx: Context, x: Array, axis: int, index: Array, values: Number, add: bool
 ) -> Array:
     values = values if isinstance(values, Array) else x.full(values, index.shape)
-    values = values.strided(index.shape, values.strides)
+    values = values.strided(index.shape, values.strides) if values.ndim == index.ndim else values
     return scatter(x, _along(cx, x, axis, index), values, add)
 
 

@@ -7,7 +7,9 @@ from rl_training.backends.compiled.arrays import Array, contract, pad
 from rl_training.backends.compiled.graph import Shape
 from rl_training.backends.compiled.rules.table import Context, rule
 from rl_training.backends.compiled.rules.windows import Geometry, Sizes
-from rl_training.native.builder import I32
+from rl_training.native.builder import FLOATS, I32, I64, U8
+
+_LOWEST = {U8: 0, I32: -(2**31), I64: -(2**63)}
 
 
 def _pooling(x: Array, pooled: Shape, kernel: Sizes, stride: Sizes, *settings: Sizes) -> Geometry:
@@ -23,7 +25,7 @@ def _pixel_numbers(x: Array, geometry: Geometry) -> Array:
 @rule("max_pool2d_with_indices")
 def _max_pool(cx: Context, x: Array, *settings: Any) -> tuple[Array, Array]:
     geometry = _pooling(x, cx.shape, *settings[:4])
-    patches = geometry.patches(x, -math.inf)
+    patches = geometry.patches(x, -math.inf if x.kind in FLOATS else _LOWEST[x.kind])
     peak = patches.reduce("max", [-2, -1])
     found = (patches.equals(peak) | patches.isnan()).where(_pixel_numbers(x, geometry), 2**31 - 1)
     return peak, found.reduce("min", [-2, -1])

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from rl_training.backends.compiled.arrays import Array, elementwise
+from rl_training.backends.compiled.arrays import Array, elementwise, promoted
 from rl_training.backends.compiled.graph import UnsupportedError
 from rl_training.backends.compiled.rules.arithmetic import power, real
-from rl_training.backends.compiled.rules.table import RULES, Axes, Context, axes_of, rule
+from rl_training.backends.compiled.rules.table import RULES, Axes, Context, Number, axes_of, rule
 from rl_training.native.builder import BOOL, F32, FLOATS, I32
 
 LONGEST_PAIRWISE = 2048  # sorting and running sums compare all pairs along their axis
@@ -180,7 +180,7 @@ def _kthvalue(cx: Context, x: Array, k: int, axis: int, keepdim: bool) -> tuple[
 
 @rule("median")
 def _median(cx: Context, x: Array, axis: int | None = None, keepdim: bool = False) -> Any:
-    x, axis = (x.reshape(x.size), 0) if axis is None else (x, axis)
+    x, axis = (x.reshape(x.size), 0) if axis is None or not x.ndim else (x, axis)
     values, positions = _sorted(x, axis, False, (x.shape[axis] - 1) // 2, 1)
     peak, at = first_extreme(x, "max", axis)
     return peak.isnan().where(peak, values), peak.isnan().where(at, positions)
@@ -188,14 +188,15 @@ def _median(cx: Context, x: Array, axis: int | None = None, keepdim: bool = Fals
 
 @rule("searchsorted")
 def _searchsorted(
-    cx: Context, edges: Array, x: Array, right: bool, side: Any, sorter: None, out_int32: bool
+    cx: Context, edges: Array, x: Number, right: bool, side: Any, sorter: None, out_int32: bool
 ) -> Array:
     if sorter is not None:
         raise UnsupportedError("calls searchsorted with a sorter")
+    edges, x = promoted([edges, x])
     edges, x = edges.unsqueeze(-2) if edges.ndim > 1 else edges, x.unsqueeze(-1)
     return (~(x < edges if right or side == "right" else x <= edges)).to(I32).sum(-1)
 
 
 @rule("bucketize")
-def _bucketize(cx: Context, x: Array, edges: Array, right: bool, out_int32: bool) -> Array:
+def _bucketize(cx: Context, x: Number, edges: Array, right: bool, out_int32: bool) -> Array:
     return _searchsorted(cx, edges, x, right, None, None, out_int32)

@@ -48,6 +48,9 @@ def _arange(cx: Context, *limits: float, step: float = 1) -> Array:
 
 @rule("linspace")
 def _linspace(cx: Context, start: Number, end: Number, steps: int) -> Array:
+    if cx.kind not in FLOATS:  # rounding decides on which side of a whole number a point falls
+        raise UnsupportedError("calls linspace for integers")
+    start, end = (x.to(F64) if isinstance(x, Array) else float(x) for x in (start, end))
     counts = cx.full(0).iota(0).to(F64)
     return counts * (end - start) / max(1, steps - 1) + start
 
