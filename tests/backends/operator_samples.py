@@ -149,6 +149,8 @@ def compare(case):
         place.fill_(1)
     program.run(1, SEED)
     pairs = list(zip([*found, *(x.detach() for x in case.inputs)], expected, strict=True))
+    if "empty" in case.op.name:  # its elements are whatever the memory held
+        del pairs[0]
     if case.op.name in ANY_OF_EQUALS and len(found) > 1 and has_ties(values[0]):
         del pairs[1 : len(found)]
     for ours, theirs in pairs:

@@ -141,7 +141,7 @@ def test_a_built_in_learner_is_not_checked(small, monkeypatch):
 
 
 def adam_on_rounding_errors(self):
-    """The bias before a batch norm has a true gradient of 0, and Adam's step is its error's sign."""
+    """A bias before batch norm has a gradient of 0, so Adam's step is the sign of an error."""
     network, moments, step = self.built
     parameters = list(network.parameters())
     grads = torch.autograd.grad(100 * network(self.x).cos().sum(), parameters)

@@ -220,6 +220,8 @@ class Executor:
         if self._rate_at:
             for part in learner.trainables.values():
                 part.scale_rate(self._rate_at(step))
+        if learner.replay_rows is not None:
+            learner.replay_rows.fill_(len(replay))
         learner.updates += 1
         try:
             self._update(self._seed + learner.updates)

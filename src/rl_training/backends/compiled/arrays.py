@@ -220,7 +220,8 @@ class Array:
         shape = [1 if axis in reduced else size for axis, size in enumerate(self.shape)]
         length = math.prod(self.shape[axis] for axis in reduced)
         if length <= 1:
-            return self if length else self.full(name == "mul", shape)
+            is_one = name == "mul" or (name, self.kind) == ("min", BOOL)  # for no elements
+            return self if length else self.full(is_one, shape)
         source = self.permute(kept + reduced).node
         node = self.graph.add(Reduce, self.size // length, self.kind, name, source, length)
         return Array(self.graph, node, shape)

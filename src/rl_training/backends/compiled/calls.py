@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from rl_training.backends.compiled import hooks, substitutes
 from rl_training.backends.compiled.picks import Picks
-from rl_training.backends.compiled.scalars import Symbolic, map_leaves, plain
+from rl_training.backends.compiled.scalars import Symbolic, map_leaves, plain, tensors_in
 from rl_training.backends.compiled.sources import called_from
 
 READS = "reads a tensor's value into Python"
@@ -36,12 +36,6 @@ _FUNCTIONS = """subtract multiply divide true_divide floor_divide remainder fmod
 _ARITHMETIC = {side + name for name in _OPERATORS.split() for side in ("", "r", "i")}
 _ARITHMETIC |= set(_FUNCTIONS.split())
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.scalar_tensor, Tensor.new_tensor)
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_leaves(tree, lambda x: found.append(x) if isinstance(x, Tensor) else None)
-    return found
 
 
 def _lists_a_tensor(thing: Any) -> bool:

@@ -9,14 +9,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rl_training.backends.compiled import hooks
-from rl_training.backends.compiled.calls import tensors_in
 from rl_training.backends.compiled.graph import UnsupportedError
 from rl_training.backends.compiled.record import Recording, put_back
 from rl_training.backends.compiled.rounding import elements, roughly
+from rl_training.backends.compiled.scalars import tensors_in
 from rl_training.backends.compiled.sources import current_line
 from rl_training.errors import TrainingError
 

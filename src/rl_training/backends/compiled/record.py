@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rl_training.backends.compiled import hooks, substitutes
-from rl_training.backends.compiled.calls import Calls, tensors_in
+from rl_training.backends.compiled.calls import Calls
 from rl_training.backends.compiled.graph import Shape, UnsupportedError
 from rl_training.backends.compiled.rules import rule_for
-from rl_training.backends.compiled.scalars import Uses, map_leaves
+from rl_training.backends.compiled.scalars import Uses, map_leaves, tensors_in
 from rl_training.backends.compiled.sources import current_line
 
 MOST_OPERATIONS = 20_000
@@ -147,7 +147,7 @@ class _Recorder:
         with self.dispatch_mode:
             copy = tensor.clone()  # which the code may go on to change
         if self._recording.operations:
-            digest = zlib.crc32(copy.reshape(-1).view(torch.uint8).numpy())
+            digest = zlib.crc32(copy.reshape(-1).view(torch.uint8).numpy().tobytes())
             self._recording.operations[-1].kwargs["digest"] = digest
         return copy
 

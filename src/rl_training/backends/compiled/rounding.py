@@ -25,12 +25,14 @@ def elements(memory: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:
     return torch.empty(0, dtype=dtype).set_(memory)
 
 
-def _in_order(operation: Operation, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
+def _in_order(name: str, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
     """Torch leaves open which of equal elements these select. Compiled code takes the first."""
-    k, axis, *rest = (None, *args) if operation.name == "median" else args
-    order = x.sort(dim=axis, descending=operation.name == "topk" and rest[0], stable=True)
-    start = 0 if operation.name == "topk" else k - 1 if k else (x.shape[axis] - 1) // 2
-    return tuple(part.narrow(axis, start, k if operation.name == "topk" else 1) for part in order)
+    if name == "topk":
+        count, axis, largest, _ = args
+        order = x.sort(dim=axis, descending=largest, stable=True)
+        return tuple(part.narrow(axis, 0, count) for part in order)
+    rank, axis, _ = args if name == "kthvalue" else ((x.shape[args[0]] + 1) // 2, *args)
+    return tuple(part.select(axis, rank - 1) for part in x.sort(dim=axis, stable=True))
 
 
 class _Replay:
@@ -84,7 +86,7 @@ class _Replay:
             and len(operation.results) == 2
             and operation.args[0].shape
         ):
-            result: Any = _in_order(operation, *map(operand, operation.args))
+            result: Any = _in_order(operation.name, *map(operand, operation.args))
         else:
             result = operator(*map_leaves(args, operand), **map_leaves(kwargs, operand))
         results = result if isinstance(result, list | tuple) else [result]

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from rl_training.backends.compiled.graph import UnsupportedError
 from rl_training.backends.compiled.sources import current_line
@@ -156,6 +157,12 @@ def map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:
     if kind is dict:
         return {key: map_leaves(item, function) for key, item in tree.items()}
     return function(tree)
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_leaves(tree, lambda x: found.append(x) if isinstance(x, Tensor) else None)
+    return found
 
 
 def _define(name: str, function: Callable[..., Any], swapped: bool = False) -> None:

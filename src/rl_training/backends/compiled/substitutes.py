@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rl_training.backends.compiled import hooks
-from rl_training.backends.compiled.scalars import map_leaves
+from rl_training.backends.compiled.scalars import map_leaves, tensors_in
 
 Cell = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
 
@@ -151,8 +151,7 @@ def simplify(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     result = decomposition(*args, **kwargs)
     if writes or operator.namespace != "aten":
         return result
-    taken = set[int]()
-    map_leaves((args, kwargs), lambda x: isinstance(x, Tensor) and taken.add(hooks.storage_key(x)))
+    taken = hooks.storage_keys(tensors_in((args, kwargs)))
 
     def own(x: Any) -> Any:
         """A decomposition may give back an argument, where the operation gives a new tensor."""
