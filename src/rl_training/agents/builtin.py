@@ -23,9 +23,12 @@ Shape = int | Sequence[int] | gymnasium.Space
 Initialiser = TypeVar("Initialiser", bound=Callable[..., None])
 
 
-def _observations(shape: Any, name: str, actions: Actions, encoder: str) -> Observations:
+def _observations(shape: Any, name: str, actions: Actions, settings: Settings) -> Observations:
+    obey_mask = getattr(settings, "obey_mask", None)
     if isinstance(shape, gymnasium.Space):
-        return observations_for(shape, actions, encoder)
+        return observations_for(shape, actions, settings.encoder, obey_mask)
+    if obey_mask:
+        raise settings.error("obey_mask", f"needs the Dict space as {name}.")
     sides = shape if isinstance(shape, Sequence) and not isinstance(shape, str) else [shape]
     return Observations({(): leaf_for_shape(tuple(positive_count(side, name) for side in sides))})
 
@@ -37,7 +40,7 @@ class _NamedAgent(Agent):
 
     def _create(self, settings: Settings, shape: Shape, actions: Actions, **options: Any) -> None:
         name = "state_dim" if actions.continuous else "state_shape"
-        observations = _observations(shape, name, actions, settings.encoder)
+        observations = _observations(shape, name, actions, settings)
         scheduled = settings.scheduled_for(None)
         Agent.__init__(
             self, BUILT_IN[self._algo], scheduled, AgentOptions(**options), observations, actions

@@ -1,5 +1,6 @@
 """An agent's parts, and how it acts, stores and updates, whoever owns the loop."""
 
+import functools
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,10 +19,10 @@ from rl_training.agents.clock import (
     Clock,
 )
 from rl_training.agents.episodes import Episodes, Experience
+from rl_training.agents.exploration import Explorer, explorer_for
 from rl_training.agents.hindsight import Hindsight
 from rl_training.agents.locking import AgentLock, learning, reading, replacing
 from rl_training.agents.logs import LoggedSteps
-from rl_training.agents.prediction import Predictor
 from rl_training.agents.scales import Scales
 from rl_training.algorithms.registry import AlgorithmSpec
 from rl_training.backends.executor import Executor
@@ -35,6 +36,7 @@ from rl_training.envs.goals import Goals
 from rl_training.envs.observations import Observations
 from rl_training.envs.steps import Steps
 from rl_training.errors import CallOrderError, InputError, warn
+from rl_training.policy.policy import Policy
 
 Self = TypeVar("Self", bound="AgentCore")
 
@@ -87,8 +89,21 @@ class AgentCore:
         self.executor = Executor(
             self.spec, self._settings, self.options, *sizes, seed, self.normalizer
         )
-        self.predictor = Predictor(
-            self.spec.name, self.executor, self._spaces, self._rngs["predicting"], self.lock
+        settings, size, rng = self._settings, self.actions.size, self._rngs["predicting"]
+
+        @functools.lru_cache(maxsize=4)
+        def explorer(rows: int) -> Explorer:
+            return explorer_for(settings, np.zeros((rows, size), np.float32), rng)
+
+        self.policy = Policy(
+            self.spec.name,
+            self.observations,
+            self.normalizer,
+            self.executor,
+            explorer,
+            self.actions,
+            rng,
+            self.lock.mutex,
         )
 
     def _forget(self) -> None:
@@ -248,7 +263,7 @@ class AgentCore:
         `episode_start`, one flag or one for each row, clears that memory.
         """
         step = None if deterministic else self.total_steps
-        return self.predictor.predict(state, step, action_mask, episode_start)
+        return self.policy.predict(state, step, action_mask, episode_start)
 
     @reading
     def q_values(self, state: Any) -> np.ndarray:
@@ -256,7 +271,7 @@ class AgentCore:
 
         A recurrent agent reads `predict`'s memory, and leaves it as it is.
         """
-        return self.predictor.q_values(state)
+        return self.policy.q_values(state)
 
     @reading
     def return_distribution(self, state: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -265,7 +280,7 @@ class AgentCore:
         C51 gives (n_atom,) and (num_actions, n_atom). QR-DQN gives (num_actions, n_quantiles)
         twice. Categorical critics give (n_atom,) twice, for the greedy action.
         """
-        return self.predictor.return_distribution(state)
+        return self.policy.return_distribution(state)
 
     @learning
     def add_transitions(
@@ -292,6 +307,8 @@ class AgentCore:
         )
         columns = (obs, actions, rewards, next_obs, terminated, truncated)
         self._logs.add(self.executor, columns, action_mask)
+        if not (self._counts[STEPS] or self.episodes.running.any()):
+            self.executor.learner.begin_on_logs()
         self._check_support(self._logs.episode)
 
     def update(self, n: int = 1) -> dict[str, float]:
@@ -331,5 +348,5 @@ class AgentCore:
         """New networks, targets and optimizer state. Replay and `total_steps` stay."""
         self._make_networks()
         self._counts[SINCE_COPY], self.scales.is_settled = 0, False
-        if self._counts[STEPS]:
-            self.executor.learner.begin_first_episode()
+        if len(self._replay) and not self._counts[STEPS]:
+            self.executor.learner.begin_on_logs()

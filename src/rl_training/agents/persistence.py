@@ -14,6 +14,7 @@ from rl_training.agents.core import AgentCore
 from rl_training.agents.locking import reading, replacing
 from rl_training.agents.saving import FilePath
 from rl_training.algorithms.registry import AlgorithmSpec
+from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
 from rl_training.envs.actions import actions_from
 from rl_training.envs.observations import observations_from
@@ -56,7 +57,7 @@ class PersistentAgent(AgentCore):
     @replacing
     def become(self, other: AgentCore) -> None:
         """Take over all that `other` has, which must not be used again."""
-        other.predictor.lock = self.lock  # other threads may be waiting for it
+        other.policy.mutex = self.lock.mutex  # other threads may be waiting for it
         vars(self).update(vars(other), lock=self.lock)
         self.lock.cut_short = False
 
@@ -67,6 +68,16 @@ class PersistentAgent(AgentCore):
         twin = self.restored(state, self.spec, self.options)
         twin.replay.open()  # before this agent adds to it
         return twin
+
+    @replacing
+    def change_schedules(self, settings: Settings) -> None:
+        """Go on with settings that differ only in when things happen, or in replay's size."""
+        state = self.state() | {"settings": settings.active()}
+        twin = self.restored(
+            Checkpoint(Path("the run"), "", {"agent": state}, []), self.spec, self.options, False
+        )
+        twin.replay.open()
+        self.become(twin)
 
     def __reduce__(self) -> Any:
         raise TypeError("Agents cannot be pickled. Use save(path) and rl_training.load(path).")

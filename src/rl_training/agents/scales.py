@@ -36,8 +36,9 @@ class Scales:
 
     def clear(self) -> None:
         self.is_settled = False
-        for part in filter(None, (self.normalizer, self.rewards)):
-            part.clear()
+        for part in (self.normalizer, self.rewards):
+            if part is not None:
+                part.clear()
 
     def review(self, learner: Learner, replay: AgentReplay) -> None:
         if self.normalizer is not None:

@@ -10,7 +10,8 @@ from rl_training.errors import ConfigError
 from rl_training.storage.file import Checkpoint
 from rl_training.storage.tree import Tree, checkpoint_errors, read_into
 
-_UNITS = ("normalize_reward", "v_min", "v_max")  # they decide what the networks' outputs mean
+# They decide what the networks' inputs and outputs mean.
+UNITS = ("normalize_obs", "normalize_reward", "v_min", "v_max")
 
 
 def saved_settings(checkpoint: Checkpoint) -> Settings:
@@ -21,8 +22,13 @@ def saved_settings(checkpoint: Checkpoint) -> Settings:
 
 def shared_settings(settings: Settings) -> dict[str, Any]:
     """Those that an agent must have too, to take over these networks."""
-    active, keys = settings.active(), {*settings.architecture(), *_UNITS}
+    active, keys = settings.active(), {*settings.architecture(), *UNITS}
     return {key: value for key, value in active.items() if key in keys}
+
+
+def misfit(checkpoint: Checkpoint, difference: str) -> ConfigError:
+    problem = f"init_from: {checkpoint.path} does not fit this run. It has {difference}."
+    return ConfigError(problem, ("init_from",))
 
 
 def _differences(agent: Agent, saved: Tree, settings: Settings) -> list[str]:
@@ -46,17 +52,14 @@ def _differences(agent: Agent, saved: Tree, settings: Settings) -> list[str]:
     return []
 
 
-def warm_start(agent: Agent, checkpoint: Checkpoint) -> None:
+def warm_start(agent: Agent, checkpoint: Checkpoint, guessed_actions: bool) -> None:
     """Networks and statistics come over. Optimizers, replay and the count of steps begin anew."""
     settings, learner = saved_settings(checkpoint), agent.executor.learner
     with checkpoint_errors(checkpoint.path):
         saved = checkpoint.tree["agent"]
         core, differences = saved["core"], _differences(agent, saved, settings)
     if differences:
-        raise ConfigError(
-            f"init_from: {checkpoint.path} does not fit this run. It has {'; '.join(differences)}.",
-            ("init_from",),
-        )
+        raise misfit(checkpoint, "; ".join(differences))
     with checkpoint_errors(checkpoint.path):
         state, learned = learner.state(), core["learner"]
         for name, network in state["networks"].items():
@@ -64,8 +67,7 @@ def warm_start(agent: Agent, checkpoint: Checkpoint) -> None:
             weights = theirs.get("average", theirs["online"])  # those that it acted greedily with
             network |= dict.fromkeys(("online", "target", "average"), weights)
             network |= dict.fromkeys(("fixed", "target_fixed"), theirs["fixed"])
-        own = {"cloning"}  # it follows this run's own setting
-        state["variables"] |= {k: x for k, x in learned["variables"].items() if k not in own}
+        state["variables"] |= learned["variables"]
         learner.restore(state)
         agent.scales.restore(core)
         if agent.replay.return_range is not None and core.get("return_range") is not None:

@@ -230,6 +230,10 @@ class Learner(ABC, Generic[AnySettings]):
         Nothing here may wait for the device.
         """
 
+    def begin_on_logs(self) -> None:
+        """Take note that replay has logged steps, and none of the agent's own."""
+        return
+
     def begin_first_episode(self) -> None:
         """Take note that it acts from now on. Any updates so far were made on logs."""
         return

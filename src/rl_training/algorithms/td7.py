@@ -47,7 +47,7 @@ class TD7Learner(Learner[TD7Settings]):
         self.value_limits = self.variable("value_limits", torch.zeros(2))
         self.noise_size = action_size if settings.target_noise_std else 0
         if settings.cloning:
-            self.cloning = self.variable("cloning", torch.tensor(settings.cloning))
+            self.cloning = self.variable("cloning", torch.zeros(()))  # its weight now
         self.assesses_episodes = settings.policy_checkpoints
         if self.assesses_episodes:
             self.playing, self.checkpoint = (
@@ -124,6 +124,10 @@ class TD7Learner(Learner[TD7Settings]):
         super().sync_targets()
         if self.updates:
             self.value_limits.copy_(self.targets_seen)
+
+    def begin_on_logs(self) -> None:
+        if self.settings.cloning:
+            self.cloning.fill_(self.settings.cloning)
 
     def begin_first_episode(self) -> None:
         """The policy that is greedy now plays first, whether logs or an earlier agent made it."""

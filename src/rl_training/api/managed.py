@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,11 +19,13 @@ from rl_training.config.settings import fixed_setting
 from rl_training.config.train import TrainConfig
 from rl_training.envs.making import EnvFactory
 from rl_training.errors import CheckpointError, ConfigError, InputError, warn
+from rl_training.policy.policy import Policy
 from rl_training.runtime.callbacks import Callback, Callbacks
-from rl_training.runtime.evaluation import Policy
+from rl_training.runtime.evaluation import Controller
 from rl_training.runtime.opening import open_run
 from rl_training.runtime.progress import ProgressDisplay, is_watched
 from rl_training.runtime.run import Run
+from rl_training.runtime.shipping import BestCheckpoint
 from rl_training.runtime.training import Training, TrainResult
 from rl_training.runtime.writing_out import write_dataset
 from rl_training.storage.file import read_checkpoint
@@ -125,8 +128,15 @@ class ManagedAlgorithm:
         device: str | None = None,
         backend: str | None = None,
     ) -> Self:
-        """The model in a checkpoint, or at a run folder's latest one. No code in it is run."""
+        """The model in a checkpoint or a run folder. No code in it is run.
+
+        A folder's model acts as its best checkpoint, which is what `export` writes, until it
+        learns again. Training goes on from the latest checkpoint.
+        """
         run = open_run(path, env=env, eval_env=eval_env, device=device, backend=backend)
+        if Path(path).is_dir():
+            restore = functools.partial(Run.restored, device=device, backend=backend)
+            run.best = BestCheckpoint.beside(Path(path), run.agent, restore)
         algo, by_auto = run.config.algo, run.progress.given_to_auto is not None
         if cls.algo_name not in ("", algo) and not is_auto(cls.algo_name):
             raise CheckpointError(
@@ -198,18 +208,18 @@ class ManagedAlgorithm:
         *,
         num_episodes: int | None = None,
         seed: int | None = None,
-        policy: Policy | None = None,
+        policy: Controller | None = None,
     ) -> dict[str, float]:
         """Play greedy episodes, the k-th reset with `seed + k`. Training is not disturbed.
 
         Without a seed these are the episodes that the best checkpoint is chosen on. A `policy`,
-        from an observation to an action, plays in the agent's place. Its `reset()`, if it has one,
-        is called before each episode.
+        from the bare environment's observation to its action, plays in the agent's place. Its
+        `reset()`, if it has one, is called before each episode.
         """
         with self._alone("evaluate"):
             return self._run.evaluate(num_episodes, seed, policy)
 
-    def add_baseline(self, name: str, policy: Policy) -> dict[str, float]:
+    def add_baseline(self, name: str, policy: Controller) -> dict[str, float]:
         """Score a fixed policy on the run's evaluation episodes, for a line in its report."""
         with self._alone("add_baseline"):
             self._run.progress.baselines[str(name)] = scores = self.evaluate(policy=policy)
@@ -226,7 +236,7 @@ class ManagedAlgorithm:
         *,
         num_episodes: int | None = None,
         seed: int | None = None,
-        policy: Policy | None = None,
+        policy: Controller | None = None,
     ) -> Path:
         """Write a Minari dataset into a new folder: replay, or episodes like `evaluate`'s."""
         with self._alone("save_dataset"):
@@ -243,19 +253,19 @@ class ManagedAlgorithm:
     ) -> Any:
         """An action that `env.step` takes, or actions for a batch of observations.
 
-        A recurrent model remembers earlier calls until `episode_start`, apart from training.
+        Both are the bare environment's: the policy applies the config's `wrappers` itself. If it
+        is recurrent, or a wrapper keeps earlier steps, it remembers calls until `episode_start`.
         """
-        return self.agent.predict(
-            obs, deterministic, action_mask=action_mask, episode_start=episode_start
-        )
+        step = None if deterministic else self.total_steps
+        return self._run.ask(lambda policy: policy.predict(obs, step, action_mask, episode_start))
 
     def q_values(self, obs: Any) -> np.ndarray:
         """For discrete actions, the expected return of each: (num_actions,)."""
-        return self.agent.q_values(obs)
+        return self._run.ask(lambda policy: policy.q_values(obs))
 
     def return_distribution(self, obs: Any) -> tuple[np.ndarray, np.ndarray]:
         """Returns and their probabilities: for C51, (n_atom,) and (num_actions, n_atom)."""
-        return self.agent.return_distribution(obs)
+        return self._run.ask(lambda policy: policy.return_distribution(obs))
 
     def save(self, path: FilePath) -> Path:
         """Write the whole run, replay included, to one file at exactly this path."""
@@ -293,3 +303,18 @@ def load(
             spec, options = saved_spec(checkpoint), saved_options(checkpoint, device, backend)
             return agent_class_for(spec.settings).restored(checkpoint, spec, options)
     return ManagedAlgorithm.load(path, env=env, eval_env=eval_env, device=device, backend=backend)
+
+
+def load_policy(path: Path) -> tuple[Policy, bool]:
+    """A checkpoint's whole policy, on the CPU, and whether it was trained with action masks."""
+    loaded = load(path, device="cpu")
+    if isinstance(loaded, Agent):
+        return loaded.policy, loaded.masked
+    run: Run = loaded._run  # noqa: SLF001 (this module's class)
+    if left_out := run.unknown_wrappers():
+        raise InputError(
+            f"{path} is of an earlier format, which does not record what {left_out[0]} does, so an "
+            "export would leave it out. Start a run with the same config, init_from this one and "
+            "total_timesteps: 1, and export that."
+        )
+    return run.policy, run.agent.masked

@@ -108,10 +108,9 @@ def dataset(
 ) -> None:
     from rl_training.api import ManagedAlgorithm
     from rl_training.cli.commands import policy_named
-    from rl_training.runtime.folder import best_checkpoint
 
     playing = None if policy is None else policy_named(policy)
-    with ManagedAlgorithm.load(path if episodes is None else best_checkpoint(path)) as model:
+    with ManagedAlgorithm.load(path) as model:
         written = model.save_dataset(output, num_episodes=episodes, seed=seed, policy=playing)
     print(f"dataset_path={written.absolute()}", file=out)
 
@@ -119,13 +118,13 @@ def dataset(
 def export(out: TextIO, path: Path, output: Path, masked: bool) -> None:
     require_extra("export", "onnx", "onnx", "onnxscript", "onnxruntime")
 
-    from rl_training.api import load
+    from rl_training.api.managed import load_policy
     from rl_training.export import onnx
     from rl_training.runtime.folder import best_checkpoint
 
-    loaded = load(best_checkpoint(path), device="cpu")
+    policy, had_masks = load_policy(best_checkpoint(path))
     with _writing(output, ".onnx"):
-        graph, difference = onnx.export(getattr(loaded, "agent", loaded), output, masked)
+        graph, difference = onnx.export(policy, output, masked or had_masks)
     say(f"It agrees with predict on {onnx.ROUNDS * onnx.ROWS:,} observations.")
     print(f"onnx_path={output.absolute()}", file=out)
     print(f"inputs={','.join(graph.input_names)}\noutputs={','.join(graph.output_names)}", file=out)

@@ -21,7 +21,7 @@ from rl_training.config.fields import (
     by_name,
     reworded,
 )
-from rl_training.errors import ConfigError, warn
+from rl_training.errors import ConfigError
 
 MAX_BYTES = 128 * 1024
 MAX_DEPTH = 16
@@ -33,6 +33,7 @@ _FLAGS = {"yes": True, "on": True, "no": False, "off": False, "true": True, "fal
 # What a code page's bytes become when they are read as UTF-8. They do no harm in a comment.
 _NOT_TEXT = re.compile("[\x80-\x84\x86-\x9f\udc80-\udcff]")
 _UNTYPED = {"env_kwargs", "wrappers"}  # only the user's code knows what their values should be
+_LEADING_ZERO = re.compile(r"0\d+")
 _EXCLUSIVE = {"exploration_steps", "exploration_fraction"}
 
 
@@ -104,6 +105,14 @@ def _spelling(name: str, parents: tuple[str, ...]) -> str:
         len(parents) == 1 and _spelling(parents[0], ()) in ("algo_kwargs", "atari")
     )
     return next(iter(by_name({name: None}))) if ours else name
+
+
+def _names_in(key: tuple[str, ...]) -> list[str]:
+    return ".".join(key).lower().replace("-", "_").split(".")
+
+
+def _is_untyped(key: tuple[str, ...]) -> bool:
+    return bool(_UNTYPED.intersection(_names_in(key)))
 
 
 def _at(name: str, line: int, problem: str) -> ConfigError:
@@ -181,7 +190,7 @@ class _Parser:
             if node.tag in (_TAG + "str", _TAG + "timestamp", _TAG + "value"):
                 return node.value if node.style else self._word(node, key)
             if node.tag in _SCALAR_TAGS:
-                return self._scalar(node)
+                return self._scalar(node, key)
         raise self._error(node, f"the tag {node.tag} is not allowed. Use plain values.")
 
     def _word(self, node: Any, key: tuple[str, ...]) -> Any:
@@ -190,13 +199,16 @@ class _Parser:
         word, flag = node.value, _FLAGS.get(node.value.lower())
         if flag is None:
             return word
-        meaning, names = json.dumps(flag), ".".join(key).lower().replace("-", "_").split(".")
-        if word.lower() != meaning and _UNTYPED.intersection(names):
+        if word.lower() not in ("true", "false") and _is_untyped(key):
+            meaning = json.dumps(flag)
             advice = f'Write {meaning} if that is meant, or "{word}" in quotes for the text.'
-            warn(str(self._error(node, f"{word} is read as {meaning}. {advice}")))
-        return flag
+            raise self._error(node, f"{word} could be a flag or a word. {advice}")
+        return word if "dataset" in _names_in(key) else flag  # a column may be called `on`
 
-    def _scalar(self, node: Any) -> Any:
+    def _scalar(self, node: Any, key: tuple[str, ...]) -> Any:
+        if _LEADING_ZERO.fullmatch(node.value) and _is_untyped(key):
+            advice = f'Write {int(node.value)} if that is meant, or "{node.value}" in quotes.'
+            raise self._error(node, f"{node.value} could be a number or a code. {advice}")
         if DOTTED_THOUSANDS.fullmatch(node.value):
             return DottedThousands(node.value)
         try:

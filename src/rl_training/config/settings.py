@@ -114,7 +114,7 @@ class Settings(Section):
         if self.encoder not in ("impala", "motion"):
             unused["encoder_width"] = "encoder is not impala or motion"
         if self.normalize_obs is not True:
-            unused["normalize_tails"] = "normalize_obs is not true"
+            unused["normalize_tails"] = "normalize_obs is false or auto"
         if not self.hindsight:
             unused["hindsight_goals"] = "hindsight is false"
         if self.residual:
@@ -229,7 +229,8 @@ class Atoms(Settings):
     """The highest atom, or `auto`."""
 
     def follows_returns(self) -> bool:
-        return super().follows_returns() or "auto" in (self.v_min, self.v_max)
+        moves = "auto" in (self.v_min, self.v_max) and "v_min" not in self._unused()
+        return super().follows_returns() or moves
 
     def _check(self) -> None:
         super()._check()

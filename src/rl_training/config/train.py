@@ -28,7 +28,7 @@ from rl_training.config.settings import Settings, owners_of
 from rl_training.errors import suggest
 
 _OWN_MEASURES = {"return", "return_mean", "return_std", "length", "length_mean"}
-_OWN_MEASURES |= {"episodes", "success_rate"}
+_OWN_MEASURES |= {"episodes", "success_rate", "raw_return_mean"}
 
 Backend = Annotated[Literal["auto", "fused", "torch"], IsName]
 Threads = Annotated[
@@ -174,7 +174,7 @@ class TrainConfig(Section):
     eval_interval: Count = 5_000
     """With 0 there is no evaluation, no best checkpoint and no second environment."""
     eval_max_steps: PositiveCount | None = None
-    """Cuts evaluation episodes. By default the time limit, or else 10,000."""
+    """Cuts evaluation episodes. By default, only those that prove to be endless are cut."""
     log_interval: Count = 1_000
     """Steps between lines of metrics."""
     tensorboard: bool = False
@@ -194,7 +194,7 @@ class TrainConfig(Section):
     offline_updates: Count = 0
     """Updates before the first step. 50,000 by default if the run takes no step or is `auto`'s."""
     restore_env: bool = True
-    """Replays unfinished episodes on resume. Make it false for hardware."""
+    """Replays unfinished episodes on resume, as long as every step repeats exactly."""
     subprocess_envs: bool = False
     """Steps each training environment in its own process."""
     vectorized: bool = False
@@ -230,7 +230,7 @@ class TrainConfig(Section):
         return -value if value is not None and self.best_metric.startswith("-") else value
 
     def _check_best_metric(self) -> None:
-        own = ["return_mean", "success_rate", *self.info_keys]
+        own = ["return_mean", "raw_return_mean", "success_rate", *self.info_keys]
         names = [f"{kind}_{name}" for kind in ("eval", "episode") for name in own]
         names += ["eval_return_std", "episode_length_mean"]
         if (name := self._best_name()) not in names:

@@ -13,11 +13,17 @@ from rl_training.data.replay import ReplayBuffer
 from rl_training.data.sequences import Sequences
 from rl_training.envs.layout import ObsLayout
 from rl_training.errors import warn
-from rl_training.machine import require_memory
+from rl_training.machine import memory_limit, require_memory
 from rl_training.storage.tree import Tree, checkpoint_errors, count, read_into
 
 # A row ends with the actions forbidden at its `next_obs`, as the bits of whole numbers.
 MASK_BITS = 24  # all that a float32 holds exactly
+
+
+def rows_that_fit(obs: ObsLayout) -> int:
+    """About how many transitions half of this machine's memory holds."""
+    frames = sum(FrameStore.bytes_for(100_000, image) for image in obs.images) / 100_000
+    return int(min(memory_limit(), 2.0**62) / 2 / (8 * obs.features + frames + 128))
 
 
 class AgentReplay(ReplayBuffer):

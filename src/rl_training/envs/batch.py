@@ -41,6 +41,8 @@ class EnvBatch(ABC):
         self.stepped = 0  # rows of this round whose results are in `steps`
         self.reset_due = True
         self.finished: list[tuple[int, float, int]] = []  # this round's rows, returns and lengths
+        # Whether training can have seen an observation, for records that have no checksums.
+        self.is_known: Callable[[np.ndarray], bool] | None = None
 
     @abstractmethod
     def open(self, make: Callable[[int], list[Any]], discard: Callable[[Any], None]) -> bool:

@@ -1,10 +1,14 @@
 """One environment, stepped with checks, and the record that can bring its episode back.
 
 Environments cannot be saved, but they can be replayed: each episode begins with a seeded reset,
-so the seed and the actions since then lead to the same state again.
+so the seed and the actions since then lead to the same state again. A real machine does not repeat
+itself, so each observation is checked against the record before the next action goes out.
 """
 
+import array
+from collections.abc import Callable
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 
@@ -14,7 +18,7 @@ from rl_training.envs.faults import RAISED, EnvironmentFault, EnvironmentLost, b
 from rl_training.envs.measures import Measures
 from rl_training.envs.monitor import (
     FIRST_STATISTICS,
-    RAW_REWARD,
+    SCORED_REWARD,
     STATISTICS,
     Monitor,
     reset_options,
@@ -60,6 +64,7 @@ class Episode:
         self.obs, self.allowed = steps.obs[row], steps.allowed[row]
         self.seed = 0
         self.log: bytearray | None = bytearray()  # the learner's actions, as float32
+        self.checks: array.array[int] | None = None  # a checksum of each observation, if known
         self.length, self.total_reward, self.ended = 0, 0.0, True
         self._frozen = frozen
         self.raw_return: float | None = None  # where wrappers change the rewards
@@ -68,7 +73,7 @@ class Episode:
 
     @property
     def score(self) -> float:
-        """The return so far, of the raw task."""
+        """The return so far, without the wrappers that only rescale or clip it."""
         return self.total_reward if self.raw_return is None else self.raw_return
 
     def options(self) -> dict[str, Any] | None:
@@ -94,6 +99,7 @@ class Episode:
         except InputError as error:
             raise bad_data("reset", error) from None
         self.seed, self.log = seed, bytearray() if self._record else None
+        self.checks = array.array("I", [crc32(self.obs)]) if self._record else None
         self.length, self.total_reward, self.ended = 0, 0.0, False
         self.first_statistics, self.statistics = info.get(FIRST_STATISTICS), info.get(STATISTICS)
         self.raw_return, self.last = None, result
@@ -104,7 +110,7 @@ class Episode:
         self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: dict[str, Any]
     ) -> float:
         mask = None if self._actions.continuous else info.get(MASK_KEY)
-        if (raw := info.get(RAW_REWARD)) is not None:
+        if (raw := info.get(SCORED_REWARD)) is not None:
             raw = one_reward(raw)
         reward = self._steps.put(self._row, obs, mask, reward, terminated, truncated, _OBSERVATION)
         if self._measures is not None:
@@ -136,9 +142,11 @@ class Episode:
         self.length += 1
         self.total_reward += reward
         if self.length > MAX_RECORDED_STEPS:
-            self.log = None
+            self.log = self.checks = None
         elif self.log is not None:
             self.log.extend(action)
+            if self.checks is not None:
+                self.checks.append(crc32(self.obs))
         if self._atari is not None:
             if self._atari.clip_rewards:
                 self._steps.rewards[self._row] = (reward > 0) - (reward < 0)
@@ -147,11 +155,11 @@ class Episode:
         self.ended = ended = bool(terminated or truncated)
         return ended
 
-    def replay(self) -> bool:
+    def replay(self, is_known: Callable[[np.ndarray], bool] | None = None) -> bool:
         """Bring a new `env` to the recorded point, and say whether it arrived there.
 
         An episode that has ended is replayed too: that shows whether the environment keeps
-        anything between episodes.
+        anything between episodes. Without checksums, `is_known` judges the first observation.
         """
         if self.ended and not self.length:
             return True
@@ -164,9 +172,12 @@ class Episode:
         twin.statistics = self.first_statistics
         try:
             twin.reset(self.seed)
-            for action in np.frombuffer(bytes(self.log), np.float32).reshape(
-                -1, self._actions.width
-            ):
+            if self.checks is None and self.length and is_known and not is_known(self.obs):
+                return False
+            actions = np.frombuffer(bytes(self.log), np.float32).reshape(-1, self._actions.width)
+            for step, action in enumerate(actions):
+                if self.checks is not None and crc32(self.obs) != self.checks[step]:
+                    return False
                 if twin.step(action):
                     break
             arrived = self.obs.tobytes() == recorded.tobytes()
@@ -182,3 +193,4 @@ class Episode:
 
     def abandon(self) -> None:
         self.length, self.total_reward, self.ended, self.log = 0, 0.0, True, bytearray()
+        self.checks = None

@@ -1,10 +1,15 @@
 """The goals in Dict observations, and the environment's judgement of them."""
 
+import copy
+import functools
 from typing import Any
 
+import gymnasium
 import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from rl_training.envs.faults import EnvironmentFault, located
+from rl_training.envs.layers import OF_OBSERVATIONS, is_opaque, layers_of, name_of
 from rl_training.envs.leaves import Pixels
 from rl_training.envs.observations import Observations
 from rl_training.envs.values import rewards_of
@@ -12,6 +17,7 @@ from rl_training.errors import ConfigError
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _KEY = ("algo_kwargs", "hindsight")
+_METHODS = ("compute_reward", "compute_terminated")
 
 
 def _refusal(problem: str) -> ConfigError:
@@ -22,6 +28,35 @@ def _method(env: Any, name: str) -> Any:
     if hasattr(env, "has_wrapper_attr") and env.has_wrapper_attr(name):
         return env.get_wrapper_attr(name)
     return getattr(env, name, None) or getattr(getattr(env, "unwrapped", None), name, None)
+
+
+def _changes_goals(layer: Any) -> bool:
+    """A copy of the wrapper is reset on a sample of its observations. The environment is not."""
+    if not (isinstance(layer, OF_OBSERVATIONS) or is_opaque(layer)):
+        return False
+    inner, outer = layer.env.observation_space, layer.observation_space
+    if not all(
+        isinstance(x, gymnasium.spaces.Dict) and DESIRED in x.spaces for x in (inner, outer)
+    ):
+        return True
+    (space := copy.deepcopy(inner)).seed(0)
+    sample = space.sample()
+    stand_in: Any = (VectorWrapper if isinstance(layer, VectorEnv) else gymnasium.Wrapper)(
+        layer.env
+    )
+    stand_in.reset = lambda **arguments: (copy.deepcopy(sample), {})
+    try:
+        twin = copy.copy(layer)
+        own = {k: x for k, x in vars(layer).items() if k not in ("step", "reset")}  # not its taps
+        twin.__dict__ = copy.deepcopy(own, {id(layer.env): stand_in, id(layer): twin})
+        given = twin.reset()[0]
+    except Exception:  # it needs the real environment, so only its spaces can tell
+        return any(inner[key] != outer[key] for key in (ACHIEVED, DESIRED))
+    same = functools.partial(np.allclose, rtol=1e-6, atol=0)
+    return not all(
+        np.shape(given[key]) == np.shape(sample[key]) and same(given[key], sample[key])
+        for key in (ACHIEVED, DESIRED)
+    )
 
 
 class Goals:
@@ -40,9 +75,27 @@ class Goals:
         self._leaf, self._methods = leaves[DESIRED,], dict[str, Any]()
 
     def judge_by(self, env: Any) -> None:
-        methods = {name: _method(env, name) for name in ("compute_reward", "compute_terminated")}
+        copies = getattr(env, "unwrapped", None)
+        layers, methods = layers_of(env), {name: _method(env, name) for name in _METHODS}
+        if isinstance(copies, SyncVectorEnv):
+            layers += layers_of(copies.envs[0])
+            methods = {name: methods[name] or _method(copies.envs[0], name) for name in _METHODS}
+        elif isinstance(copies, AsyncVectorEnv) and methods["compute_reward"] is None:
+            raise _refusal(
+                "to call compute_reward in this process, and an AsyncVectorEnv keeps its copies in "
+                "others. Let env= return one copy, and set num_envs and subprocess_envs"
+            )
         if not callable(methods["compute_reward"]):
             raise _refusal("an environment with compute_reward(achieved_goal, desired_goal, info)")
+        for layer in layers:
+            if hasattr(layer, "compute_reward"):
+                break
+            if _changes_goals(layer):
+                raise _refusal(
+                    f"goals as compute_reward takes them, but the wrapper {name_of(layer)} changes "
+                    "them. Remove it, as features are scaled anyway, or give it a compute_reward "
+                    "for its own goals"
+                )
         self._methods = methods
 
     @property

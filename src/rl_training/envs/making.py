@@ -11,18 +11,22 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
+from rl_training.config.conventions import CURRENT, Conventions
 from rl_training.config.train import AtariSettings, TrainConfig
 from rl_training.envs.ale import PlainGame
 from rl_training.envs.faults import is_from_signal, located
-from rl_training.envs.monitor import monitored
+from rl_training.envs.monitor import Monitor, VectorMonitor, monitored
+from rl_training.envs.scoring import Scoring
 from rl_training.envs.suites import FreshMinAtar, is_ale, is_atari, register_suite_of
 from rl_training.envs.wrappers import Wrapper, look_up, wrap
+from rl_training.envs.wrapping import Surface, wrapping_of
 from rl_training.errors import ConfigError, InputError, missing_extra, suggest
 
 AnyEnv = gymnasium.Env | VectorEnv
 EnvFactory = Callable[[], AnyEnv]
 
 _ENV_ID = ("env_id",)
+_SURFACE = "rl_training_surface"  # the attribute of an environment that has its `Surface`
 # A word in the complaint of a missing package, and the extra that has it.
 _EXTRAS = {"mujoco": "mujoco", "box2d": "box2d", "pygame": "box2d", "cv2": "atari"}
 
@@ -71,6 +75,8 @@ class EnvMaker:
     config: TrainConfig
     factory: EnvFactory | None = None
     is_task: bool = False  # whether `factory` is an `eval_env`, which says what is to be scored
+    conventions: Conventions = CURRENT
+    without: tuple[type, ...] = ()  # kinds of the config's wrappers that are left off
 
     def __post_init__(self) -> None:
         if self.factory is not None and not callable(self.factory):
@@ -96,7 +102,8 @@ class EnvMaker:
             if atari is not None and training:  # exploration serves the ball there
                 atari = atari.replace(fire_after_life_loss=False)
             factory = functools.partial(_registered, spec, config.env_kwargs, atari, copies)
-        return functools.partial(_wrapped, factory, look_up(config.wrappers), self.is_task)
+        how = look_up(config.wrappers), self.is_task, self.conventions, self.without
+        return functools.partial(_wrapped, factory, *how)
 
     def __call__(self) -> Any:
         return self.function()()
@@ -119,7 +126,18 @@ def require_single(env: AnyEnv) -> gymnasium.Env:
     return env
 
 
-def _wrapped(factory: EnvFactory, wrappers: list[Wrapper], is_task: bool) -> AnyEnv:
+def surface_of(env: AnyEnv) -> Surface:
+    """For an environment that an `EnvMaker` has made."""
+    return vars(env)[_SURFACE]
+
+
+def _wrapped(
+    factory: EnvFactory,
+    wrappers: list[Wrapper],
+    is_task: bool,
+    conventions: Conventions,
+    without: tuple[type, ...],
+) -> AnyEnv:
     try:
         env = factory()
     except SystemExit as error:
@@ -131,8 +149,14 @@ def _wrapped(factory: EnvFactory, wrappers: list[Wrapper], is_task: bool) -> Any
             "The env function must return a gymnasium.Env or a gymnasium.vector.VectorEnv, "
             f"not a {type(env).__name__}."
         )
-    spaces_of(env)
-    return monitored(wrap(env, wrappers), env, is_task)
+    bare, bare_spaces = env, spaces_of(env)
+    env = wrap(bare, wrappers, conventions, without)
+    wrapping = wrapping_of(env, bare)
+    env = monitored(env, bare, Scoring(env, bare, is_task, conventions))
+    statistics = env.statistics() if isinstance(env, Monitor | VectorMonitor) else None
+    limits = time_limit(env), time_limit(bare)
+    vars(env)[_SURFACE] = Surface(spaces_of(env), bare_spaces, *limits, wrapping, statistics)
+    return env
 
 
 def _game(spec: EnvSpec, kwargs: dict[str, Any], atari: AtariSettings | None) -> gymnasium.Env:

@@ -10,16 +10,21 @@ from rl_training.envs.values import rewards_of
 from rl_training.errors import InputError, warn
 
 SUCCESS, _SUCCESS_RATE = "is_success", "success_rate"
+# A key of `info`: how much the raw reward is above the one that the user's wrappers define.
+RAW_GAP = "rl_training.raw_gap"
 
 Measured = dict[str, float]
 
 
-def means(episodes: Sequence[Measured], prefix: str) -> dict[str, float]:
-    """Where some episodes tell of their success, the others have had none."""
+def means(episodes: Sequence[Measured], prefix: str, mean_return: float) -> dict[str, float]:
+    """Where some episodes tell of their success or of a raw return, the others count as 0."""
     found = {}
     for name in dict.fromkeys(name for episode in episodes for name in episode):
         values = [episode[name] for episode in episodes if name in episode]
-        found[prefix + name] = sum(values) / len(episodes if name == _SUCCESS_RATE else values)
+        if name == RAW_GAP:
+            found[f"{prefix}raw_return_mean"] = mean_return + sum(values) / len(episodes)
+        else:
+            found[prefix + name] = sum(values) / len(episodes if name == _SUCCESS_RATE else values)
     return found
 
 
@@ -28,7 +33,8 @@ class Measures:
 
     def __init__(self, keys: Mapping[str, str], rows: int) -> None:
         self._keys, self.rows = keys, rows
-        self._columns = [(_SUCCESS_RATE, SUCCESS, "last"), *((k, k, keys[k]) for k in keys)]
+        self._columns = [(_SUCCESS_RATE, SUCCESS, "last"), (RAW_GAP, RAW_GAP, "sum")]
+        self._columns += [(key, key, how) for key, how in keys.items()]
         self._totals, self._counts = (np.zeros((rows, len(self._columns))) for _ in range(2))
         self.any = bool(keys)  # whether there has been anything to measure
         self._unseen = set(keys)
@@ -51,7 +57,7 @@ class Measures:
         self._counts[rows, column] += 1
 
     def add(self, row: int, info: Mapping[str, Any]) -> None:
-        if self.any or SUCCESS in info:
+        if self.any or SUCCESS in info or RAW_GAP in info:
             for column, (_, key, _) in enumerate(self._columns):
                 if (value := info.get(key)) is not None:
                     self._add(column, row, value, 1)
@@ -61,7 +67,7 @@ class Measures:
         if isinstance(info, list):  # as `DictInfoToList` leaves it
             for row in np.flatnonzero(chosen).tolist():
                 self.add(row, info[row].get("final_info", info[row]))
-        elif isinstance(info, dict) and (self.any or SUCCESS in info):
+        elif isinstance(info, dict) and (self.any or SUCCESS in info or RAW_GAP in info):
             for column, (_, key, _) in enumerate(self._columns):
                 rows = np.flatnonzero(chosen & info.get(f"_{key}", key in info))
                 if len(rows):
@@ -75,7 +81,7 @@ class Measures:
         return {
             name: total / int(count) if how == "mean" else total
             for (name, _, how), total, count in each
-            if count or how == "sum"
+            if count or (how == "sum" and name != RAW_GAP)
         }
 
     def warn_of_unseen(self) -> None:

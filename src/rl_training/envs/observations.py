@@ -97,6 +97,11 @@ class Observations:
             return self.encode_batch(obs, "The batch of observations"), True
         return self.encode(obs)[None], False
 
+    def values_in(self, obs: Any) -> dict[Place, np.ndarray]:
+        """Each part (N, *shape) of one observation or of a batch, which has been checked."""
+        found = (values.reshape(-1, *leaf.shape) for leaf, values, _ in self._parts(obs, ""))
+        return dict(zip(self.leaves, found, strict=True))
+
     def decode_batch(self, encoded: np.ndarray) -> Any:
         """The reverse of `encode_batch`."""
         (features, *images), parts = self.layout.split(encoded), {}
@@ -143,42 +148,61 @@ def parts_of(whole: Any, place: Place = ()) -> dict[Place, Any]:
 
 
 def space_in(description: list[Tree]) -> list[Tree]:
-    """What a description says of the space itself, without the agent's choices of how to use it."""
+    """What a description says of the space itself, without the agent's choices of how to use it.
+
+    Parts are found by their keys, so their order is one of those choices.
+    """
 
     def plain(part: Tree) -> Tree:
         if part["type"] == "Image" and part["high"] == 1:
             return {"at": part["at"], "type": "Box", "shape": part["shape"]}
         return {key: value for key, value in part.items() if key not in ("padded", "is_mask")}
 
-    return list(map(plain, description))
+    return sorted(map(plain, description), key=lambda part: repr(part["at"]))
 
 
-def _leaves_of(space: Space, expect_images: bool, place: Place = ()) -> dict[Place, Leaf]:
+def spaces_in_parts(space: Space, place: Place = ()) -> dict[Place, Space]:
     if not isinstance(space, spaces.Dict | spaces.Tuple):
-        return {place: leaf_for(space, expect_images)}
+        return {place: space}
     parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-    found = (_leaves_of(part, expect_images, (*place, key)) for key, part in parts)
-    return {at: leaf for leaves in found for at, leaf in leaves.items()}
+    return {at: x for key, part in parts for at, x in spaces_in_parts(part, (*place, key)).items()}
 
 
-def _mask_key(space: Space, actions: Actions | None) -> str:
-    """`mask` holds the allowed actions if it has a flag for each, and there is no `action_mask`."""
+def may_hold_a_mask(space: Space, actions: Actions) -> bool:
+    """Whether its key `mask` has a flag for each action, and there is no `action_mask`."""
     parts = space.spaces if isinstance(space, spaces.Dict) else {}
     mask = parts.get(_SHORT_MASK_KEY)
     if mask is None or MASK_KEY in parts or not isinstance(actions, DiscreteActions):
-        return MASK_KEY
+        return False
     flags = isinstance(mask, spaces.MultiBinary) or (
         isinstance(mask, spaces.Box) and not mask.low.any() and (mask.high == 1).all()
     )
-    fits = mask.shape in ((actions.size,), (sum(actions.sides),))
-    return _SHORT_MASK_KEY if flags and fits else MASK_KEY
+    return bool(flags) and mask.shape in ((actions.size,), (sum(actions.sides),))
 
 
 def observations_for(
-    space: Space, actions: Actions | None = None, encoder: str = "auto"
+    space: Space, actions: Actions | None = None, encoder: str = "auto", obey_mask: Any = None
 ) -> Observations:
     """An encoder that is chosen by name takes whatever can be an image as one."""
-    return Observations(_leaves_of(space, encoder != "auto"), _mask_key(space, actions))
+    leaves = {at: leaf_for(part, encoder != "auto") for at, part in spaces_in_parts(space).items()}
+    fits, key = (
+        actions is not None and may_hold_a_mask(space, actions),
+        ("algo_kwargs", "obey_mask"),
+    )
+    if fits and obey_mask is None:
+        raise ConfigError(
+            "The observation's key 'mask' has a flag for each action, so it could mark the allowed "
+            "actions, or something else. Set algo_kwargs.obey_mask to true or false, or name a "
+            "mask of actions 'action_mask'.",
+            key,
+        )
+    if obey_mask and not fits:
+        raise ConfigError(
+            "algo_kwargs.obey_mask needs a Dict observation whose key 'mask' has a flag for each "
+            "action, and which has no key 'action_mask'.",
+            key,
+        )
+    return Observations(leaves, _SHORT_MASK_KEY if obey_mask else MASK_KEY)
 
 
 def observations_from(description: list[Tree]) -> Observations:

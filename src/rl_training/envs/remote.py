@@ -17,7 +17,8 @@ import gymnasium
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from rl_training.envs.faults import RAISED, RemoteError, located
-from rl_training.envs.making import spaces_of, time_limit
+from rl_training.envs.making import surface_of
+from rl_training.envs.wrapping import Surface
 from rl_training.errors import InputError, describe
 
 Answer = tuple[bool, Any]  # whether a call succeeded, and its result or its error
@@ -38,7 +39,7 @@ class Server:
                 self._env = argument()
                 if isinstance(self._env, gymnasium.vector.VectorEnv):
                     raise InputError("it is a vector environment, which steps its copies itself.")
-                return True, (*spaces_of(self._env), time_limit(self._env))
+                return True, surface_of(self._env)
             if method == "reset":
                 return True, self._env.reset(**argument)
             return True, self._env.step(argument)
@@ -65,14 +66,14 @@ class RemoteEnv(gymnasium.Env):
     def _receive(self) -> Answer: ...
 
     @functools.cached_property
-    def _spaces(self) -> tuple[gymnasium.Space, gymnasium.Space, int | None]:
+    def surface(self) -> Surface:
         try:
             return self._result()
         except RemoteError as error:
             raise InputError(self._not_made(str(error))) from None
 
     def wait_until_made(self) -> None:
-        self.observation_space, self.action_space, self.time_limit = self._spaces
+        self.observation_space, self.action_space = self.surface.spaces
 
     def _result(self) -> Any:
         succeeded, answer = self._receive()

@@ -1,5 +1,7 @@
 """N environments that are each an object of their own: here, in subprocesses or on a cluster."""
 
+import array
+import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -49,8 +51,12 @@ class SeparateEnvs(EnvBatch):
         for episode, env in zip(missing, make(len(missing)), strict=True):
             episode.env = env
         self._remote = isinstance(self._episodes[0].env, RemoteEnv)
-        with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
-            arrived = all(list((pool.map if self._remote else map)(Episode.replay, missing)))
+        replay = functools.partial(Episode.replay, is_known=self.is_known)
+        # The first goes alone: if it does not arrive, no action goes out to the others.
+        arrived = all(map(replay, missing[:1] if self._remote else missing))
+        if arrived and self._remote:
+            with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
+                arrived = all(list(pool.map(replay, missing[1:])))
         self.finished[:] = [
             (row, episode.score, episode.length)
             for row, episode in enumerate(self._episodes)
@@ -138,6 +144,7 @@ class SeparateEnvs(EnvBatch):
     def state(self) -> Tree:
         episodes = self._episodes
         log = b"".join(episode.log or b"" for episode in episodes)
+        checks = b"".join(episode.checks or b"" for episode in episodes)
         return {
             "seeds": np.array([episode.seed for episode in episodes], np.int64),
             "lengths": np.array([episode.length for episode in episodes], np.int64),
@@ -145,6 +152,8 @@ class SeparateEnvs(EnvBatch):
             "ended": ~self.running(),
             "recorded": np.array([episode.log is not None for episode in episodes]),
             "actions": np.frombuffer(log, np.float32).reshape(-1, self._actions.width),
+            "checked": np.array([episode.checks is not None for episode in episodes]),
+            "checks": np.frombuffer(checks, np.uint32),
             "obs": self.steps.obs,
             "first_statistics": packed([episode.first_statistics for episode in episodes]),
         }
@@ -164,6 +173,11 @@ class SeparateEnvs(EnvBatch):
         for episode, log, *record, recorded in values:
             episode.seed, episode.length, episode.total_reward, episode.ended = record
             episode.log = bytearray(log.tobytes()) if recorded else None
+        checked = read(state["checked"], (self.steps.rows,), bool)
+        counts = (columns[1] + 1) * checked
+        checks = np.split(read(state["checks"], (int(counts.sum()),), np.uint32), counts.cumsum())
+        for episode, own in zip(self._episodes, checks, strict=False):
+            episode.checks = array.array("I", own.tobytes()) if len(own) else None
         firsts = unpacked(state["first_statistics"], self.steps.rows)
         for episode, first in zip(self._episodes, firsts, strict=True):
             episode.first_statistics = first

@@ -35,7 +35,7 @@ class WrapperStatistics:
     """Those of one wrapper."""
 
     def __init__(self, wrapper: Any, name: str) -> None:
-        self.wrapper, self._name = wrapper, name
+        self.wrapper, self.name = wrapper, name
         self._has_switch = hasattr(wrapper, _SWITCH)
         self._settings: Statistics = {}  # plain numbers that are still as they were made
         self._settings = {k: v for k, v in self.read().items() if type(v) in (int, float)}
@@ -45,13 +45,13 @@ class WrapperStatistics:
         own = vars(self.wrapper)
         if self._has_switch or _has_moments(self.wrapper):
             for key in own if self._has_switch else sorted(_MOMENTS):
-                yield f"{self._name}.{key}", own, key
+                yield f"{self.name}.{key}", own, key
         for attribute, value in own.items():
             held = value.items() if isinstance(value, dict) else [("", value)]
             for part, moments in held:
                 if attribute != "env" and _has_moments(moments):
                     for key in sorted(_MOMENTS):
-                        yield f"{self._name}.{attribute}{part}.{key}", vars(moments), key
+                        yield f"{self.name}.{attribute}{part}.{key}", vars(moments), key
 
     def is_running(self) -> bool:
         return getattr(self.wrapper, _SWITCH, True) and any(self._places())

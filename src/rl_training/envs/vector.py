@@ -2,9 +2,11 @@
 
 Its copies may share one generator and reset themselves, so only the whole can be replayed: from a
 seeded reset, with every action since. To keep that record short, it is reset with a new seed now
-and then, and the episodes that were running count as truncated.
+and then, and the episodes that were running count as truncated. Each round's observations are
+checked against the record before its actions go out.
 """
 
+import array
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +14,11 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from rl_training.config.conventions import CURRENT, Conventions
 from rl_training.envs.actions import Actions
 from rl_training.envs.batch import EnvBatch, Seeds
 from rl_training.envs.faults import RAISED, EnvironmentFault, bad_data, fault_in
-from rl_training.envs.measures import Measures
+from rl_training.envs.measures import RAW_GAP, Measures
 from rl_training.envs.monitor import VectorMonitor, copies_have_mask_method, reset_options
 from rl_training.envs.observations import MASK_KEY
 from rl_training.envs.statistics import Statistics, packed, unpacked
@@ -36,10 +39,18 @@ def takes_seeds(env: VectorEnv) -> bool:
     return not any(kind.__module__.startswith("envpool.") for kind in type(env.unwrapped).__mro__)
 
 
-def autoreset_mode(env: VectorEnv) -> AutoresetMode:
+def autoreset_mode(env: VectorEnv, conventions: Conventions) -> AutoresetMode:
     """Gymnasium's own classes share `metadata` among instances, so their attribute comes first."""
-    declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-    mode = getattr(env.unwrapped, "autoreset_mode", declared)
+    mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
+    if mode is None:
+        if conventions.needs_autoreset_mode and takes_seeds(env):  # EnvPool has but one mode
+            raise InputError(
+                f"The vector environment {type(env.unwrapped).__name__} does not say when it "
+                "resets a copy, so the ends of its episodes cannot be stored rightly. Set its "
+                "metadata['autoreset_mode'] to gymnasium.vector.AutoresetMode.NEXT_STEP, DISABLED, "
+                "or SAME_STEP with each last observation in info['final_obs']."
+            )
+        return AutoresetMode.NEXT_STEP
     try:
         return AutoresetMode(mode)
     except ValueError:
@@ -57,14 +68,16 @@ class VectorEnvs(EnvBatch):
         record: bool,
         frozen: Statistics | None = None,
         measures: Measures | None = None,
+        conventions: Conventions = CURRENT,
     ) -> None:
         super().__init__(steps, measures or Measures({}, steps.rows))
-        self._actions, self._record = actions, record
+        self._actions, self._record, self._conventions = actions, record, conventions
         self._dtype = np.float32 if actions.continuous else np.min_scalar_type(actions.size - 1)
         self._env: Any = None
         self._discard: Callable[[Any], None] = lambda env: None
         self._seed: int | None = None  # of the last reset of all rows; None if one is due
         self._log: bytearray | None = None
+        self._checks: array.array[int] | None = None  # of the observations before each round
         self._rounds = 0  # since that reset
         self._longest = counters(1)  # of all episodes, running ones included
         self._reset_done = False  # for the round that comes next
@@ -86,7 +99,8 @@ class VectorEnvs(EnvBatch):
         if self._env is not None:
             return True
         self._discard, self._env = discard, make(1)[0]
-        self._mode, self._takes_seeds = autoreset_mode(self._env), takes_seeds(self._env)
+        self._mode = autoreset_mode(self._env, self._conventions)
+        self._takes_seeds = takes_seeds(self._env)
         self._monitor = self._env if isinstance(self._env, VectorMonitor) else None
         rewards = self.steps.rewards
         self._raw_rewards = rewards if self._monitor is None else rewards.copy()
@@ -94,7 +108,7 @@ class VectorEnvs(EnvBatch):
         self._arrived = self._seed is None
         if self._seed is None:
             return True
-        statistics = self._first_statistics, self._statistics
+        statistics, checks = (self._first_statistics, self._statistics), self._checks
         record = (self._seed, self._log, self._rounds, self._reset_done, self.stepped)
         try:
             self._arrived = self._log is not None and self._replay(self._seed, bytes(self._log))
@@ -103,19 +117,27 @@ class VectorEnvs(EnvBatch):
             return False
         finally:
             self._seed, self._log, self._rounds, self._reset_done, self.stepped = record
-            self._first_statistics, self._statistics = statistics
+            (self._first_statistics, self._statistics), self._checks = statistics, checks
             self.steps.first[:] = False
 
     def _replay(self, seed: int, log: bytes) -> bool:
         reset_done, self._statistics = self._reset_done, self._first_statistics
+        checks = self._checks
         self.restart(seed)
+        if checks is None and log and self.is_known and not self.is_known(self.steps.obs[0]):
+            return False
         shape = (-1, self.steps.rows, self._actions.width)
-        for actions in np.frombuffer(log, self._dtype).reshape(shape):
+        for at, actions in enumerate(np.frombuffer(log, self._dtype).reshape(shape)):
             self.reset_ended()
+            if checks is not None and self._check() != checks[at]:
+                return False
             self.step(actions.astype(np.float32), 0)
         if reset_done:
             self.reset_ended()
         return self._position() == self._checksum
+
+    def _check(self) -> int:
+        return zlib.crc32(np.ascontiguousarray(self.steps.obs))  # type: ignore[arg-type]
 
     def _position(self) -> int:
         arrays = (self.steps.obs, self.returns, self.lengths, self._waiting)
@@ -127,7 +149,12 @@ class VectorEnvs(EnvBatch):
         self._env, self._arrived = None, False
 
     def _masks_in(self, info: Any) -> Any:
-        if self._actions.continuous or not isinstance(info, dict) or MASK_KEY not in info:
+        if self._actions.continuous:
+            return None
+        if isinstance(info, list):  # as `DictInfoToList` leaves it
+            each = [one.get(MASK_KEY) for one in info]
+            return each if any(mask is not None for mask in each) else None
+        if not isinstance(info, dict) or MASK_KEY not in info:
             return None
         masks, given = info[MASK_KEY], info.get(f"_{MASK_KEY}", True)
         if np.all(given):
@@ -164,6 +191,7 @@ class VectorEnvs(EnvBatch):
             )
         self._first_statistics = first
         self._seed, self._log, self._rounds = seed, bytearray() if self._record else None, 0
+        self._checks = array.array("I") if self._record else None
         self.returns[:] = self.lengths[:] = 0
         self.measures.clear(...)
         self._reset_done = True
@@ -189,7 +217,7 @@ class VectorEnvs(EnvBatch):
 
     def step(self, actions: np.ndarray, stop: int) -> None:
         """All rows step at once."""
-        steps = self.steps
+        steps, check = self.steps, None if self._checks is None else self._check()
         try:
             result = self._env.step(self._actions.decode_batch(actions))
         except RAISED as error:
@@ -204,7 +232,9 @@ class VectorEnvs(EnvBatch):
             if info or self.measures.any:
                 self._measure(info, finals is not None)
             if self._monitor is not None:
-                raw = self._monitor.raw_reward()
+                raw, gap = self._monitor.scored_reward, self._monitor.raw_gap
+                if gap is not None:
+                    self.measures.add_batch({RAW_GAP: gap}, steps.taken & (gap != 0))
                 self._raw_rewards[:] = steps.rewards if raw is None else rewards_of(raw, steps.rows)
                 self._statistics = self._monitor.statistics()
         except InputError as error:
@@ -215,6 +245,10 @@ class VectorEnvs(EnvBatch):
         if self._log is not None:
             self._log += actions.astype(self._dtype).tobytes()
             self._log = self._log if len(self._log) <= MAX_RECORDED_BYTES else None
+        if self._log is None:
+            self._checks = None
+        elif self._checks is not None and check is not None:
+            self._checks.append(check)
         self._rounds += 1
         self.stepped, self._reset_done = steps.rows, False
 
@@ -228,7 +262,8 @@ class VectorEnvs(EnvBatch):
 
     def _finals_in(self, info: Any) -> tuple[Any, Any]:
         if isinstance(info, list):  # as `DictInfoToList` leaves it
-            return [one.get("final_obs") for one in info], None
+            masks = self._masks_in([one.get("final_info", {}) for one in info])
+            return [one.get("final_obs") for one in info], masks
         return info.get("final_obs"), self._masks_in(info.get("final_info"))
 
     def _count_rows(self) -> int:
@@ -268,6 +303,7 @@ class VectorEnvs(EnvBatch):
         return {
             "seed": self._seed,
             "actions": None if log is None else log.reshape(shape),
+            "checks": None if self._checks is None else np.array(self._checks, np.uint32),
             "first_statistics": packed([self._first_statistics]),
             "rounds": self._rounds,
             "longest": self._longest[0],
@@ -285,3 +321,6 @@ class VectorEnvs(EnvBatch):
             actions = read(state["actions"], shape, self._dtype)
             self._actions.require_valid(actions)
             self._log = bytearray(actions.tobytes())
+        if state["checks"] is not None:
+            checks = read(state["checks"], (self._rounds,), np.uint32)
+            self._checks = array.array("I", checks.tobytes())

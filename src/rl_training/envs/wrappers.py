@@ -6,7 +6,9 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import VectorEnv
 
+from rl_training.config.conventions import CURRENT, Conventions
 from rl_training.envs.faults import located
+from rl_training.envs.layers import OF_REWARDS, TRANSPARENT, CopiedObservation, is_transparent
 from rl_training.errors import ConfigError, InputError, suggest
 
 _WRAPPERS: dict[str, Callable[..., gymnasium.Env]] = {
@@ -27,6 +29,7 @@ _WRAPPERS: dict[str, Callable[..., gymnasium.Env]] = {
         "TimeLimit",
     )
 }
+_QUEUEING = (_WRAPPERS["DelayObservation"], _WRAPPERS["FrameStackObservation"])
 
 
 def register_wrapper(name: str, factory: Callable[..., gymnasium.Env]) -> None:
@@ -56,11 +59,42 @@ def look_up(wrappers: list[dict[str, Any]]) -> list[Wrapper]:
     return [(each["name"], by_case[each["name"].lower()], each["kwargs"]) for each in wrappers]
 
 
-def wrap(env: Any, wrappers: list[Wrapper]) -> Any:
-    """A vector environment gets the vector form of Gymnasium's wrappers."""
-    vector = isinstance(env, VectorEnv)
+def changing(wrappers: list[dict[str, Any]], *, rewards: bool = True) -> list[str]:
+    """The names of those that may change a step. Without `rewards`, its observation or action."""
+    known = {name.lower(): factory for name, factory in _WRAPPERS.items()}
+
+    def is_harmless(factory: Any) -> bool:
+        of_rewards = isinstance(factory, type) and issubclass(factory, OF_REWARDS)
+        return factory in TRANSPARENT or (of_rewards and not rewards)
+
+    return [x["name"] for x in wrappers if not is_harmless(known.get(x["name"].lower()))]
+
+
+def wrap(
+    env: Any,
+    wrappers: list[Wrapper],
+    conventions: Conventions = CURRENT,
+    without: tuple[type, ...] = (),
+) -> Any:
+    """A vector environment gets the vector form of Gymnasium's wrappers.
+
+    Wrappers of the kinds in `without` are left off, unless they are transparent.
+    """
+    vector, frames = isinstance(env, VectorEnv), 1  # that a step of a wrapper would have taken
     for name, factory, kwargs in wrappers:
+        inner = env
+        if (
+            isinstance(factory, type)
+            and issubclass(factory, without)
+            and factory not in TRANSPARENT
+        ):
+            frames *= kwargs.get("skip", 4) if factory is _WRAPPERS["MaxAndSkipObservation"] else 1
+            continue
         try:
+            if factory in _QUEUEING and conventions.copies_queued_obs and not vector:
+                env = CopiedObservation(env)
+            if factory is _WRAPPERS["TimeLimit"] and frames > 1:
+                kwargs = {key: steps * frames for key, steps in kwargs.items()}
             if vector and factory is getattr(
                 gymnasium.wrappers, getattr(factory, "__name__", ""), None
             ):
@@ -71,6 +105,8 @@ def wrap(env: Any, wrappers: list[Wrapper]) -> Any:
         except Exception as error:
             problem = f"wrappers: {name} cannot be applied. {located(error)}"
             raise ConfigError(problem, ("wrappers",)) from error
+        if isinstance(env, without) and not is_transparent(env):  # a function has made it
+            env = inner
     return env
 
 

@@ -1,4 +1,4 @@
-"""An agent's whole greedy policy as one torch module, from raw observations to actions."""
+"""A whole greedy policy as one torch module, from readings to commands."""
 
 from typing import Any
 
@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_training.agents.agent import Agent
 from rl_training.backends.batches import normalized
 from rl_training.envs.actions import BoxActions, DiscreteActions
 from rl_training.envs.leaves import Categories, Leaf, Pixels
 from rl_training.envs.observations import MASK_KEY, Place
+from rl_training.policy.policy import Policy
+from rl_training.policy.stages import Parts, one_hot
 
 MEMORY = "memory"
 
@@ -19,57 +20,77 @@ def input_name(place: Place) -> str:
     return ".".join(["obs", *map(str, place)])
 
 
-def input_dtype(leaf: Leaf) -> type:
-    if isinstance(leaf, Pixels) and leaf.high == 255:
-        return np.uint8
-    return np.int64 if isinstance(leaf, Categories) else np.float32
+def input_dtypes(policy: Policy) -> dict[Place, type]:
+    dtypes: dict[Place, type] = {}
+    bare = {tuple(leaf["at"]): leaf.get("dtype") for leaf in policy.wrappers.wrapping.readings}
+    for place, leaf in policy.readings.leaves.items():
+        pixels = (
+            bare.get(place) == "uint8" and len(leaf.shape) > 1 and policy.observations.layout.images
+        )
+        if pixels or (isinstance(leaf, Pixels) and leaf.high == 255):
+            dtypes[place] = np.uint8
+        else:
+            dtypes[place] = np.int64 if isinstance(leaf, Categories) else np.float32
+    return dtypes
 
 
 def _encoded(leaf: Leaf, values: Tensor) -> Tensor:
     """The leaf's `encode`, without its checks."""
     if isinstance(leaf, Pixels):
-        values = values if leaf.high == 255 else (values * (255 / leaf.high)).round()
+        values = values if values.dtype == torch.uint8 else (values * (255 / leaf.high)).round()
         return (values.movedim(-1, -3) if leaf.channels_last else values).reshape(
             -1, *leaf.image.shape
         )
     if isinstance(leaf, Categories):
-        counts, starts = leaf.counts.ravel(), np.broadcast_to(leaf.starts, leaf.shape).ravel()
-        entries = torch.from_numpy(np.repeat(np.arange(len(counts)), counts))
-        choices = np.concatenate(
-            [start + np.arange(n) for start, n in zip(starts, counts, strict=True)]
-        )
-        return (values.reshape(-1, len(counts))[:, entries] == torch.from_numpy(choices)).float()
+        return one_hot(values, leaf.counts, leaf.starts).float()
     return values.reshape(-1, leaf.size)
 
 
-def _decoded(actions: BoxActions | DiscreteActions, outputs: Tensor) -> Tensor:
+def _faults(leaf: Leaf, values: Tensor) -> Tensor:
+    """Where the leaf's `encode` would refuse them."""
+    if isinstance(leaf, Categories):
+        starts = torch.from_numpy(np.array(leaf.starts))
+        return (values < starts) | (values >= starts + torch.from_numpy(np.array(leaf.counts)))
+    if isinstance(leaf, Pixels):
+        return ~((values >= 0) & (values <= leaf.high))
+    return ~values.float().isfinite()
+
+
+def _decoded(actions: BoxActions | DiscreteActions, chosen: Tensor) -> Tensor:
     if isinstance(actions, DiscreteActions):
-        return torch.from_numpy(actions.decode_batch(np.arange(actions.size)))[outputs.argmax(1)]
+        return torch.from_numpy(actions.decode_batch(np.arange(actions.size)))[chosen[:, 0].long()]
     low, high = (torch.tensor(bound) for bound in (actions.low, actions.high))
     centre, half_range = (torch.tensor(array) for array in (actions.center, actions.half_range))
-    scaled = outputs.reshape(-1, *low.shape) * half_range + centre
+    scaled = chosen.reshape(-1, *low.shape) * half_range + centre
     scaled = scaled if low.is_floating_point() else scaled.round()
     return scaled.maximum(low.to(scaled)).minimum(high.to(scaled)).to(low.dtype)
 
 
 class PolicyGraph(nn.Module):
-    """It takes the tensors of `input_names` and gives those of `output_names`, all as batches."""
+    """It takes the tensors of `input_names` and gives those of `output_names`, all as batches.
 
-    def __init__(self, agent: Agent, masked: bool) -> None:
+    Its memory is a recurrent network's, then the wrappers' history, then any action that is held.
+    Where `predict` refuses a reading, it fails: it looks its action up at an index that is out of
+    range. A runtime that does not check indices still gets a finite action within the bounds.
+    """
+
+    def __init__(self, policy: Policy, masked: bool) -> None:
         super().__init__()
-        self._actions = agent.actions
-        self._leaves, self._normalizer = agent.observations.leaves, agent.normalizer
-        self._learner: Any = agent.executor.learner
+        self._policy, self._actions, stages = policy, policy.actions, policy.wrappers.stages
+        self._learner: Any = policy.executor.learner
+        self._statistics = policy.wrappers.statistics()
         self.networks = nn.ModuleList(part.online for part in self._learner.trainables.values())
-        discrete, recurrent = not self._actions.continuous, bool(self._learner.memory_size)
-        in_obs, key = agent.observations.has_mask, agent.observations.mask_key
-        parts = [input_name(place) for place in self._leaves if place[:1] == (key,)]
-        self.mask_names = (parts or [MASK_KEY] * masked) if discrete else []
-        self.input_names = list(map(input_name, self._leaves))
-        self.input_names += [MASK_KEY] * (masked and not in_obs) + [MEMORY] * recurrent
+        discrete, observations = not self._actions.continuous, policy.observations
+        self._sizes = [self._learner.memory_size, stages.size, stages.skips * self._actions.width]
+        self.memory_size = sum(self._sizes)
+        in_obs = [at for at in observations.leaves if at[:1] == (observations.mask_key,)]
+        self._mask_places = in_obs * discrete
+        self.mask_names = (list(map(input_name, in_obs)) or [MASK_KEY] * masked) * discrete
+        self.input_names = list(map(input_name, policy.readings.leaves))
+        self.input_names += [MASK_KEY] * (masked and not in_obs) + [MEMORY] * bool(self.memory_size)
         self.output_names = ["action"] + ["q_values"] * discrete
         self.output_names += ["support", "probabilities"] * self._learner.distributional
-        self.output_names += ["next_memory"] * recurrent
+        self.output_names += ["next_memory"] * bool(self.memory_size)
 
     def _forbidden(self, masks: list[Tensor]) -> Tensor:
         """From a flag for each action, or for each choice of each entry of a MultiDiscrete one."""
@@ -79,25 +100,50 @@ class PolicyGraph(nn.Module):
             forbidden = forbidden[:, torch.from_numpy(self._actions.joined_columns)].sum(-1)
         return forbidden > 0
 
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        inputs = dict(zip(self.input_names, tensors, strict=True))
+    def _network_inputs(self, parts: Parts) -> Any:
         features: list[Tensor] = []
         images: list[Tensor] = []
-        for place, leaf in self._leaves.items():
-            encoded = _encoded(leaf, inputs[input_name(place)])
-            (images if isinstance(leaf, Pixels) else features).append(encoded)
+        for place, leaf in self._policy.observations.leaves.items():
+            (images if isinstance(leaf, Pixels) else features).append(_encoded(leaf, parts[place]))
         flat = torch.cat(features, dim=1) if features else torch.zeros(images[0].shape[0], 0)
-        if self._normalizer is not None:
-            flat = normalized(flat, torch.from_numpy(self._normalizer.scaling))
-        obs, memory = [flat, *images] if images else flat, inputs.get(MEMORY)
+        if self._policy.normalizer is not None:
+            flat = normalized(flat, torch.from_numpy(self._policy.normalizer.scaling))
+        return [flat, *images] if images else flat
 
-        outputs, next_memory = self._learner.outputs(obs, None, memory)
-        results = {"q_values": self._learner.unscaled(outputs), "next_memory": next_memory}
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        policy, inputs = self._policy, dict(zip(self.input_names, tensors, strict=True))
+        parts = {place: inputs[input_name(place)] for place in policy.readings.leaves}
+        faults = [_faults(leaf, parts[place]) for place, leaf in policy.readings.leaves.items()]
+        whole = inputs.get(MEMORY, torch.zeros(tensors[0].shape[0], 0))
+        ends = np.cumsum([0, *self._sizes]).tolist()
+        memory, history, held = (whole[:, ends[at] : ends[at + 1]] for at in range(3))
+        deciding, recurrent = None, bool(self._learner.memory_size)
+        if policy.wrappers.readings is not None:
+            parts = {place: part.float() for place, part in parts.items()}
+            parts, history, deciding = policy.wrappers.stages(parts, history, self._statistics)
+        obs = self._network_inputs(parts)
+
+        outputs, next_memory = self._learner.outputs(obs, None, memory if recurrent else None)
+        faults.append(~outputs.isfinite())
+        results = {"q_values": self._learner.unscaled(outputs)}
         if self._learner.distributional:
-            support, results["probabilities"] = self._learner.distribution(obs, memory)
-            results["support"] = self._learner.unscaled(support)
+            support, chances = self._learner.distribution(obs, memory if recurrent else None)
+            results |= {"support": self._learner.unscaled(support), "probabilities": chances}
+        chosen = torch.where(outputs.isfinite(), outputs, 0)
         if self.mask_names:
-            forbidden = self._forbidden([inputs[name] for name in self.mask_names])
-            outputs = outputs.masked_fill(forbidden, -torch.inf)
-        results["action"] = _decoded(self._actions, outputs)
+            masks = [parts[place] for place in self._mask_places] or [inputs[MASK_KEY]]
+            forbidden = self._forbidden(masks)
+            faults.append((~forbidden).float().sum(1) == 0)
+            chosen = chosen.masked_fill(forbidden, -torch.inf)
+        if not self._actions.continuous:
+            chosen = chosen.argmax(1, keepdim=True).float()
+        if deciding is not None:
+            chosen = chosen.where(deciding, held)
+            next_memory = next_memory.where(deciding, memory) if recurrent else None
+        if self.memory_size:
+            kept = zip((next_memory, history, chosen), self._sizes, strict=True)
+            results["next_memory"] = torch.cat([part for part, size in kept if size], dim=1)
+        bad = torch.stack([fault.float().sum() for fault in faults]).sum() > 0
+        action = _decoded(policy.commands, chosen)
+        results["action"] = action[None].index_select(0, bad.long()[None])[0]
         return tuple(results[name].clone() for name in self.output_names)

@@ -1,6 +1,7 @@
 """A policy as an ONNX file, which is checked against `predict` before it is kept."""
 
 import contextlib
+import dataclasses
 import io
 import logging
 import warnings
@@ -12,33 +13,63 @@ import numpy as np
 import onnxruntime
 import torch
 
-from rl_training.agents.agent import Agent
 from rl_training.envs.actions import DiscreteActions
-from rl_training.envs.leaves import Categories, Leaf, Pixels
+from rl_training.envs.leaves import Categories, Numbers, Pixels
+from rl_training.envs.observations import Place, nested
 from rl_training.errors import InputError, TrainingError, describe
-from rl_training.export.graph import MEMORY, PolicyGraph, input_dtype, input_name
+from rl_training.export.graph import MEMORY, PolicyGraph, input_dtypes, input_name
+from rl_training.policy.policy import Policy
+from rl_training.policy.stages import Affine, Standardize
 from rl_training.storage.atomic import replacing
 
 ROUNDS, ROWS = 10, 100  # a recurrent policy carries its memory from round to round
 TOLERANCE = 1e-3  # of an output's scale
 
+_REFUSAL = "A reading is NaN, infinite or outside its space, or the mask allows no action"
+
 Feed = dict[str, np.ndarray]
 
 
-def _made_up(leaf: Leaf, rng: np.random.Generator) -> np.ndarray:
-    shape = (ROWS, *leaf.shape)
-    if isinstance(leaf, Categories):
-        return rng.integers(leaf.counts, size=shape) + leaf.starts
-    return (
-        rng.integers(leaf.high + 1, size=shape)
-        if isinstance(leaf, Pixels)
-        else rng.normal(size=shape)
-    )
+def _spread(policy: Policy) -> dict[Place, tuple[Any, Any]]:
+    """The mean and the deviation of the readings, where the policy's first step shows them."""
+    wrappers, normalizer, found = policy.wrappers, policy.normalizer, {}
+    if wrappers.stages.each:
+        first, own = wrappers.stages.each[0], wrappers.wrapping.stages[0]
+        if isinstance(first, Affine):
+            return {(): (-np.divide(own["offset"], own["gain"]), 1 / np.array(own["gain"]))}
+        return {(): first.moments(wrappers.statistics())} if isinstance(first, Standardize) else {}
+    start = 0
+    for place, leaf in policy.observations.leaves.items():
+        if normalizer is not None and not isinstance(leaf, Pixels):
+            moments, start = np.array(normalizer.moments()), start + leaf.size
+            if isinstance(leaf, Numbers) and normalizer.is_on and normalizer.count > 1:
+                found[place] = tuple(moments[:, start - leaf.size : start].reshape(2, *leaf.shape))
+    return found
 
 
-def _add_masks(feed: Feed, agent: Agent, graph: PolicyGraph, rng: np.random.Generator) -> Any:
+def _readings(policy: Policy, rng: np.random.Generator) -> dict[Place, np.ndarray]:
+    """Random ones. Numbers are spread like those of training, where that is known."""
+    spread, parts = _spread(policy), dict[Place, np.ndarray]()
+    for place, dtype in input_dtypes(policy).items():
+        leaf = policy.readings.leaves[place]
+        shape = (ROWS, *leaf.shape)
+        if isinstance(leaf, Categories):
+            values = rng.integers(leaf.counts, size=shape) + leaf.starts
+        elif isinstance(leaf, Pixels) or dtype is np.uint8:
+            values = rng.integers(getattr(leaf, "high", 255) + 1, size=shape)
+        elif policy.observations.layout.images and policy.wrappers.readings is not None:
+            mean, deviation = spread.get(place, (0, 1))  # they may become an image, from 0 to 1
+            values = mean + deviation * rng.integers(1, 255, size=shape) / 255
+        else:
+            mean, deviation = spread.get(place, (0, 1))
+            values = mean + deviation * rng.normal(size=shape)
+        parts[place] = values.astype(dtype)
+    return parts
+
+
+def _add_masks(feed: Feed, policy: Policy, graph: PolicyGraph, rng: np.random.Generator) -> Any:
     """Put random masks into `feed`, and return them as `predict` takes them."""
-    actions, names = agent.actions, graph.mask_names
+    actions, names = policy.actions, graph.mask_names
     if not names or not isinstance(actions, DiscreteActions):
         return None
     parts = [rng.random((ROWS, side)) < 0.6 for side in actions.sides]
@@ -54,59 +85,42 @@ def _add_masks(feed: Feed, agent: Agent, graph: PolicyGraph, rng: np.random.Gene
     return masks
 
 
-def _feed(agent: Agent, graph: PolicyGraph, rng: np.random.Generator) -> Feed:
-    """Random inputs. Numbers are spread like those of training, where that is known."""
-    feed: Feed = {}
-    start, normalizer = 0, agent.normalizer
-    for place, leaf in agent.observations.leaves.items():
-        values = _made_up(leaf, rng)
-        if not isinstance(leaf, Pixels):
-            if normalizer is not None and not isinstance(leaf, Categories):
-                shift, scale = normalizer.scaling[:, start : start + leaf.size].reshape(
-                    2, *leaf.shape
-                )
-                values = values / scale + shift
-            start += leaf.size
-        feed[input_name(place)] = values.astype(input_dtype(leaf))
-    if MEMORY in graph.input_names:
-        feed[MEMORY] = np.zeros((ROWS, agent.executor.learner.memory_size), np.float32)
+def _feed(policy: Policy, graph: PolicyGraph, rng: np.random.Generator) -> Feed:
+    feed = {input_name(place): values for place, values in _readings(policy, rng).items()}
+    if graph.memory_size:
+        feed[MEMORY] = np.zeros((ROWS, graph.memory_size), np.float32)
     return feed
 
 
-def _observation(agent: Agent, feed: Feed) -> Any:
-    """The feed's batch as `predict` takes it. Mappings do for tuples too."""
-    root: dict[Any, Any] = {}
-    for place in agent.observations.leaves:
-        node, (*parents, last) = root, ("obs", *place)
-        for key in parents:
-            node = node.setdefault(key, {})
-        node[last] = feed[input_name(place)]
-    return root["obs"]
+def _observation(policy: Policy, feed: Feed) -> Any:
+    """The feed's batch as `predict` takes it."""
+    return nested({place: feed[input_name(place)] for place in policy.readings.leaves})
 
 
 def _relative(found: np.ndarray, expected: np.ndarray) -> float:
     return float(np.abs(found - expected).max() / max(1.0, np.abs(expected).max()))
 
 
-def _largest_difference(agent: Agent, graph: PolicyGraph, path: Path) -> float:
+def _largest_difference(policy: Policy, graph: PolicyGraph, path: Path) -> float:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     carried: Feed = {}
+    policy, skips = dataclasses.replace(policy), policy.wrappers.stages.skips  # with no past
     rng, differences = np.random.default_rng(0), []
     for _ in range(ROUNDS):
-        feed = _feed(agent, graph, rng) | carried
-        mask = _add_masks(feed, agent, graph, rng)
+        feed = _feed(policy, graph, rng) | carried
+        mask = _add_masks(feed, policy, graph, rng)
         found = dict(zip(graph.output_names, session.run(None, feed), strict=True))
-        obs, expected = _observation(agent, feed), {}
+        obs, expected = _observation(policy, feed), {}
         if "q_values" in found:
-            expected["q_values"] = agent.q_values(obs)
+            expected["q_values"] = policy.q_values(obs)
         if "support" in found:
-            expected["support"], expected["probabilities"] = agent.return_distribution(obs)
-        action = agent.predict(obs, action_mask=mask)
-        if "q_values" in found:  # rounding may break a near tie the other way
+            expected["support"], expected["probabilities"] = policy.return_distribution(obs)
+        action = policy.predict(obs, mask=mask)
+        if "q_values" in found and not skips:  # rounding may break a near tie the other way
             both = [
-                agent.actions.encode_batch(a, ROWS, "action")[:, 0]
+                policy.actions.encode_batch(a, ROWS, "action")[:, 0]
                 for a in (found["action"], action)
             ]
             found["action"], action = expected["q_values"][np.arange(ROWS), np.array(both, int)]
@@ -132,18 +146,19 @@ def _quietly() -> Iterator[None]:
         logging.disable(found)
 
 
-def export(agent: Agent, output: Path, masked: bool) -> tuple[PolicyGraph, float]:
-    """Write the policy, and return its graph and its largest difference from the agent."""
-    if masked and agent.actions.continuous:
+def export(policy: Policy, output: Path, masked: bool) -> tuple[PolicyGraph, float]:
+    """Write the policy, and return its graph and its largest difference from `predict`."""
+    policy.wrappers.require_held()
+    if masked and policy.actions.continuous:
         raise InputError("--action-mask needs discrete actions, and these are continuous.")
-    graph = PolicyGraph(agent, masked or agent.masked).eval()
-    feed = _feed(agent, graph, rng := np.random.default_rng(0))
-    _add_masks(feed, agent, graph, rng)
+    graph = PolicyGraph(policy, masked).eval()
+    feed = _feed(policy, graph, rng := np.random.default_rng(0))
+    _add_masks(feed, policy, graph, rng)
     example = tuple(torch.from_numpy(feed[name]) for name in graph.input_names)
     batch = torch.export.Dim("batch")
     with replacing(output) as new:
         try:
-            with _quietly(), agent.executor.learner.greedy_weights():
+            with _quietly(), policy.executor.learner.greedy_weights():
                 program = torch.onnx.export(
                     graph,
                     example,
@@ -159,8 +174,11 @@ def export(agent: Agent, output: Path, masked: bool) -> tuple[PolicyGraph, float
             raise TrainingError(f"This policy cannot be put into ONNX. {cause}") from None
         for node in model.graph.node:
             del node.metadata_props[:]  # stack traces, with the paths of this machine
+        # A runtime's error names the node that failed.
+        lookups = [node for node in model.graph.node if node.op_type == "Gather"]
+        next(node for node in reversed(lookups) if "index_select" in node.name).name = _REFUSAL
         new.write_bytes(model.SerializeToString())
-        difference = _largest_difference(agent, graph, new)
+        difference = _largest_difference(policy, graph, new)
         if not difference <= TOLERANCE:
             raise TrainingError(
                 f"The exported policy differs from predict by {difference:.2g} of an output's "

@@ -9,7 +9,6 @@ import numpy as np
 from rl_training.envs.episode import Episode
 from rl_training.envs.making import require_single
 from rl_training.envs.steps import Steps
-from rl_training.runtime.evaluation import step_cap
 from rl_training.runtime.run import Run
 
 
@@ -27,7 +26,7 @@ def play(run: Run, env: gymnasium.Env, seed: int, max_steps: int | None = None) 
     episode = Episode(steps, agent.actions, frozen=run.collector.statistics())
     episode.env = require_single(env)
     episode.reset(seed)
-    cap = max_steps or step_cap(run.config, env)
+    cap = max_steps or run.progress.horizon.limits(run.config, env)[0]
     while True:
         support = probabilities = None
         if agent.executor.learner.distributional:
@@ -37,7 +36,7 @@ def play(run: Run, env: gymnasium.Env, seed: int, max_steps: int | None = None) 
         if episode.ended or episode.length >= cap:
             yield Moment(episode.length, episode.score, None, support, probabilities)
             return
-        actions, memory = agent.predictor.choose(steps.obs, steps.allowed, memory)
+        actions, memory = agent.policy.choose(steps.obs, steps.allowed, memory)
         action = actions[0] if agent.actions.continuous else int(actions[0, 0])
         yield Moment(episode.length, episode.score, action, support, probabilities)
         episode.step(actions[0])

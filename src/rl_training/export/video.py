@@ -77,7 +77,7 @@ def record(run: Run, output: Path, seed: int, max_steps: int | None, fps: float 
         )
     _without_a_display(config.env_id)
     drawn = config.replace(env_kwargs=config.env_kwargs | {"render_mode": "rgb_array"})
-    with contextlib.closing(EnvMaker(drawn)()) as env:
+    with contextlib.closing(EnvMaker(drawn, conventions=run.environments.conventions)()) as env:
         require_single(env)
         _follow_the_robot(env)
         centres, learner = None, run.agent.executor.learner

@@ -14,7 +14,7 @@ BUILT_IN_METRICS = frozenset(
     """total_steps updates episodes steps_per_second time_elapsed epsilon episode_return_mean
     episode_length_mean eval_return_mean eval_return_std eval_episodes best_eval_return loss
     q_mean critic_loss actor_loss value_loss embedding_loss entropy temperature dead_units
-    clipped_targets""".split()  # noqa: SIM905
+    clipped_targets episode_raw_return_mean eval_raw_return_mean""".split()  # noqa: SIM905
 )
 
 

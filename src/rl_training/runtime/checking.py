@@ -53,5 +53,5 @@ def require_trainable(config: TrainConfig) -> TrainConfig:
         small = small.replace(algo_kwargs=config.algo_kwargs | {"buffer_capacity": _SMALL_REPLAY})
     with contextlib.closing(Run.new(small)) as run:
         if config.dataset is None:
-            return Start(resolve(config), run.environments).config
+            return Start(resolve(config), run.environments, config.algo_kwargs).config
         return run.config.replace(device=config.device, backend=config.backend)

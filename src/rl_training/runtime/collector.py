@@ -5,6 +5,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+import numpy as np
+
 from rl_training.agents.agent import Agent
 from rl_training.config.train import TrainConfig
 from rl_training.envs.batch import EnvBatch, Seeds
@@ -14,6 +16,7 @@ from rl_training.envs.separate import SeparateEnvs
 from rl_training.envs.statistics import Statistics, packed, unpacked
 from rl_training.envs.steps import Steps
 from rl_training.envs.vector import VectorEnvs
+from rl_training.envs.wrapping import changes_in, noted_changes
 from rl_training.errors import warn
 from rl_training.runtime.callbacks import Metrics
 from rl_training.runtime.environments import Environments
@@ -38,9 +41,11 @@ class Collector:
                 agent.actions,
                 record=config.restore_env,
                 measures=Measures(config.info_keys, steps.rows),
+                conventions=environments.conventions,
             )
         else:
             self._envs = SeparateEnvs(steps, agent.actions, config)
+        self._envs.is_known = self._has_seen
         self._seeds = Seeds(config.seed)
         self._chosen = False  # whether this round's actions have been chosen
         self._finished = 0
@@ -80,6 +85,15 @@ class Collector:
                 "needs episodes that reset(seed=...) and the actions fully decide, and that last "
                 f"at most {MAX_RECORDED_STEPS:,} steps. `rl-training doctor` can say more."
             )
+
+    def _has_seen(self, obs: np.ndarray) -> bool:
+        """Whether an episode may have begun with `obs`. Replay tells, unless it has lost steps."""
+        agent, replay = self._agent, self._agent.replay
+        features = agent.observations.layout.split(obs)[0]
+        waiting = agent.episodes.state()["windows"]["obs"]
+        stored = replay.rows[: len(replay), : len(features)]
+        found = (stored == features).all(1).any() or (waiting == obs).all(1).any()
+        return bool(found) or replay.added > replay.capacity
 
     def _agent_is_in_step(self, pending: range) -> bool:
         """It is not if its step-wise methods have been called since the run last trained."""
@@ -156,7 +170,7 @@ class Collector:
                     "episode_length": length,
                     "env_index": row,
                     "total_steps": self._agent.total_steps,
-                    **means([measures.of(row)], "episode_"),
+                    **means([measures.of(row)], "episode_", total_reward),
                 }
             )
 
@@ -171,14 +185,20 @@ class Collector:
 
     def statistics(self) -> Statistics:
         """Those of the first environment's wrappers, which evaluation uses."""
-        return self._envs.statistics()[0] or {}
+        first, *others = self._envs.statistics()
+        return (first or {}) | noted_changes(set().union(*map(changes_in, filter(None, others))))
+
+    def begin_with(self, statistics: Statistics | None) -> None:
+        self._envs.take_statistics([statistics] * len(self._envs.statistics()))
 
     def metrics(self) -> Metrics:
         metrics: Metrics = {"episodes": self._finished}
         if self._recent:
             both = [sum(column) / len(column) for column in zip(*self._recent, strict=True)]
             metrics["episode_return_mean"], metrics["episode_length_mean"] = both
-        return metrics | means(self._measured, "episode_") if any(self._measured) else metrics
+        if any(self._measured):
+            metrics |= means(self._measured, "episode_", metrics["episode_return_mean"])
+        return metrics
 
     def state(self, with_episodes: bool) -> Tree:
         in_round = self._chosen and with_episodes

@@ -1,17 +1,22 @@
 """The environments that a run has open."""
 
 import contextlib
+import dataclasses
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from gymnasium import Space
 from gymnasium.vector import VectorEnv
 
+from rl_training.config.conventions import CURRENT, Conventions
 from rl_training.config.train import TrainConfig
 from rl_training.envs.actions import Actions, actions_for
-from rl_training.envs.making import AnyEnv, EnvFactory, EnvMaker, spaces_of, time_limit
+from rl_training.envs.making import AnyEnv, EnvFactory, EnvMaker, surface_of
 from rl_training.envs.observations import Observations, observations_for, space_in
 from rl_training.envs.remote import RemoteEnv, SubprocessEnv
+from rl_training.envs.vector import autoreset_mode
+from rl_training.envs.wrapping import Surface, Wrapping
 from rl_training.errors import InputError
 
 Remote = Callable[[Callable[[], Any]], RemoteEnv]  # starts an environment in another process
@@ -23,12 +28,17 @@ def _close_all(envs: list[AnyEnv]) -> None:
             envs.pop().close()
 
 
-def _spaces(env: AnyEnv, config: TrainConfig) -> tuple[Observations, Actions]:
+def _surface(env: AnyEnv) -> Surface:
     if isinstance(env, RemoteEnv):
         env.wait_until_made()
-    observation_space, action_space = spaces_of(env)
-    actions, encoder = actions_for(action_space), config.algo_kwargs.get("encoder", "auto")
-    return observations_for(observation_space, actions, encoder), actions
+        return env.surface
+    return surface_of(env)
+
+
+def spaces_for(spaces: tuple[Space, Space], config: TrainConfig) -> tuple[Observations, Actions]:
+    actions, keys = actions_for(spaces[1]), config.algo_kwargs
+    choices = keys.get("encoder", "auto"), keys.get("obey_mask")
+    return observations_for(spaces[0], actions, *choices), actions
 
 
 class Environments:
@@ -40,13 +50,16 @@ class Environments:
         env: EnvFactory | None,
         eval_env: EnvFactory | None,
         cluster: Remote | None,
+        conventions: Conventions = CURRENT,
     ) -> None:
         if cluster is not None and config.vectorized:
             raise config.error(
                 "vectorized", "cannot be used with --ray, which steps each copy apart."
             )
-        self._training = EnvMaker(config, env)
-        self._evaluation = self._training if eval_env is None else EnvMaker(config, eval_env, True)
+        self.conventions = conventions
+        self._evaluation = self._training = EnvMaker(config, env, False, conventions)
+        if eval_env is not None:
+            self._evaluation = EnvMaker(config, eval_env, True, conventions)
         self._remote = cluster or (SubprocessEnv if config.subprocess_envs else None)
         self._open: list[AnyEnv] = []
         self._spares: list[AnyEnv] = []
@@ -55,6 +68,8 @@ class Environments:
         self.can_evaluate = self.can_train or eval_env is not None
         self.spaces: tuple[Observations, Actions]
         self.time_limit: int | None = None
+        self.wrapping: Wrapping | None = Wrapping()  # None for a file that does not record it
+        self.surface: Surface | None = None  # once it has been discovered
         weakref.finalize(self, _close_all, self._open)
 
     def _advice_for_one_environment(self) -> str:
@@ -80,14 +95,14 @@ class Environments:
 
     def discover(self) -> None:
         """Take the spaces from the first training environment, and a vector one's size."""
+        env = self._new_for_training() if self.can_train else self._keep(self._evaluation())
+        self.surface = surface = _surface(env)
+        self.spaces, config = spaces_for(surface.spaces, self.config), self.config
+        self.time_limit, self.wrapping = surface.time_limit, surface.wrapping
         if not self.can_train:
-            env = self._keep(self._evaluation())
-            self.spaces, self.time_limit = _spaces(env, self.config), time_limit(env)
             self.close(env)
             return
-        self._spares = [env := self._new_for_training()]
-        self.spaces, config = _spaces(env, self.config), self.config
-        self.time_limit = env.time_limit if isinstance(env, RemoteEnv) else time_limit(env)
+        self._spares = [env]
         if isinstance(env, VectorEnv) and config.num_envs in (1, env.num_envs):
             self.config = config.replace(vectorized=True, num_envs=int(env.num_envs))
         self._require_fit(env, "training")
@@ -95,19 +110,34 @@ class Environments:
     def for_goals(self) -> Any:
         """One in this process, for its `compute_reward`."""
         local = next((env for env in self._open if not isinstance(env, RemoteEnv)), None)
-        env = local or self._keep(self._training() if self.can_train else self._evaluation())
-        return getattr(env.unwrapped, "envs", [env])[0] if isinstance(env, VectorEnv) else env
+        return local or self._keep(self._training() if self.can_train else self._evaluation())
+
+    def unwrapped(self, without: tuple[type, ...]) -> AnyEnv:
+        """One for evaluation, without the config's wrappers of these kinds."""
+        return self._keep(dataclasses.replace(self._evaluation, without=without)())
+
+    @staticmethod
+    def spaces_of(env: AnyEnv) -> tuple[Observations, Actions]:
+        observations, actions = _surface(env).spaces
+        return observations_for(observations), actions_for(actions)
 
     def _require_fit(self, env: AnyEnv, role: str) -> None:
-        described = (
-            (space_in(observations.describe()), actions.describe())
-            for observations, actions in (self.spaces, _spaces(env, self.config))
-        )
-        for what, ours, theirs in zip(("observations", "actions"), *described, strict=True):
-            if ours != theirs:
-                raise InputError(
-                    f"The {role} environment has {what} {theirs}, but the model has {ours}."
-                )
+        (observations, actions), (its_observations, its_actions) = self.spaces, self.spaces_of(env)
+        ours, theirs = space_in(observations.describe()), space_in(its_observations.describe())
+        if ours != theirs:
+            raise InputError(
+                f"The {role} environment has observations {theirs}, but the model has {ours}."
+            )
+        if actions.describe() != its_actions.describe():
+            raise InputError(
+                f"The {role} environment has actions {its_actions.describe()}, but the model has "
+                f"{actions.describe()}."
+            )
+        if self.wrapping and (difference := _surface(env).wrapping.difference(self.wrapping)):
+            raise InputError(
+                f"The {role} environment does not give the model the inputs that it learned on. "
+                f"It has {difference}."
+            )
         config, copies = self.config, env.num_envs if isinstance(env, VectorEnv) else None
         if role == "training" and copies != (config.num_envs if config.vectorized else None):
             given = f"a vector environment of {copies}" if copies else "a single environment"
@@ -115,6 +145,8 @@ class Environments:
                 f"env= gives {given}, but the run has vectorized: {str(config.vectorized).lower()} "
                 f"and num_envs: {config.num_envs}."
             )
+        if isinstance(env, VectorEnv):
+            autoreset_mode(env, self.conventions)
 
     def _checked(self, make: Callable[[], AnyEnv], count: int, role: str) -> list[AnyEnv]:
         """All are started before any is waited for."""

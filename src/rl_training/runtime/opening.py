@@ -1,5 +1,6 @@
 """Runs from checkpoints and run folders."""
 
+import dataclasses
 import functools
 from pathlib import Path
 from typing import Any
@@ -80,13 +81,7 @@ def run_at(folder: RunFolder, config: TrainConfig, cluster: Remote | None = None
     """The run of `config` in exactly this folder: a new one, or the one that is there."""
     if folder.holds_a_run() and not _never_saved(folder):
         run = _run_in_folder(folder, cluster=cluster)
-        require_same_run(
-            folder.path,
-            run.config,
-            run.progress.planned_timesteps,
-            config,
-            run.progress.given_to_auto,
-        )
+        require_same_run(folder.path, run.config, dataclasses.asdict(run.progress), config)
     else:
         for path in (folder.config, folder.metadata, folder.metrics, folder.best):
             if path.exists() and not folder.holds_a_run():

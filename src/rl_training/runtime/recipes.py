@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 from rl_training.algorithms.registry import get_algorithm_spec
 from rl_training.config.settings import Settings
 from rl_training.config.train import TrainConfig
+from rl_training.data.agent_replay import rows_that_fit
 from rl_training.envs.actions import Actions
 from rl_training.envs.layout import ObsLayout
+from rl_training.envs.observations import Observations
 from rl_training.errors import IgnoredKeyError
 
 Keys = dict[str, Any]
@@ -131,11 +133,29 @@ def _overridden(algo: str, recipe: Keys, given: Keys) -> Keys:
             return recipe | given
 
 
+def _recipe(task: Task, offline_updates: int, steps: int) -> tuple[str, Keys]:
+    recipe, total = _continuous if task.actions.continuous else _discrete, offline_updates + steps
+    algo, keys = (_from_logs if offline_updates else recipe)(task, total)
+    keys |= _for_images(task, total)
+    if keys["buffer_capacity"] > (room := rows_that_fit(task.obs)):
+        keys["buffer_capacity"] = max(1, min(total, room))
+    return algo, keys
+
+
+def rescheduled(
+    config: TrainConfig, spaces: tuple[Observations, Actions], given: Keys, planned: int, total: int
+) -> Keys:
+    """The `algo_kwargs` of a run that was planned for fewer steps than this `total`."""
+    task, keys = Task(spaces[0].layout, spaces[1], None), config.algo_kwargs
+    (_, old), (_, new) = (_recipe(task, config.offline_updates, n) for n in (planned, total))
+    changes = {key: value for key, value in new.items() if keys.get(key) == old[key] != value}
+    changes["schedule_steps"] = config.offline_updates + total
+    return keys | {k: x for k, x in changes.items() if k in keys and k not in given}
+
+
 def chosen(config: TrainConfig, task: Task) -> TrainConfig:
     """`config` with an algorithm and its settings in place of `auto`."""
-    recipe = _continuous if task.actions.continuous else _discrete
-    algo, keys = (_from_logs if config.offline_updates else recipe)(task, config.length)
-    keys |= _for_images(task, config.length)
+    algo, keys = _recipe(task, config.offline_updates, config.total_timesteps)
     if (earlier := task.earlier) and earlier.settings.continuous == task.actions.continuous:
         if earlier.algo != algo:  # its networks decide, and only its schedules begin anew
             algo, keys = earlier.algo, earlier.settings.active()

@@ -10,6 +10,8 @@ from rl_training.config.train import TrainConfig
 from rl_training.envs.actions import Actions
 from rl_training.envs.making import with_environment_resolved
 from rl_training.errors import ConfigError, InputError, require_extra, suggest
+from rl_training.runtime.sources import Sources, require_same_sources
+from rl_training.storage.tree import Tree
 
 _OFFLINE_UPDATES = 50_000
 
@@ -98,14 +100,18 @@ def _differences(there: TrainConfig, here: TrainConfig) -> list[str]:
     return [f"{key} is {old.get(key)}, not {new.get(key)}" for key in changed]
 
 
-def require_same_run(
-    folder: Path,
-    saved: TrainConfig,
-    planned: int,
-    config: TrainConfig,
-    given: Mapping[str, Any] | None = None,
-) -> None:
-    """Refuse `config` unless it asks for the saved run. `given` are the keys that `auto` had."""
+def with_defaults(config: TrainConfig, defaults: Mapping[str, Any]) -> TrainConfig:
+    """`config` as a stored run read it, which had `defaults` of its own."""
+    if is_auto(config.algo):
+        return config
+    kind, keys = get_algorithm_spec(config.algo).settings, config.algo_kwargs
+    active = kind(**keys).active().keys() | {"obey_mask"} & kind.model_fields.keys()
+    return config.replace(algo_kwargs={k: x for k, x in defaults.items() if k in active} | keys)
+
+
+def require_same_run(folder: Path, saved: TrainConfig, progress: Tree, config: TrainConfig) -> None:
+    """Refuse `config` unless it asks for the saved run, which has made this `progress`."""
+    given, planned = progress.get("given_to_auto"), progress["planned_timesteps"]
     if is_auto(config.algo) and given is not None:
         kind = get_algorithm_spec(saved.algo).settings  # it reads values as they may be written
         with contextlib.suppress(ConfigError):  # the differences say more
@@ -115,6 +121,7 @@ def require_same_run(
     elif saved.algo == config.algo:  # keys that are newer than the run have their defaults
         settings = get_algorithm_spec(saved.algo).settings(**saved.algo_kwargs)
         saved = saved.replace(algo_kwargs=settings.active())
+        config = with_defaults(config, progress["defaults"])
         if config.dataset is not None:  # replay was sized for it
             capacity = {"buffer_capacity": settings.buffer_capacity}
             config = config.replace(algo_kwargs=capacity | config.algo_kwargs)
@@ -124,3 +131,4 @@ def require_same_run(
             f"{folder} holds a run with another config ({'; '.join(differences)}). "
             "Choose another folder, or go on with that run with `rl-training resume`."
         )
+    require_same_sources(folder, Sources(**progress["sources"]), config)

@@ -3,34 +3,47 @@
 import contextlib
 import copy
 import dataclasses
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rl_training.agents.agent import Agent
 from rl_training.agents.builtin import agent_class_for
 from rl_training.agents.locking import reading
 from rl_training.agents.saving import saved_options, saved_spec
 from rl_training.algorithms.registry import AUTO, is_auto
+from rl_training.config.conventions import Conventions
 from rl_training.config.fields import positive_count, whole_number
 from rl_training.config.train import TrainConfig
 from rl_training.data.datasets.recording import Recording
 from rl_training.envs.making import EnvFactory
 from rl_training.envs.values import rewards_of
+from rl_training.envs.wrappers import changing
+from rl_training.envs.wrapping import Wrapping
 from rl_training.errors import CheckpointError, DamagedCheckpointError, InputError, warn
+from rl_training.policy.policy import Policy
 from rl_training.runtime.callbacks import BUILT_IN_METRICS, Metrics
 from rl_training.runtime.collector import Collector
 from rl_training.runtime.environments import Environments, Remote
-from rl_training.runtime.evaluation import Evaluator, Policy
+from rl_training.runtime.evaluation import Controller, Evaluator, Request
 from rl_training.runtime.folder import RunFolder
+from rl_training.runtime.horizon import Horizon
 from rl_training.runtime.own_environments import OwnEnvironments
+from rl_training.runtime.recipes import rescheduled
 from rl_training.runtime.resolving import resolve
+from rl_training.runtime.shipping import BestCheckpoint
 from rl_training.runtime.signals import StopRequest
+from rl_training.runtime.sources import Sources
 from rl_training.runtime.starting import Start
 from rl_training.storage.file import Checkpoint, read_checkpoint, write_checkpoint
 from rl_training.storage.tree import Tree, checkpoint_errors, count
+
+Answer = TypeVar("Answer")
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -45,6 +58,8 @@ class Progress:
     defaults: dict[str, Any] = field(default_factory=dict)  # its own, where they are not today's
     logged: Metrics = field(default_factory=dict)  # the user's own, for the next line
     baselines: dict[str, Metrics] = field(default_factory=dict)  # that wait for a folder
+    horizon: Horizon = field(default_factory=Horizon)
+    sources: Sources = field(default_factory=Sources)
 
     def __post_init__(self) -> None:
         count(self.planned_timesteps), count(self.reported_step)
@@ -53,6 +68,12 @@ class Progress:
         self.metrics = {name: value + 0 for name, value in self.metrics.items()}
         self.logged = {name: float(value) for name, value in self.logged.items()}
         self.baselines = {name: dict(scores) for name, scores in self.baselines.items()}
+        self.defaults = dict(self.defaults)
+
+    @classmethod
+    def restored(cls, state: Tree) -> "Progress":
+        horizon, sources = Horizon(**state["horizon"]), Sources(**state["sources"])
+        return cls(**{**state, "horizon": horizon, "sources": sources})
 
 
 @dataclass
@@ -80,7 +101,11 @@ class Run:
         self.config, self.agent, self.progress = config, agent, progress
         self.environments = environments
         self.collector = Collector(config, environments, agent)
-        self.evaluator = Evaluator(config, environments, agent, self.collector.statistics)
+        self.evaluator = Evaluator(config, environments)
+        self.best: BestCheckpoint[Run] | None = None  # what it acts as, if it is a loaded folder
+        self._policy: tuple[Policy, Policy] | None = None  # the agent's, and that with wrappers
+        self._found_endless = False  # by `evaluate`, which must not disturb training
+        self._said_unknown = False
         self.location: Location | None = None
         self.stop_request: StopRequest | None = None  # set while the run is training
 
@@ -94,19 +119,60 @@ class Run:
         may_import: bool = True,
         cluster: Remote | None = None,
     ) -> "Run":
-        may_grow, own = "buffer_capacity" not in config.algo_kwargs, OwnEnvironments(env, eval_env)
+        own = OwnEnvironments(env, eval_env)
         given = {"own_env": env is not None, "own_eval_env": eval_env is not None}
         environments = Environments(
             resolve(config, may_import=may_import, **given), env, eval_env, cluster
         )
         if environments.can_evaluate:
             environments.discover()
-        start = Start(environments.config, environments, may_grow)
-        progress = Progress(start.config.total_timesteps)
+        start = Start(environments.config, environments, config.algo_kwargs)
+        progress = Progress(
+            start.config.total_timesteps, defaults=start.defaults, sources=start.sources
+        )
         if is_auto(config.algo):
             keys = start.config.algo_kwargs
             progress.given_to_auto = {key: keys.get(key) for key in config.algo_kwargs}
-        return cls(start.config, start.agent(), environments, progress, own)
+        run = cls(start.config, start.agent(), environments, progress, own)
+        run.collector.begin_with(start.statistics)
+        return run
+
+    @property
+    def policy(self) -> Policy:
+        """The live networks behind the run's wrappers."""
+        if self._policy is None or self._policy[0] is not self.agent.policy:
+            wrapping, inner = self.environments.wrapping or Wrapping(), self.agent.policy
+            self._policy = inner, inner.behind(wrapping, self.collector.statistics)
+        return self._policy[1]
+
+    @property
+    def shipped(self) -> Policy:
+        """The policy that `predict` and `evaluate` use."""
+        if self.best is not None and not self.best.stands_for(self.agent):
+            self.best = None
+        return (self if self.best is None else self.best.load()).policy
+
+    def unknown_wrappers(self) -> list[str]:
+        """Those that change readings or commands, in a file that does not record how."""
+        if self.environments.wrapping is not None:
+            return []
+        running = {
+            name.partition(".")[0].rstrip("0123456789") for name in self.collector.statistics()
+        }
+        return changing(self.config.wrappers, rewards=False) + sorted(running - {"NormalizeReward"})
+
+    @reading
+    def ask(self, question: Callable[[Policy], Answer]) -> Answer:
+        if not self._said_unknown:
+            self._said_unknown = True
+            if names := self.unknown_wrappers():
+                _log.warning(
+                    "This run is of an earlier format, so it takes observations as %s gives them. "
+                    "A new run with init_from takes the bare environment's.",
+                    names[0],
+                )
+        self.follow_agent()
+        return question(self.shipped)
 
     @property
     def position(self) -> int:
@@ -131,13 +197,16 @@ class Run:
         with checkpoint_errors(checkpoint.path):
             saved = checkpoint.tree["run"]
             config = TrainConfig(**saved["config"])
-        environments = Environments(config, env, eval_env, cluster)
+            conventions = Conventions(**saved["conventions"])
+        environments = Environments(config, env, eval_env, cluster, conventions)
         environments.spaces = agent.observations, agent.actions
         with checkpoint_errors(checkpoint.path):
+            environments.wrapping = saved["wrapping"] and Wrapping(**saved["wrapping"])
             own = OwnEnvironments(env, eval_env)
             own.restore(saved["own_environments"])
-            run = cls(config, agent, environments, Progress(**saved["progress"]), own)
+            run = cls(config, agent, environments, Progress.restored(saved["progress"]), own)
             run.collector.restore(saved["collector"])
+            assert run.policy  # stages that make no sense are refused now
         return run
 
     def with_replay(self) -> "Run":
@@ -153,7 +222,7 @@ class Run:
     def follow_agent(self) -> None:
         """After the agent's own `load` or `reset`, its settings count, and a new history begins."""
         if self.agent.replay is not self._replay:
-            self._replay, self.location = self.agent.replay, None
+            self._replay, self.location, self.best = self.agent.replay, None, None
             self.config = self.config.replace(algo_kwargs=self.agent.settings.active())
             self.progress = Progress(self.progress.planned_timesteps)
 
@@ -165,9 +234,29 @@ class Run:
         if given is None or used or "total_timesteps" in self.config.model_fields_set:
             return
         asked = self.config.replace(algo=AUTO, algo_kwargs=given, total_timesteps=total)
-        start = Start(asked, self.environments)
+        start = Start(asked, self.environments, given)
         agent.become(start.agent())
         self.config, self._replay = start.config, agent.replay
+        self.progress.planned_timesteps = total
+        self.collector.begin_with(start.statistics)
+
+    def extend_to(self, total: int) -> None:
+        """Give `auto`'s run the schedules of this total, if that is above the planned one."""
+        self.follow_agent()
+        agent, given, planned = (
+            self.agent,
+            self.progress.given_to_auto,
+            self.progress.planned_timesteps,
+        )
+        if given is None or total <= planned or not self.environments.conventions.follows_budget:
+            return
+        keys = rescheduled(self.config, self.environments.spaces, given, planned, total)
+        if agent.updates:
+            keys["learning_starts"] = agent.settings.learning_starts
+        if agent.replay.added > agent.replay.capacity:  # its rows have gone round
+            keys["buffer_capacity"] = agent.replay.capacity
+        agent.change_schedules(type(agent.settings)(**keys))
+        self.config, self._replay = self.config.replace(algo_kwargs=keys), agent.replay
         self.progress.planned_timesteps = total
 
     def _state(self, with_experience: bool) -> Tree:
@@ -177,6 +266,8 @@ class Run:
             "progress": dataclasses.asdict(self.progress),
             "collector": self.collector.state(with_experience),
             "own_environments": self.own.recorded,
+            "conventions": dataclasses.asdict(self.environments.conventions),
+            "wrapping": self.environments.wrapping and self.environments.wrapping.state(),
         }
         return {"agent": self.agent.state(with_experience), "run": run}
 
@@ -191,13 +282,14 @@ class Run:
         twin = Run.restored(state, *self.own.factories)
         twin.agent.replay.open()
         twin.own, twin.location = copy.copy(self.own), copy.copy(self.location)
+        twin.best = self.best and self.best.unread()
         return twin
 
     def evaluate(
         self,
         num_episodes: int | None = None,
         seed: int | None = None,
-        policy: Policy | None = None,
+        policy: Controller | None = None,
         log: Recording | None = None,
     ) -> Metrics:
         episodes = self.config.eval_episodes if num_episodes is None else num_episodes
@@ -207,7 +299,13 @@ class Run:
             raise InputError(f"policy takes a function of an observation, not {policy!r}.")
         if substitution := self.own.substitution(self.config, training=False):
             warn(substitution)
-        metrics = self.evaluator(episodes, seed, StopRequest(), policy, log)
+        self.follow_agent()
+        horizon = dataclasses.replace(self.progress.horizon)
+        horizon.endless |= self._found_endless and policy is None
+        metrics = self.evaluator(
+            episodes, seed, Request(self.shipped, horizon, StopRequest(), policy, log)
+        )
+        self._found_endless |= horizon.endless and policy is None
         assert metrics is not None
         return metrics
 
@@ -231,9 +329,9 @@ class Run:
         except CheckpointError:
             return None
         self.evaluator.close()
-        evaluator = Evaluator(self.config, self.environments, best.agent, best.collector.statistics)
-        with contextlib.closing(evaluator):
-            now = evaluator(self.config.eval_episodes, None, StopRequest())
+        request = Request(best.policy, best.progress.horizon, StopRequest())
+        with contextlib.closing(Evaluator(self.config, self.environments)) as evaluator:
+            now = evaluator(self.config.eval_episodes, None, request)
         assert now is not None
         then = best.progress.metrics
         means = then["eval_return_mean"], now["eval_return_mean"]

@@ -1,49 +1,58 @@
 """How a new run's agent comes about: from its spaces, `auto`, an earlier agent and a dataset."""
 
-import logging
-from pathlib import Path
+from collections.abc import Iterable
 
 from rl_training.agents.agent import Agent
 from rl_training.agents.builtin import agent_class_for
-from rl_training.agents.saving import saved_spec
-from rl_training.agents.warm_start import saved_settings, shared_settings, warm_start
+from rl_training.agents.warm_start import UNITS, shared_settings, warm_start
 from rl_training.algorithms.registry import get_algorithm_spec, is_auto
 from rl_training.config.train import AgentOptions, TrainConfig
-from rl_training.data.datasets.dataset import Dataset
+from rl_training.data.agent_replay import rows_that_fit
+from rl_training.data.datasets.dataset import Chunk, Dataset
 from rl_training.data.datasets.fitting import fit, refuse_action_keys, require_numbers, spaces_in
 from rl_training.data.datasets.reading import read_dataset, settings_of
-from rl_training.envs.actions import actions_for, actions_from
-from rl_training.envs.observations import nested, observations_for, observations_from, space_in
-from rl_training.runtime.environments import Environments
-from rl_training.runtime.folder import best_checkpoint
+from rl_training.envs.actions import actions_for
+from rl_training.envs.observations import nested, observations_for, space_in
+from rl_training.runtime.earlier import EarlierRun
+from rl_training.runtime.environments import Environments, spaces_for
 from rl_training.runtime.recipes import Earlier, Task, chosen
 from rl_training.runtime.resolving import require_fit, with_settings_resolved
-from rl_training.storage.file import read_checkpoint
-from rl_training.storage.tree import checkpoint_errors
-
-_log = logging.getLogger(__name__)
+from rl_training.runtime.sources import Sources, columns_of, digest_of
+from rl_training.runtime.wrapped_logs import WrappedLogs, needs_wrapping, require_within
 
 
 class Start:
     """It takes a resolved config and discovered environments, and completes the config.
 
-    With `may_grow`, the user has not sized replay, so it is made large enough for the dataset.
+    `given` are the `algo_kwargs` that the user set. The others may follow the dataset, the earlier
+    agent or the machine's memory, and are then among the run's `defaults`.
     """
 
     def __init__(
-        self, config: TrainConfig, environments: Environments, may_grow: bool = True
+        self, config: TrainConfig, environments: Environments, given: Iterable[str]
     ) -> None:
-        self.config, self._environments, self._earlier = config, environments, None
-        if config.init_from is not None:
-            self._earlier = read_checkpoint(best_checkpoint(Path(config.init_from).expanduser()))
-        self._dataset = self._read_dataset()
-        self._keep_earlier_encoding()
+        self.config, self._environments, self._given = config, environments, {*given}
+        self.defaults: dict[str, object] = {}
+        self.sources, surface = Sources(), environments.surface
+        self.statistics = surface and surface.statistics  # that the wrappers begin with
+        self._earlier = None if config.init_from is None else EarlierRun(config.init_from)
+        self._dataset, self._wrapped = self._read_dataset(), None
+        if self._earlier is not None:
+            self._follow(self._earlier)
         if is_auto(config.algo):
             self.config = with_settings_resolved(chosen(config, self._task()))
         require_fit(self.config, environments.spaces[1])
         if self._dataset is not None:
-            fit(self._dataset, *environments.spaces)
-            self._make_room(len(self._dataset), may_grow)
+            self._wrapped = self._fit(self._dataset)
+        self._size_replay(len(self._dataset or ()))
+
+    def _default(self, key: str, value: object) -> None:
+        keys = self.config.algo_kwargs
+        if key in keys.keys() - self._given and keys[key] != value:
+            self.config, self.defaults[key] = (
+                self.config.replace(algo_kwargs=keys | {key: value}),
+                value,
+            )
 
     def _read_dataset(self) -> Dataset | None:
         config, environments = self.config, self._environments
@@ -53,46 +62,78 @@ class Start:
         if environments.can_evaluate:
             refuse_action_keys(settings, "the environment has its action space")
         require_numbers(dataset := read_dataset(settings))
+        self.sources.dataset, self.sources.columns = digest_of(dataset), columns_of(dataset)
         if not environments.can_evaluate:
             kind = None if is_auto(config.algo) else get_algorithm_spec(config.algo).settings
             spaces = spaces_in(dataset, settings, None if kind is None else kind.continuous)
-            actions, encoder = actions_for(spaces[1]), config.algo_kwargs.get("encoder", "auto")
-            environments.spaces = observations_for(spaces[0], actions, encoder), actions
-            if self._earlier and not (settings.action_low or settings.action_high):
-                with checkpoint_errors(self._earlier.path):  # logs need not reach the bounds
-                    actions = actions_from(self._earlier.tree["agent"]["actions"])
-                environments.spaces = environments.spaces[0], actions
-            _log.info("The dataset's actions are taken as %s.", actions.space())
+            environments.spaces = spaces_for(spaces, config)
+            stated = settings.action_low or settings.action_high or settings.num_actions
+            self.sources.guessed_actions = not (stated or dataset.spaces)
+            if self._earlier and not stated:  # logs need not reach the bounds
+                environments.spaces = environments.spaces[0], self._earlier.actions
+                self.sources.guessed_actions = self._earlier.sources.guessed_actions
         return dataset
 
-    def _keep_earlier_encoding(self) -> None:
-        """The earlier networks need their inputs as they had them, such as with no padding."""
-        if self._earlier is not None:
-            observations, actions = self._environments.spaces
-            with checkpoint_errors(self._earlier.path):
-                described = self._earlier.tree["agent"]["observations"]
-                if space_in(described) == space_in(observations.describe()):
-                    self._environments.spaces = observations_from(described), actions
+    def _follow(self, earlier: EarlierRun) -> None:
+        """The earlier networks need their inputs as they had them."""
+        environments, sources = self._environments, self.sources
+        observations, actions = environments.spaces
+        if space_in(earlier.observations.describe()) == space_in(observations.describe()):
+            environments.spaces = earlier.observations, actions
+        assert environments.wrapping is not None
+        earlier.require_same_wrappers(self.config, environments.wrapping)
+        earlier.require_same_columns(sources.columns)
+        sources.init_from = earlier.checkpoint.digest
+        sources.columns = earlier.sources.columns | sources.columns
+        if earlier.statistics and environments.surface is not None:
+            self.statistics = (self.statistics or {}) | earlier.statistics
+        for key, value in earlier.settings.active().items():
+            if key in UNITS and not is_auto(self.config.algo):
+                self._default(key, value)
 
     def _task(self) -> Task:
         (observations, actions), earlier = self._environments.spaces, None
         if self._earlier is not None:
-            settings = saved_settings(self._earlier)
-            earlier = Earlier(saved_spec(self._earlier).name, settings, shared_settings(settings))
+            settings = self._earlier.settings
+            earlier = Earlier(self._earlier.algo, settings, shared_settings(settings))
         return Task(observations.layout, actions, self._environments.time_limit, earlier)
 
-    def _make_room(self, rows: int, may_grow: bool) -> None:
+    def _fit(self, dataset: Dataset) -> WrappedLogs | None:
+        surface = self._environments.surface
+        if surface is None or not needs_wrapping(dataset, self.config, surface):
+            fit(dataset, *self._environments.spaces)
+            if surface is not None:
+                require_within(dataset, surface.spaces[0])
+            return None
+        readings, commands = surface.bare_spaces
+        fit(dataset, observations_for(readings), actions_for(commands))
+        require_within(dataset, readings)
+        wrapped = WrappedLogs(dataset, self.config, surface)
+        if self._earlier is None or not self._earlier.statistics:
+            self.statistics = wrapped.gather()
+        return wrapped
+
+    def _size_replay(self, logged: int) -> None:
         config, keys = self.config, self.config.algo_kwargs
-        copies = 1 + keys.get("hindsight_goals", 0)
-        if may_grow:
-            capacity = max(keys["buffer_capacity"], copies * (rows + config.total_timesteps))
-            self.config = config.replace(algo_kwargs=keys | {"buffer_capacity": capacity})
-        elif keys["buffer_capacity"] < copies * rows:
-            raise get_algorithm_spec(config.algo).settings.error(
-                "buffer_capacity",
-                f"is {keys['buffer_capacity']:,}, but the dataset needs {copies * rows:,}. "
-                "Remove it, and replay is sized for the dataset.",
-            )
+        copies, capacity = 1 + keys.get("hindsight_goals", 0), keys["buffer_capacity"]
+        needed = copies * (logged + config.total_timesteps)
+        if "buffer_capacity" in self._given:
+            if capacity < copies * logged:
+                raise get_algorithm_spec(config.algo).settings.error(
+                    "buffer_capacity",
+                    f"is {capacity:,}, but the dataset needs {copies * logged:,}. "
+                    "Remove it, and replay is sized for the dataset.",
+                )
+            return
+        room = rows_that_fit(self._environments.spaces[0].layout)
+        if capacity > room >= needed:
+            capacity = room
+        self._default("buffer_capacity", max(capacity, needed) if logged else capacity)
+
+    def _logs(self) -> Iterable[Chunk]:
+        if self._wrapped is not None:
+            return self._wrapped.chunks(self.statistics)
+        return () if self._dataset is None else self._dataset.chunks()
 
     def agent(self) -> Agent:
         config, spec = self.config, get_algorithm_spec(self.config.algo)
@@ -107,9 +148,7 @@ class Start:
         if settings.hindsight:
             agent.use_goals_of(self._environments.for_goals())
         if self._earlier is not None:
-            warm_start(agent, self._earlier)
-        for _, obs, actions, rewards, following, *flags in (
-            self._dataset.chunks() if self._dataset else ()
-        ):
+            warm_start(agent, self._earlier.checkpoint, self._earlier.sources.guessed_actions)
+        for _, obs, actions, rewards, following, *flags in self._logs():
             agent.add_transitions(nested(obs), actions, rewards, nested(following), *flags)
         return agent

@@ -25,6 +25,7 @@ from rl_training.errors import (
 from rl_training.machine import cpu_name, usable_cores, versions
 from rl_training.runtime.callbacks import Callbacks, Metrics
 from rl_training.runtime.claiming import claim_own_folder, leave_another_task
+from rl_training.runtime.evaluation import Request
 from rl_training.runtime.folder import MetricsFile, RunFolder
 from rl_training.runtime.run import Location, Run
 from rl_training.runtime.signals import StopRequest
@@ -71,6 +72,7 @@ class Training:
             stack.callback(setattr, run.lock, "managed", False)
             with run.lock.mutex:
                 run.lock.require_whole()
+                run.extend_to(self._total)
                 run.stop_request, run.lock.managed = self._stop, True
             run.follow_agent()
             folder_lock = stack.enter_context(contextlib.ExitStack())
@@ -78,6 +80,7 @@ class Training:
             finished = self._finished()
             if not finished:
                 leave_another_task(run, folder_lock)
+                run.best = None
                 if self._total:
                     with run.lock.mutex:
                         run.collector.open()
@@ -242,7 +245,9 @@ class Training:
         speed = speed or progress.metrics.get("steps_per_second", 0.0)  # a report that was owed
         metrics = self._counters() | {"steps_per_second": round(speed, 1)}
         if evaluating:
-            scores = run.evaluator(config.eval_episodes, None, self._stop)
+            scores = run.evaluator(
+                config.eval_episodes, None, Request(run.policy, progress.horizon, self._stop)
+            )
             if scores is None:
                 return
             metrics |= scores

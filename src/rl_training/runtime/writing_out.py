@@ -3,13 +3,14 @@
 from pathlib import Path
 
 from rl_training.data.datasets.recording import Recording, in_replay
+from rl_training.envs.wrappers import changing
 from rl_training.errors import InputError, require_extra
-from rl_training.runtime.evaluation import Policy
+from rl_training.runtime.evaluation import Controller
 from rl_training.runtime.run import Run
 
 
 def write_dataset(
-    run: Run, path: Path, episodes: int | None, seed: int | None, policy: Policy | None
+    run: Run, path: Path, episodes: int | None, seed: int | None, policy: Controller | None
 ) -> None:
     require_extra("Writing a dataset", "minari", "minari", "h5py")
     from rl_training.data.datasets.minari_format import write_minari
@@ -22,6 +23,11 @@ def write_dataset(
         return
     if seed is not None or policy is not None:
         raise InputError("A seed or a policy is for new episodes. Give their number too.")
+    if names := changing(run.config.wrappers) * (run.environments.wrapping is not None):
+        raise InputError(
+            f"Replay holds what {names[0]} made of each step, and a dataset holds the bare "
+            "environment's steps. Give a number of episodes, to play new ones."
+        )
     agent, replay = run.agent, run.agent.replay
     with agent.lock.mutex:
         if not len(replay):

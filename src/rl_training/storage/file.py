@@ -29,6 +29,7 @@ from rl_training.storage.tree import StoredArray, Tree, bytes_of, checkpoint_err
 
 FORMAT = "rl-training"
 VERSION = 3
+_AGAIN = "format_version_again"  # or one flipped bit would have a file migrated from another format
 
 _MAX_HEADER = 100_000_000  # safetensors' own limit
 _ZIP = b"PK"
@@ -99,7 +100,7 @@ def write_checkpoint(path: Path, tree: Tree, keep_as: Path | None = None) -> str
         [[place, a.dtype.name, a.shape, zlib.crc32(bytes_of(a).data)] for place, a in arrays]
     )
     digest = _digest(state, index)
-    metadata = {"format": FORMAT, "format_version": str(VERSION)}
+    metadata = {"format": FORMAT, "format_version": str(VERSION), _AGAIN: str(VERSION)}
     metadata |= {"state": state, "arrays": index, "sha256": digest}
     with replacing(path, keep_as) as new:
         try:
@@ -158,6 +159,7 @@ def _checked_metadata(path: Path, header: dict[str, Any]) -> dict[str, str]:
     state, index = metadata.get("state"), metadata.get("arrays")
     texts = isinstance(state, str) and isinstance(index, str)
     known = version in map(str, range(1, VERSION + 1))
+    known &= metadata.get(_AGAIN) == (None if version in ("1", "2") else version)
     if not known or not texts or metadata.get("sha256") != _digest(state, index):  # type: ignore[arg-type]
         raise DamagedCheckpointError(f"{path} is corrupt: its header's checksum does not match.")
     return metadata

@@ -2,6 +2,8 @@
 
 Format 1 has an entry for each environment and for each step that waits in an n-step window.
 Format 2 has an array for each field, so its header has one size however many there are.
+Format 3 has the policy's wrappers, the state of automatic scaling, and a checksum of each
+observation of a running episode. A run of format 2 keeps that format's defaults and conventions.
 """
 
 from typing import Any
@@ -101,7 +103,36 @@ def _from_2(tree: Tree) -> None:
         core["normalizer"] |= {"ranges": None, "on": True}
     if run := tree.get("run"):
         run["config"]["algo_kwargs"] = defaults | run["config"]["algo_kwargs"]
-        run["progress"]["defaults"] = defaults
+        _run_from_2(run, defaults)
+
+
+def _run_from_2(run: Tree, defaults: Tree) -> None:
+    config, dataset = run["config"], run["config"].get("dataset")
+    run["conventions"] = dict.fromkeys(
+        ("scores_task_rewards", "needs_autoreset_mode", "copies_queued_obs", "follows_budget"),
+        False,
+    )
+    run["wrapping"] = None  # not known, so its policy takes what its wrappers give
+    has_env = config["env_id"] or any((run["own_environments"] or {}).values())
+    keys = dataset if isinstance(dataset, dict) else {}
+    stated = any(map(keys.get, ("action_low", "action_high", "num_actions")))
+    obs = keys.get("obs")
+    parts = {f"obs.{k}": x for k, x in obs.items()} if isinstance(obs, dict) else {"obs": obs}
+    columns = {k: x for k, x in (parts | {"actions": keys.get("actions")}).items() if x}
+    run["progress"] |= {
+        "defaults": defaults,
+        "horizon": {"longest": 0, "endless": True},  # every episode was cut at 10,000 steps
+        "sources": {
+            "columns": columns,
+            "guessed_actions": bool(dataset and not (has_env or stated)),
+        },
+    }
+    if (record := run["collector"]["episodes"]) is not None:
+        if "rounds" in record:
+            record["checks"] = None
+        else:
+            record["checked"] = np.zeros(record["seeds"].shape, bool)
+            record["checks"] = np.zeros(0, np.uint32)
 
 
 def migrate(tree: Tree, version: int) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from rl_training.config.train import TrainConfig
@@ -20,13 +19,6 @@ def saved_run(folder: RunFolder) -> tuple[TrainConfig, dict[str, Any]] | None:
         run = read_checkpoint(folder.latest).tree["run"]
         return TrainConfig(**run["config"]), run["progress"]
     return None
-
-
-def require_run_of(config: TrainConfig, at: Path, run: tuple[TrainConfig, dict[str, Any]]) -> None:
-    saved, progress = run
-    require_same_run(
-        at, saved, progress["planned_timesteps"], config, progress.get("given_to_auto")
-    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +40,7 @@ class Job:
         if (run := saved_run(self.folder)) is None:
             return None  # the run itself falls back to its previous checkpoint, or says why not
         saved, progress = run
-        require_run_of(self.config, self.folder.path, run)
+        require_same_run(self.folder.path, saved, progress, self.config)
         total, best = self.config.total_timesteps, progress["best_return"]
         at_goal = progress["reached_goal"] and total <= saved.total_timesteps
         if not at_goal and progress["reported_step"] < self.config.length:

@@ -18,8 +18,14 @@ from rl_training.envs.making import EnvMaker, resolve_env_id
 from rl_training.errors import ConfigError, InputError, warn
 from rl_training.runtime.checking import config_of, require_trainable, supported_spaces
 from rl_training.runtime.folder import RunFolder, folder_name, task_name
-from rl_training.runtime.resolving import require_fit, resolve, with_offline_defaults
-from rl_training.studies.jobs import Job, require_run_of, saved_run
+from rl_training.runtime.resolving import (
+    require_fit,
+    require_same_run,
+    resolve,
+    with_defaults,
+    with_offline_defaults,
+)
+from rl_training.studies.jobs import Job, saved_run
 from rl_training.studies.tuned import TunedConfigs
 
 Layers = dict[tuple[str, ...], Mapping[str, Any]]  # by their place in the file, the lowest first
@@ -109,6 +115,9 @@ def _holds(layer: Mapping[str, Any], key: tuple[str, ...]) -> bool:
 
 
 def seeded_jobs(variant: str, config: TrainConfig, seeds: tuple[int, ...], at: Path) -> list[Job]:
+    """New seeds get the defaults of those that have begun, so that they can be compared."""
+    if (run := _first_run(at)) and run[0].algo == config.algo:
+        config = with_defaults(config, run[1]["defaults"])
     return [Job(variant, config.replace(seed=s), RunFolder(at / f"seed{s}")) for s in seeds]
 
 
@@ -154,7 +163,7 @@ def _other_run(at: Path, config: TrainConfig) -> TrainConfig | None:
     if run := _first_run(at):
         saved = run[0]
         try:
-            require_run_of(config.replace(seed=saved.seed), at, run)
+            require_same_run(at, saved, run[1], config.replace(seed=saved.seed))
         except InputError:
             return saved
     return None

@@ -37,6 +37,11 @@ class Recording:
         observations.append(copy.deepcopy(obs))
         steps.append((action, np.asarray(reward, float).item(), bool(terminated)))
 
+    def cut(self, length: int) -> None:
+        """Keep only the first steps of the last episode."""
+        observations, steps = self._episodes[-1]
+        del observations[length + 1 :], steps[length:]
+
     def __iter__(self) -> Iterator[Trajectory]:
         for observations, steps in self._episodes:
             empty: Any = create_empty_array(self.spaces[0], len(observations))

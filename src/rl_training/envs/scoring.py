@@ -1,0 +1,98 @@
+"""Which rewards make an episode's score.
+
+The score is of the task as the user's wrappers define it. Wrappers that only rescale or clip are
+aids to learning, and stay out of it.
+"""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rl_training.config.conventions import Conventions
+from rl_training.envs.layers import (
+    LEARNING_AIDS,
+    OF_ACTIONS,
+    OF_OBSERVATIONS,
+    OF_REWARDS,
+    is_opaque,
+    is_users,
+    layers_of,
+    only_rescales,
+)
+from rl_training.envs.statistics import with_statistics
+from rl_training.envs.taps import RewardTap
+
+
+def _is_aid(layer: Any, given_as_task: bool) -> bool:
+    if isinstance(layer, LEARNING_AIDS):
+        return True
+    if not isinstance(layer, OF_REWARDS) or given_as_task:
+        return False
+    return bool(with_statistics([layer])) or only_rescales(layer)
+
+
+def _was_left_out(layer: Any, in_config: bool, is_task: bool) -> bool:
+    """For a run whose conventions leave every reward wrapper out."""
+    if not in_config:
+        return isinstance(layer, LEARNING_AIDS if is_task else OF_REWARDS)
+    if type(layer) is gymnasium.wrappers.TransformReward:
+        return False
+    kinds = (*OF_OBSERVATIONS, *OF_ACTIONS)
+    return isinstance(layer, OF_REWARDS) or (is_users(layer) and not isinstance(layer, kinds))
+
+
+class Scoring:
+    """`made` is what the config's wrappers were put on. With `is_task` that is an `eval_env`,
+    whose own wrappers all count unless they are Gymnasium's for clipping or normalising.
+    """
+
+    def __init__(self, env: Any, made: Any, is_task: bool, conventions: Conventions) -> None:
+        layers, configured = layers_of(env), len(layers_of(env, made))
+        if conventions.scores_task_rewards:
+            aids = [_is_aid(x, is_task and at >= configured) for at, x in enumerate(layers)]
+        else:
+            aids = [_was_left_out(x, at < configured, is_task) for at, x in enumerate(layers)]
+        # The tap whose rewards count, or None for the outermost layer's. Opaque layers above it
+        # count instead in the steps where they change the reward: each has a pair of taps.
+        self._scored: RewardTap | None = None
+        self._doubtful: list[tuple[RewardTap, RewardTap]] = []
+        self._raw: RewardTap | None = None  # beneath every wrapper that defines the task
+        deepest = max((at for at, is_aid in enumerate(aids) if is_aid), default=-1)
+        for layer, is_aid in zip(layers[: deepest + 1], aids, strict=False):
+            if is_aid or not conventions.scores_task_rewards:
+                continue
+            if isinstance(layer, OF_REWARDS):
+                self._scored = RewardTap.on(layer) if layer is not env else None
+                break
+            if is_opaque(layer):
+                self._doubtful.append((RewardTap.on(layer), RewardTap.on(layer.env)))
+        else:
+            self._scored = RewardTap.on(layers[deepest].env) if deepest >= 0 else None
+        defining = [
+            at
+            for at, layer in enumerate(layers)
+            if not aids[at]
+            and (isinstance(layer, OF_REWARDS) or (at < configured and is_opaque(layer)))
+        ]
+        if defining and conventions.scores_task_rewards:
+            self._raw = RewardTap.on(layers[max(defining[-1], deepest)].env)
+        doubtful = (tap for pair in self._doubtful for tap in pair)
+        self.taps = [tap for tap in (self._scored, self._raw, *doubtful) if tap is not None]
+
+    def of_step(self, reward: Any) -> tuple[Any, Any]:
+        """The reward that is scored, and how much the raw one is above it, if it ever differs."""
+        scored = reward if self._scored is None else self._scored.total
+        for outer, inner in reversed(self._doubtful):
+            scored = np.where(outer.total != inner.total, outer.total, scored)
+        if self._raw is None:
+            return scored, None
+        if type(scored) is float and type(self._raw.total) is float:
+            return scored, self._raw.total - scored or None
+        gap = self._raw.total - np.asarray(scored, float)
+        return scored, gap if gap.any() else None
+
+    @property
+    def differs(self) -> bool:
+        """Whether the scored reward may not be the one that the agent gets."""
+        return self._scored is not None

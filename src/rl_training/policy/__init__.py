@@ -1,0 +1,1 @@
+"""From the bare environment's readings to its commands."""

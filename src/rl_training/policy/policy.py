@@ -1,0 +1,157 @@
+"""The way from readings to commands, for `predict`, evaluation and exports.
+
+    readings -> wrappers -> encoding -> scaling -> network -> choice -> bounds -> commands
+
+Training steps its environments through the wrappers themselves, and acts with the same encoding,
+scaling, network and bounds.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from rl_training.backends.executor import Executor
+from rl_training.data.normalizer import Normalizer
+from rl_training.envs.actions import Actions
+from rl_training.envs.observations import Observations
+from rl_training.envs.statistics import Statistics
+from rl_training.envs.values import flags_of
+from rl_training.envs.wrapping import Wrapping
+from rl_training.errors import InputError
+from rl_training.policy.wrappers import Wrappers
+
+Memory = np.ndarray | None
+
+
+class Chooser(Protocol):
+    """From the network's outputs for N rows to their actions, all in place."""
+
+    outputs: np.ndarray
+    allowed: np.ndarray
+    actions: np.ndarray
+
+    def greedy(self) -> None: ...
+
+    def explore(self, step: int) -> None: ...
+
+
+class _Past(NamedTuple):
+    """What one `predict` leaves for the next."""
+
+    memory: Memory = None  # a recurrent network's
+    history: Memory = None  # the wrappers'
+    actions: Memory = None  # which are held while a wrapper skips steps
+
+
+class _Seen(NamedTuple):
+    obs: Any  # as the wrappers give it: a batch, if there are any
+    encoded: np.ndarray
+    is_batch: bool
+    past: _Past  # with the history after these readings
+    deciding: np.ndarray | None
+
+
+@dataclass(eq=False)
+class Policy:
+    """It shares the agent's live networks and statistics. Callers hold the agent's lock."""
+
+    algo: str
+    observations: Observations
+    normalizer: Normalizer | None
+    executor: Executor
+    chooser: Callable[[int], Chooser]  # for so many rows
+    actions: Actions
+    rng: np.random.Generator
+    mutex: Any
+    wrappers: Wrappers = field(default_factory=lambda: Wrappers(Wrapping(), dict))
+
+    _past: _Past = field(default=_Past(), init=False)  # a copy begins without
+
+    def behind(self, wrapping: Wrapping, statistics: Callable[[], Statistics]) -> "Policy":
+        """The same networks, for the bare environment beneath these wrappers."""
+        return replace(self, wrappers=Wrappers(wrapping, statistics))
+
+    @property
+    def readings(self) -> Observations:
+        return self.wrappers.readings or self.observations
+
+    @property
+    def commands(self) -> Actions:
+        return self.wrappers.commands or self.actions
+
+    def choose(
+        self, obs: np.ndarray, allowed: Any, memory: Memory, step: int | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Actions for encoded observations, and the new memory. With a `step`, it explores."""
+        rng = None if step is None else self.rng
+        with self.mutex:
+            outputs, memory = self.executor.outputs(obs, memory, rng)
+            chooser = self.chooser(len(obs))
+            chooser.outputs[:], chooser.allowed[:] = outputs, allowed
+            chooser.greedy() if step is None else chooser.explore(step)
+            return chooser.actions.copy(), memory
+
+    def _see(self, readings: Any, episode_start: Any = False) -> _Seen:
+        """The past counts if it belongs to as many rows, and its episode goes on."""
+        self.wrappers.require_held()
+        memory, history, actions = self._past
+        encoded, is_batch = self.readings.encode_any(readings)
+        obs, starts, deciding = readings, None, None
+        if episode_start is not False:
+            rows = len(encoded) if np.ndim(episode_start) else 1
+            starts = flags_of(episode_start, rows, "episode_start")
+        if self.wrappers.readings is not None:
+            obs, history, deciding = self.wrappers.apply(readings, history, starts)
+            encoded = self.observations.encode_batch(obs, "What the wrappers make of it")
+        if memory is None or actions is None or len(memory) != len(encoded):
+            memory = actions = None
+        elif starts is not None:
+            memory = memory * ~starts[:, None]
+        return _Seen(obs, encoded, is_batch, _Past(memory, history, actions), deciding)
+
+    def _allowed(self, seen: _Seen, mask: Any) -> Any:
+        is_batch = seen.is_batch
+        if mask is None and self.observations.has_mask and not self.actions.continuous:
+            mask = seen.obs[self.observations.mask_key]
+            is_batch |= self.wrappers.readings is not None
+        if mask is None:
+            return True
+        if is_batch:
+            return self.actions.allowed_batch(mask, np.zeros(len(seen.encoded), bool))
+        return self.actions.allowed(mask, False)
+
+    def predict(
+        self, readings: Any, step: int | None = None, mask: Any = None, episode_start: Any = False
+    ) -> Any:
+        seen = self._see(readings, episode_start)
+        past = seen.past
+        chosen, memory = self.choose(seen.encoded, self._allowed(seen, mask), past.memory, step)
+        if seen.deciding is not None and past.memory is not None:
+            chosen = np.where(seen.deciding, chosen, past.actions)  # type: ignore[arg-type]
+            memory = np.where(seen.deciding, memory, past.memory)
+        self._past = _Past(memory, past.history, chosen)
+        commands = self.commands
+        return commands.decode_batch(chosen) if seen.is_batch else commands.decode(chosen[0])
+
+    def q_values(self, readings: Any) -> np.ndarray:
+        if self.actions.continuous:
+            raise InputError(f"{self.algo} has continuous actions, so no q_values.")
+        seen = self._see(readings)
+        values = self.executor.outputs(seen.encoded, seen.past.memory)[0]
+        if (scale := self.executor.learner.reward_scale) is not None:
+            values /= scale.item()
+        return values if seen.is_batch else values[0]
+
+    def return_distribution(self, readings: Any) -> tuple[np.ndarray, np.ndarray]:
+        if not self.executor.learner.distributional:
+            raise InputError(
+                f"This {self.algo} agent learns no return distribution. "
+                "Use c51, qr_dqn or a categorical critic."
+            )
+        seen = self._see(readings)
+        support, probabilities = self.executor.distribution(seen.encoded, seen.past.memory)
+        if seen.is_batch:
+            return support, probabilities
+        return support if support.ndim == 1 else support[0], probabilities[0]
