@@ -7,7 +7,7 @@ import torch
 import rl_training
 from rl_training import DQNAgent, TD3Agent
 from rl_training.backends import choice
-from rl_training.errors import ConfigError, TrainingWarning
+from rl_training.errors import ConfigError, InputError
 from tests.helpers import parameters
 
 OBS = np.random.default_rng(0).normal(size=(40, 3)).astype(np.float32)
@@ -22,11 +22,12 @@ def log(agent, obs=OBS):
     agent.add_transitions(obs, [0] * rows, [1] * rows, obs, [True] * rows, [False] * rows)
 
 
-def test_logged_steps_that_do_not_fit_are_warned_of():
+def test_logged_steps_that_do_not_fit_are_refused():
     agent = make(buffer_capacity=50)
     log(agent)
-    with pytest.warns(TrainingWarning, match="first 30 of 80 logged steps"):
+    with pytest.raises(InputError, match="buffer_capacity=80"):
         log(agent)
+    assert agent.replay.added == 40
     agent.update()
     log(agent)
 

@@ -243,7 +243,7 @@ def test_reset_starts_over_and_reset_nets_keeps_the_experience():
 
 
 def test_returns_outside_the_support_get_one_warning_with_a_range():
-    agent, env = C51Agent(4, 2, seed=0), gym.make("CartPole-v1")
+    agent, env = C51Agent(4, 2, seed=0, v_min=-10, v_max=10), gym.make("CartPole-v1")
     with pytest.warns(TrainingWarning, match="v_min=-10 and v_max=100") as caught:  # noqa: PT031
         for seed in range(5):
             action, done = agent.start(env.reset(seed=seed)[0]), False

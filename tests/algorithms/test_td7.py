@@ -33,6 +33,19 @@ def test_avg_l1_norm():
     torch.testing.assert_close(avg_l1_norm(torch.tensor([[1.0, -3]])), torch.tensor([[0.5, -1.5]]))
 
 
+def test_on_logs_the_actor_has_the_papers_cloning_term(learner, batch):
+    actor, fixed = copy.deepcopy(learner.actor.online), learner.embedder.target
+    learner.begin_on_logs()
+    learner.learn(batch)
+    with torch.no_grad():
+        a = actor(batch.obs, z := fixed.state(batch.obs))
+        q = learner.critics.online(batch.obs, a, z, fixed.pair(z, a))
+        expected = -q.mean() + 0.1 * q.abs().mean() * ((a - batch.actions) ** 2).mean()
+    torch.testing.assert_close(learner.stats[3], expected)
+    learner.begin_first_episode()
+    assert learner.cloning == 0
+
+
 @pytest.mark.parametrize("limits", [(-9, 9), (0.3, 0.4)])
 def test_an_update_has_the_papers_losses_and_priorities(learner, batch, limits):
     learner.value_limits.copy_(torch.tensor(limits))

@@ -26,7 +26,7 @@ def test_a_sound_environment_passes(cli, env_id, fitting):
         (["Drift-v0"], set()),
         (["Unseeded-v0"], {"seeding", "exact_resume"}),
         (["Wearing-v0"], {"exact_resume"}),
-        (["Sloppy-v0"], {"observations", "observation_scale", "reward_scale"}),
+        (["Sloppy-v0"], {"observations"}),
     ],
 )
 def test_each_flaw_gets_its_own_warning(cli, arguments, expected):
@@ -69,8 +69,9 @@ def examined(cli, monkeypatch, *spaces):
 def test_each_feature_has_its_own_scale(cli, monkeypatch):
     high = np.array([1, 1e-7, 1, 1e5], np.float32)
     outcome = examined(cli, monkeypatch, Dict(power=Box(-high, high)), Discrete(2))
-    named = re.findall(r"(obs\S+) (is large|varies by only)", outcome.values["observation_scale"])
-    assert named == [("obs['power'][1]", "varies by only"), ("obs['power'][3]", "is large")]
+    said = outcome.values["observation_scale"]
+    assert re.findall(r"(obs\S+) is from", said) == ["obs['power'][1]", "obs['power'][3]"]
+    assert said.endswith("the features will be standardised")
 
 
 def test_a_camera_with_continuous_actions_passes_as_it_trains(cli, monkeypatch):

@@ -108,11 +108,6 @@ def test_eval_env_is_used_for_evaluation(small):
     }
 
 
-def test_an_endless_evaluation_is_capped_and_says_so(small):
-    with pytest.warns(TrainingWarning, match="10,000 steps"):
-        assert small(env=lambda: Drift(limit=None)).evaluate(num_episodes=1)["eval_episodes"] == 1
-
-
 def test_two_calls_of_learn_are_one_longer_call(small, algo):
     once, twice = small(algo, num_envs=7), small(algo, num_envs=7)
     result = once.learn()

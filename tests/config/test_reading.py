@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from rl_training.config.reading import read_config, to_yaml
 from rl_training.config.train import TrainConfig
-from rl_training.errors import ConfigError, TrainingWarning
+from rl_training.errors import ConfigError
 from rl_training.runtime.resolving import resolve
 
 PATH = Path("config.yaml")
@@ -56,15 +56,23 @@ def test_bytes_that_are_not_text_are_never_guessed_at(content, cause):
         resolved(content)
 
 
-@pytest.mark.parametrize(("word", "flag"), [("no", False), ("On", True)])
-def test_a_word_that_an_environment_gets_as_a_flag_is_pointed_out(word, flag):
-    with pytest.warns(TrainingWarning, match=f'line 7: {word} is read as .*"{word}" in quotes'):
-        assert resolved(CLEAN.replace("false", word))["env_kwargs"]["sutton_barto_reward"] is flag
+@pytest.mark.parametrize("word", ["NO", "On", "01234"])
+def test_a_word_that_an_environment_could_get_in_two_ways_is_refused(word):
+    with pytest.raises(ConfigError, match=f'line 7: {word} could be .*"{word}" in quotes'):
+        resolved(CLEAN.replace("false", word))
     quoted = resolved(CLEAN.replace("false", f'"{word}"'))
     assert quoted["env_kwargs"]["sutton_barto_reward"] == word
-    source = read_config(PATH)
-    with pytest.warns(TrainingWarning, match=f"--set env_kwargs.lights: {word} is read as"):
-        source.set(f"env_kwargs.lights={word}")
+    with pytest.raises(ConfigError, match=f"--set env_kwargs.lights: {word} could be"):
+        read_config(PATH).set(f"env_kwargs.lights={word}")
+
+
+def test_a_column_keeps_a_name_that_looks_like_a_flag():
+    PATH.write_text("algo: dqn\ndataset: {path: logs.csv, obs: [on, level], episode: No}\n")
+    assert read_config(PATH).values["dataset"] == {
+        "path": "logs.csv",
+        "obs": ["on", "level"],
+        "episode": "No",
+    }
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from rl_training.errors import ConfigError, InputError, TrainingError, TrainingW
 from rl_training.storage.file import read_checkpoint
 from tests.helpers import stored
 from tests.runtime.test_resume import At, assert_same_run
+from tests.storage.keep_defaults import Undeclared
 from tests.tasks import Drift, Ring, Sampler, Unseeded
 
 MODES = pytest.mark.parametrize("mode", list(AutoresetMode), ids=lambda mode: mode.name)
@@ -168,3 +169,8 @@ def test_256_native_cartpoles_are_learned():
     keys = {"vectorized": True, "num_envs": 256, "eval_interval": 50_000, "stop_return": 475}
     model = DQN(env_id="CartPole-v1", total_timesteps=3_000_000, algo_kwargs=settings, **keys)
     assert model.learn().metrics["best_eval_return"] >= 475
+
+
+def test_an_autoreset_mode_is_never_guessed(small):
+    with pytest.raises(InputError, match=r"Undeclared does not say when it resets.*autoreset_mode"):
+        small(env=Undeclared)

@@ -1,4 +1,4 @@
-"""Scores are of the raw task, and running statistics are saved, and frozen in evaluation."""
+"""Which rewards are scored, and how running statistics are saved and frozen in evaluation."""
 
 import gymnasium as gym
 import numpy as np
@@ -51,22 +51,61 @@ class Centring(gym.ObservationWrapper):
         return obs - self.moments.mean
 
 
+class Scaling(gym.RewardWrapper):
+    def reward(self, reward):
+        return np.clip(0.01 * reward, -0.5, 0.5)
+
+
+class Tiring(gym.RewardWrapper):
+    def reward(self, reward):
+        return 0.5 * reward - self.env.steps
+
+
+def paying(function, inner=Steady):
+    return lambda: gym.wrappers.TransformReward(inner(), function)
+
+
 @pytest.mark.parametrize(
     ("env", "names"),
     [
         (Steady, ["NormalizeReward"]),
         (Steady, [CLIP, {"MaxAndSkipObservation": {"skip": 2}}]),
-        (Steady, ["Shaping"]),
-        (lambda: gym.wrappers.TransformReward(Steady(), np.sqrt), []),
+        (Steady, [CLIP, "Bystander"]),
+        (paying(np.sign), []),
+        (paying(lambda reward: reward / 7), []),
+        (lambda: Scaling(Steady()), []),
         (several(Steady), [CLIP, "NormalizeReward"]),
+        (lambda: gym.wrappers.vector.TransformReward(several(Steady)(), lambda x: x / 7), []),
     ],
 )
-def test_scores_are_raw_and_learning_gets_the_wrapped_rewards(small, monkeypatch, env, names):
-    monkeypatch.setitem(wrappers._WRAPPERS, "Shaping", Shaping)
+def test_rescaled_rewards_are_learned_from_but_not_scored(small, monkeypatch, env, names):
+    monkeypatch.setitem(wrappers._WRAPPERS, "Bystander", type("Bystander", (gym.Wrapper,), {}))
     model = small(env=env, wrappers=names, algo_kwargs={"n_step": 1}, backend="torch")
     metrics = model.learn(19).metrics
     assert metrics["eval_return_mean"] == metrics["episode_return_mean"] == 400
+    assert not [name for name in metrics if "raw" in name]
     assert 100 not in stored(model.agent)["rewards"]
+
+
+@pytest.mark.parametrize(
+    ("env", "names", "score"),
+    [
+        (paying(np.negative), [], -400),
+        (paying(np.sqrt), ["NormalizeReward"], 40),
+        (paying(lambda reward: reward + 1), [], 404),
+        (paying(np.negative, lambda: Scaling(Steady())), [], -2),
+        (lambda: Tiring(Steady()), [CLIP], 190),
+        (Steady, ["Shaping"], -10),
+        (lambda: gym.wrappers.vector.TransformReward(several(Steady)(), np.negative), [], -400),
+    ],
+)
+def test_a_wrapper_that_defines_the_task_is_scored_with_the_raw_return_beside(
+    small, monkeypatch, env, names, score
+):
+    monkeypatch.setitem(wrappers._WRAPPERS, "Shaping", Shaping)
+    metrics = small(env=env, wrappers=names, backend="torch").learn(19).metrics
+    assert metrics["eval_return_mean"] == metrics["episode_return_mean"] == score
+    assert metrics["eval_raw_return_mean"] == metrics["episode_raw_return_mean"] == 400
 
 
 def test_an_eval_env_is_scored_as_it_is_wrapped_but_for_clipping(small):
@@ -116,11 +155,11 @@ def test_statistics_go_on_where_episodes_are_not_replayed(small):
     assert second.return_rms.count == pytest.approx(40, abs=0.01)
 
 
-def test_evaluation_without_statistics_from_training_says_so(small):
-    model = small(env=Drift, eval_env=lambda: gym.wrappers.NormalizeObservation(Drift()))
-    with pytest.warns(TrainingWarning, match="no statistics .* NormalizeObservation") as caught:
-        model.evaluate()
-    assert len(caught) == 1
+@pytest.mark.parametrize("keys", [("env", "eval_env"), ("eval_env", "env")])
+def test_evaluation_with_other_statistics_than_training_is_refused(small, keys):
+    envs = Drift, lambda: gym.wrappers.NormalizeObservation(Drift())
+    with pytest.raises(InputError, match=r"inputs that it learned on.*NormalizeObservation"):
+        small(**dict(zip(keys, envs, strict=True))).evaluate()
 
 
 class Peak(gym.ObservationWrapper):

@@ -125,7 +125,7 @@ def test_the_example_plays_without_torch(cli, small):
 def test_float_pixels_are_scaled_once_for_each_output():
     space = spaces.Box(0, 1, (6, 6, 2), bool)
     agent = C51Agent(space, 2, seed=0, hidden_sizes=[8], buffer_capacity=9, backend="torch")
-    policy, obs = graph.PolicyGraph(agent, masked=False), sampled(space, 5)
+    policy, obs = graph.PolicyGraph(agent.policy, masked=False), sampled(space, 5)
     found = dict(zip(policy.output_names, policy(torch.from_numpy(obs).float()), strict=True))
     expected = agent.return_distribution(obs)[1]
     np.testing.assert_allclose(found["probabilities"].detach(), expected, atol=1e-7)
@@ -136,7 +136,9 @@ def test_float_pixels_are_scaled_once_for_each_output():
 )
 def test_the_graph_obeys_masks_for_each_entry(small, mask):
     space, actions = spaces.Dict(action_mask=mask), spaces.MultiDiscrete([2, 3])
-    policy = graph.PolicyGraph(small(env=lambda: Sampler(space, actions)).agent, masked=False)
+    policy = graph.PolicyGraph(
+        small(env=lambda: Sampler(space, actions)).agent.policy, masked=False
+    )
     flags = torch.tensor([[0.0, 1, 1, 0, 0], [1, 0, 0, 0, 1]])
     inputs = flags.split([2, 3], dim=1) if isinstance(mask, spaces.Tuple) else [flags]
     assert policy(*inputs)[0].tolist() == [[1, 0], [0, 2]]

@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -6,13 +7,15 @@ import pytest
 from gymnasium import spaces
 
 import rl_training
-from rl_training import SAC, Auto
+from rl_training import Auto, machine
 from rl_training.config.train import TrainConfig
+from rl_training.data import agent_replay
 from rl_training.envs.actions import DiscreteActions
 from rl_training.envs.layout import Image, ObsLayout
-from rl_training.errors import ConfigError, TrainingWarning
+from rl_training.errors import ConfigError
 from rl_training.runtime.recipes import Task, chosen
-from tests.helpers import same_run
+from tests.helpers import parameters, same_run
+from tests.runtime.test_resume import At
 from tests.tasks import Drift, Sampler
 
 IMAGE = spaces.Box(0, 255, (10, 10, 3), np.uint8)
@@ -41,10 +44,28 @@ def test_it_learns_in_any_units():
     assert model.evaluate(num_episodes=20)["eval_return_mean"] > -250 * 1e4
 
 
-def test_default_settings_warn_early_of_such_units():
-    model = SAC(env=InOtherUnits, eval_interval=0, algo_kwargs={"hidden_sizes": [8]})
-    with pytest.warns(TrainingWarning, match="normalize_obs and algo_kwargs.normalize_reward"):
-        model.learn(1_000)
+def test_a_higher_total_gets_the_schedules_of_a_run_that_asked_for_it():
+    at_once = Auto(env_id="CartPole-v1", total_timesteps=40_000, algo_kwargs={"n_step": 2})
+    tried = Auto(env_id="CartPole-v1", eval_interval=0, algo_kwargs={"n_step": 2})
+    folder, q = tried.learn(150).run_dir, tried.agent.networks["q"]
+    loaded = rl_training.load(folder).save("copy")
+    for model in (tried, copied := rl_training.load(loaded)):
+        model.learn(40_000, callbacks=[At(1_000)])
+        assert model.config.algo_kwargs == at_once.config.algo_kwargs | {"learning_starts": 100}
+    assert parameters(tried) == parameters(copied)
+    assert tried.agent.networks["q"] is q
+    assert len(tried.agent.replay) >= 998
+
+
+@pytest.mark.parametrize("algo", ["auto", "td3"])
+def test_a_short_run_is_not_refused_for_a_replay_that_nobody_asked_for(monkeypatch, algo):
+    monkeypatch.setattr(machine, "memory_limit", lambda: 400e6)
+    monkeypatch.setattr(agent_replay, "memory_limit", lambda: 400e6)
+    wide = partial(Sampler, spaces.Box(0, 1, (2_000,)), spaces.Box(-1, 1, (1,)))
+    model = rl_training.ManagedAlgorithm(algo=algo, env=wide, total_timesteps=200)
+    assert 200 <= model.agent.replay.capacity < 25_000
+    with pytest.raises(ConfigError, match="Lower buffer_capacity"):
+        rl_training.ManagedAlgorithm(algo=algo, env=wide, algo_kwargs={"buffer_capacity": 10**5})
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium.vector import SyncVectorEnv
 
 import rl_training
 from rl_training import Callback
@@ -90,6 +91,34 @@ def test_an_environment_that_cannot_be_replayed_is_truncated_with_one_warning(sm
     assert len(caught) == 1
     assert len(resumed.agent.replay) >= step  # the queues were flushed, not dropped
     assert stored(resumed.agent)["dones"][:step].sum() == stored(first.agent)["dones"].sum()
+
+
+class Machine(Drift):
+    """It repeats its first `alike` readings, and no later one."""
+
+    def __init__(self, alike):
+        super().__init__(limit=None)
+        self.alike, self.wear = alike, np.random.default_rng().uniform(1, 2)
+
+    def reset(self, **arguments):
+        obs, info = super().reset(**arguments)
+        return obs + self.wear * (self.alike == 0), info
+
+    def step(self, action):
+        obs, *rest = super().step(action)
+        return obs + self.wear * (self.steps >= self.alike), *rest
+
+
+@pytest.mark.parametrize("alike", [0, 1, 5])
+@pytest.mark.parametrize("vector", [False, True])
+def test_no_old_command_goes_out_once_a_reading_has_differed(small, alike, vector):
+    def made(machine):
+        return lambda: SyncVectorEnv([lambda: machine]) if vector else machine
+
+    path = small(env=made(Machine(alike)), eval_interval=0).learn(50).run_dir
+    with pytest.warns(TrainingWarning, match="could not be replayed"):
+        rl_training.load(path, env=made(machine := Machine(alike))).learn(60)
+    assert machine.all_steps == alike + 10
 
 
 def test_hardware_is_not_replayed(small):

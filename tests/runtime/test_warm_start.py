@@ -51,7 +51,7 @@ def test_it_takes_no_random_warm_up_steps(small, algo, keys):
     ("algo", "changes", "named"),
     [
         ("c51", {"algo_kwargs": {"hidden_sizes": [5]}}, r"hidden_sizes \[9, 7\], not \[5\]"),
-        ("c51", {"algo_kwargs": {"v_max": 20}}, "v_max 10.0, not 20.0"),
+        ("c51", {"algo_kwargs": {"v_max": 20}}, "v_max auto, not 20.0"),
         ("c51", {"env": Ring}, r"observations .*\[3\].*, not .*\[4\]"),
         ("dqn", {}, "q.head.layers.2.weight of shape"),
         ("sac", {}, "actions"),

@@ -23,6 +23,9 @@ POSITIONAL = ("positional_only", "positional_or_keyword")
 BACKEND_HOOKS = {"fused_obstacle", "fused_outputs", "fused_parts", "fused_update", "weights"}
 TRAINABLE = ("online", "target", "descend", "step", "move_target", "copy_to_target")
 
+# CHANGELOG.md has the upgrade step for each.
+NEW_DEFAULTS = {(key, "'auto'") for key in ("normalize_obs", "normalize_reward", "v_min", "v_max")}
+
 
 def _shown(default):
     if callable(default):
@@ -113,7 +116,7 @@ def _broken_calls(old, new):
         by_name = now and now[0] == name and now[1] in ("positional_or_keyword", "keyword_only")
         if not now or not (by_name or kind == "positional_only"):
             yield f"{name} is gone or has moved"
-        elif default not in (REQUIRED, now[2]):
+        elif default not in (REQUIRED, now[2]) and (name, now[2]) not in NEW_DEFAULTS:
             yield f"the default of {name} was {default}, and is {now[2]}"
     for index, (name, kind, default) in enumerate(new):
         known = name in [other[0] for other in old]

@@ -100,7 +100,7 @@ class Trap:
         (lambda: safetensors.numpy.save_file({"a": np.ones(2)}, PATH), "safetensors file, but not"),
         (lambda: PATH.write_bytes(written()[:-1]), "is truncated"),
         (lambda: PATH.write_bytes(written() + b"\0"), "is corrupt"),
-        (lambda: PATH.write_bytes(written().replace(b'version":"2"', b'version":"9"')), "newer"),
+        (lambda: PATH.write_bytes(written().replace(b'version":"3"', b'version":"9"')), "newer"),
         (lambda: None, "no checkpoint"),
     ],
 )

@@ -22,7 +22,8 @@ class Scales:
     """
 
     def __init__(self, settings: Settings, obs: ObsLayout) -> None:
-        if settings.normalize_obs is True and not obs.features:
+        by_default = type(settings).model_fields["normalize_obs"].default
+        if settings.normalize_obs is True and by_default is not True and not obs.features:
             raise settings.error(
                 "normalize_obs", "would be ignored, because there are only images."
             )

@@ -95,6 +95,8 @@ class Normalizer:
             return True
         if abs(value) > _OVERLOAD:
             return False
+        if lowest > highest:  # any readings before this one were overloads
+            self._moments[_MEAN, index] = value
         width = highest - lowest
         known = self._count[0] > _ENOUGH and width > _CONSTANT * abs(highest)
         if known and max(lowest - value, value - highest) > _FAR * width:

@@ -1,5 +1,6 @@
 """A whole greedy policy as one torch module, from readings to commands."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -116,7 +117,7 @@ class PolicyGraph(nn.Module):
         faults = [_faults(leaf, parts[place]) for place, leaf in policy.readings.leaves.items()]
         whole = inputs.get(MEMORY, torch.zeros(tensors[0].shape[0], 0))
         ends = np.cumsum([0, *self._sizes]).tolist()
-        memory, history, held = (whole[:, ends[at] : ends[at + 1]] for at in range(3))
+        memory, history, held = (whole[:, a:b].clone() for a, b in itertools.pairwise(ends))
         deciding, recurrent = None, bool(self._learner.memory_size)
         if policy.wrappers.readings is not None:
             parts = {place: part.float() for place, part in parts.items()}

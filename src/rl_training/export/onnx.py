@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import torch
+from onnxscript import optimizer
 
-from rl_training.envs.actions import DiscreteActions
+from rl_training.envs.actions import BoxActions, DiscreteActions
 from rl_training.envs.leaves import Categories, Numbers, Pixels
 from rl_training.envs.observations import Place, nested
 from rl_training.errors import InputError, TrainingError, describe
@@ -98,7 +99,7 @@ def _observation(policy: Policy, feed: Feed) -> Any:
 
 
 def _relative(found: np.ndarray, expected: np.ndarray) -> float:
-    return float(np.abs(found - expected).max() / max(1.0, np.abs(expected).max()))
+    return float(np.abs(found - expected).max() / (np.abs(expected).max() or 1.0))
 
 
 def _largest_difference(policy: Policy, graph: PolicyGraph, path: Path) -> float:
@@ -126,7 +127,12 @@ def _largest_difference(policy: Policy, graph: PolicyGraph, path: Path) -> float
             found["action"], action = expected["q_values"][np.arange(ROWS), np.array(both, int)]
         elif action.dtype.kind != "f":  # or may put a half on its other side
             action = np.where(np.mean(found["action"] != action) <= 0.01, found["action"], action)
-        expected["action"] = action
+        if isinstance(commands := policy.commands, BoxActions):  # each on the scale of its range
+            differences.append(
+                (np.abs(found["action"].astype(float) - action) / commands.half_range).max()
+            )
+        else:
+            expected["action"] = action
         differences += [_relative(found[name].astype(float), expected[name]) for name in expected]
         if "next_memory" in found:
             carried = {MEMORY: found["next_memory"]}
@@ -166,8 +172,12 @@ def export(policy: Policy, output: Path, masked: bool) -> tuple[PolicyGraph, flo
                     output_names=graph.output_names,
                     dynamic_shapes=(tuple({0: batch} for _ in example),),
                     dynamo=True,
+                    optimize=False,  # it would drop small constants, taking x + 1e-8 for x
                 )
                 assert program is not None
+                optimizer.inline(program.model)
+                optimizer.fold_constants(program.model)
+                optimizer.remove_unused_nodes(program.model)
                 model = program.model_proto  # it reads the weights
         except Exception as error:
             cause = describe(error.__cause__ or error).partition("\n")[0]

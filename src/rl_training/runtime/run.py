@@ -16,6 +16,7 @@ from rl_training.agents.locking import reading
 from rl_training.agents.saving import saved_options, saved_spec
 from rl_training.algorithms.registry import AUTO, is_auto
 from rl_training.config.conventions import Conventions
+from rl_training.config.dataset import from_checkpoint
 from rl_training.config.fields import positive_count, whole_number
 from rl_training.config.train import TrainConfig
 from rl_training.data.datasets.recording import Recording
@@ -197,6 +198,8 @@ class Run:
         with checkpoint_errors(checkpoint.path):
             saved = checkpoint.tree["run"]
             config = TrainConfig(**saved["config"])
+            if config.dataset is not None:
+                config = config.replace(dataset=from_checkpoint(config.dataset))
             conventions = Conventions(**saved["conventions"])
         environments = Environments(config, env, eval_env, cluster, conventions)
         environments.spaces = agent.observations, agent.actions

@@ -79,8 +79,10 @@ def _from_1(tree: Tree) -> None:
             collector["episodes"] = _records(collector["episodes"], tree["agent"]["actions"])
 
 
-def _defaults_of_2(settings: Tree) -> Tree:
-    """The defaults that have changed since, as they were for an agent with these settings."""
+def defaults_of(version: int, settings: Tree) -> Tree:
+    """The defaults that have changed since this format, as they were for these active settings."""
+    if version > 2:
+        return {}
     defaults: Tree = {"normalize_obs": False, "normalize_reward": False}
     if {"alpha", "expectile"} & settings.keys():  # TD3+BC and IQL always normalised
         del defaults["normalize_obs"]
@@ -93,7 +95,7 @@ def _defaults_of_2(settings: Tree) -> Tree:
 
 def _from_2(tree: Tree) -> None:
     agent, core = tree["agent"], tree["agent"]["core"]
-    defaults = _defaults_of_2(agent["settings"])
+    defaults = defaults_of(2, agent["settings"])
     if any(part.get("is_mask") for part in agent["observations"]):
         defaults["obey_mask"] = True
     agent["settings"] = defaults | agent["settings"]

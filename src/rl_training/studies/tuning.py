@@ -19,7 +19,10 @@ from rl_training.config.reading import to_yaml
 from rl_training.config.study import Range, TuneConfig
 from rl_training.config.train import TrainConfig
 from rl_training.errors import ConfigError, InputError, TrainingError, describe, warn
+from rl_training.runtime.resolving import resolve, with_defaults
 from rl_training.storage.atomic import write_text
+from rl_training.storage.file import VERSION as CHECKPOINT_VERSION
+from rl_training.storage.migrations import defaults_of
 from rl_training.studies.jobs import Job
 from rl_training.studies.planning import Study, seeded_jobs
 from rl_training.studies.running import run_study
@@ -27,6 +30,7 @@ from rl_training.studies.scheduler import Scheduler
 from rl_training.studies.space import Point, Space
 
 VERSION = 1  # of what the database's attributes mean
+_FORMAT = "checkpoint_format"  # the attribute for that of the release which began the search
 DATABASE = "optuna.sqlite"
 _RANDOM_TRIALS = 8  # before the sampler follows the results
 _UNPRUNED_TRIALS = 4
@@ -154,12 +158,18 @@ class Search:
         search |= json.loads(json.dumps({"space": space, "seeds": tune.seeds}))
         search |= {"objective": tune.objective, "format_version": VERSION}  # type: ignore[dict-item]
         if saved is None:
+            self._study.set_user_attr(_FORMAT, CHECKPOINT_VERSION)
             self._study.set_user_attr("search", search)
         elif changed := [key for key in search if saved.get(key) != search[key]]:
             raise InputError(
                 f"{self._folder} holds a search with another {' and '.join(changed)}. "
                 "Give this one another name."
             )
+
+    def _as_begun(self, config: TrainConfig) -> TrainConfig:
+        """With the defaults that the search began with, so that all its trials can be compared."""
+        version = self._study.user_attrs.get(_FORMAT, 2)
+        return with_defaults(config, defaults_of(version, resolve(config).algo_kwargs))
 
     def run(self, scheduler: Scheduler) -> None:
         study = self._study
@@ -179,6 +189,7 @@ class Search:
         name, point = f"trial{trial.number}", self._space.suggested(trial)
         try:
             config, point = self._space.at(point)
+            config = self._as_begun(config)
         except ConfigError as error:  # values that are each allowed, but not together
             self._tell(_Trial(trial, point, [], verdict=TrialState.FAIL, error=str(error)))
             return
@@ -229,12 +240,14 @@ class Search:
             )
         best, tune, folder = self._study.best_trial, self._tune, self._folder / "check"
         point: Point = best.user_attrs["point"]
-        config, name = self._space.at(point)[0], f"trial{best.number}"
+        config, name = self._as_begun(self._space.at(point)[0]), f"trial{best.number}"
         path = self._folder / "best.yaml"
         write_text(path, to_yaml(_written(config)))
         _log.info("Checking trial %d (%s) on fresh seeds.", best.number, _shown(point))
         winner = seeded_jobs(name, config, tune.check_seeds, folder / name)
-        base = seeded_jobs("base", self._space.base, tune.check_seeds, folder / "base")
+        base = seeded_jobs(
+            "base", self._as_begun(self._space.base), tune.check_seeds, folder / "base"
+        )
         folder.mkdir(exist_ok=True)
         for job, error in run_study(Study(folder, winner + base), scheduler).items():
             raise TrainingError(f"The check of {path} failed: {job.name}. {error}")
