@@ -18,7 +18,7 @@ def play(path: str, env_id: str) -> float:
     inputs = {each.name: each for each in policy.get_inputs()}
     names = [each.name for each in policy.get_outputs()]
     feed = {}
-    if "memory" in inputs:  # a recurrent policy begins each episode with zeros
+    if "memory" in inputs:  # a policy with a memory begins each episode with zeros
         feed["memory"] = np.zeros((1, inputs["memory"].shape[1]), np.float32)
     obs, info = env.reset(seed=0)
     total, ended = 0.0, False

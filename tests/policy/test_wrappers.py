@@ -254,6 +254,7 @@ class Shifted(gym.Wrapper):
         (lambda: Shifted(Bits()), "wrapper Shifted changes them"),
         (lambda: gym.wrappers.DelayObservation(Bits(), 1), "wrapper DelayObservation changes"),
         (several(lambda: Shifted(Bits())), "wrapper Shifted changes them"),
+        (lambda: gym.wrappers.NormalizeReward(Bits()), "wrapper NormalizeReward rescales"),
         (lambda: gym.vector.AsyncVectorEnv([Bits]), "AsyncVectorEnv keeps its copies"),
     ],
 )

@@ -9,7 +9,14 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from rl_training.envs.faults import EnvironmentFault, located
-from rl_training.envs.layers import OF_OBSERVATIONS, is_opaque, layers_of, name_of
+from rl_training.envs.layers import (
+    OF_OBSERVATIONS,
+    OF_REWARDS,
+    is_learning_aid,
+    is_opaque,
+    layers_of,
+    name_of,
+)
 from rl_training.envs.leaves import Pixels
 from rl_training.envs.observations import Observations
 from rl_training.envs.values import rewards_of
@@ -90,6 +97,11 @@ class Goals:
         for layer in layers:
             if hasattr(layer, "compute_reward"):
                 break
+            if isinstance(layer, OF_REWARDS) and is_learning_aid(layer):
+                raise _refusal(
+                    f"rewards as compute_reward gives them, but the wrapper {name_of(layer)} "
+                    "rescales them. Remove it, as rewards are scaled anyway"
+                )
             if _changes_goals(layer):
                 raise _refusal(
                     f"goals as compute_reward takes them, but the wrapper {name_of(layer)} changes "

@@ -9,6 +9,8 @@ import numpy as np
 from gymnasium import wrappers
 from gymnasium.vector import VectorEnv, VectorWrapper
 
+from rl_training.envs.statistics import with_statistics
+
 OF_OBSERVATIONS: tuple[type, ...] = (
     gymnasium.ObservationWrapper,
     gymnasium.vector.VectorObservationWrapper,
@@ -88,7 +90,7 @@ def _reaches_an_environment(function: Any) -> bool:
     return any(isinstance(value, gymnasium.Env | VectorEnv) for value in values)
 
 
-def only_rescales(layer: Any) -> bool:
+def _only_rescales(layer: Any) -> bool:
     """Whether a reward wrapper multiplies by a positive number, clips, or takes the sign.
 
     It is asked for its answers to a range of rewards, with its environment out of reach.
@@ -114,3 +116,12 @@ def only_rescales(layer: Any) -> bool:
     with np.errstate(over="ignore"):
         expected = np.clip(gain * _PROBES, low, high)
     return bool(gain > 0 and low < high and np.allclose(found, expected, rtol=1e-4, atol=0))
+
+
+def is_learning_aid(layer: Any) -> bool:
+    """Whether it changes the scale of the rewards, and not the task."""
+    if not isinstance(layer, OF_REWARDS):
+        return False
+    return (
+        isinstance(layer, LEARNING_AIDS) or bool(with_statistics([layer])) or _only_rescales(layer)
+    )

@@ -15,21 +15,16 @@ from rl_training.envs.layers import (
     OF_ACTIONS,
     OF_OBSERVATIONS,
     OF_REWARDS,
+    is_learning_aid,
     is_opaque,
     is_users,
     layers_of,
-    only_rescales,
 )
-from rl_training.envs.statistics import with_statistics
 from rl_training.envs.taps import RewardTap
 
 
 def _is_aid(layer: Any, given_as_task: bool) -> bool:
-    if isinstance(layer, LEARNING_AIDS):
-        return True
-    if not isinstance(layer, OF_REWARDS) or given_as_task:
-        return False
-    return bool(with_statistics([layer])) or only_rescales(layer)
+    return isinstance(layer, LEARNING_AIDS) if given_as_task else is_learning_aid(layer)
 
 
 def _was_left_out(layer: Any, in_config: bool, is_task: bool) -> bool:
