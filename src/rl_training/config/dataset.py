@@ -25,7 +25,8 @@ class Described(str):
 
 
 def _is_table(value: Any) -> bool:
-    return hasattr(value, "__arrow_c_stream__") or hasattr(value, "columns")
+    is_column = len(getattr(value, "shape", ())) == 1
+    return not is_column and (hasattr(value, "__arrow_c_stream__") or hasattr(value, "columns"))
 
 
 def _table(value: Any) -> str | None:

@@ -38,6 +38,7 @@ def column(cells, separator=";", reward="1", **keys):
         (["21,5 °C", "22 °C"], {}, [21.5, 22]),
         (["$1,200.50", "-$3.00", "($4.00)"], {}, [1200.5, -3, -4]),
         (["np.float32(0.5)", "tensor(1.5)", '="2.5"', "'3.5"], {}, [0.5, 1.5, 2.5, 3.5]),
+        (["\uff11\uff12.\uff15", "1"], {}, [12.5, 1]),
         (["WAHR", "FALSCH", "On", "off", "1"], {}, [1, 0, 1, 0, 1]),
     ],
 )
@@ -105,6 +106,7 @@ def test_a_reading_of_bad_quality_is_a_gap():
         lines(HEADER + ",note", [[*row, "'til"] if row[0] % 9 == 1 else row for row in ROWS]),
         lines("name," + HEADER, [*([f"n{row[0]}", *row] for row in ROWS), ["Total", 435, 15, 30]]),
         lines(HEADER, ROWS) + "30,0",
+        lines(HEADER, ROWS) + "30 rows exported,,\n",
         lines(HEADER, ROWS) + "30 rows exported\n  \n",
         pytest.param(
             lines(HEADER, ROWS) + "\0" * 100,
@@ -114,6 +116,29 @@ def test_a_reading_of_bad_quality_is_a_gap():
 )
 def test_what_stands_around_the_rows_makes_no_difference(text):
     assert steps(read(text)) == steps(read(lines(HEADER, ROWS)))
+
+
+def test_a_last_number_that_is_cut_off_is_not_read():
+    text = lines("action,reward,obs", [[0, 1, 2000.5 + i] for i in range(30)])
+    assert episodes(read(text[:-1]))[0][-1] == 2029.5
+    assert episodes(read(text[:-5]))[0][-1] == 2028.5
+
+
+def test_a_row_for_each_tag_is_refused_with_the_fix():
+    text = lines("time,tag,value", [[0, "level", 1], [0, "valve", 2]])
+    with pytest.raises(ConfigError, match=r"value of 'tag'\. Pivot"):
+        read(text, obs="level", actions="valve")
+
+
+def test_tags_with_their_own_timestamps_must_agree():
+    def text(late):
+        stamp = "2026-03-01 10:{:02}".format
+        rows = [[stamp(i), i, stamp(i + late * (i > 4)), 0, 1] for i in range(30)]
+        return lines("time 1,obs,time 2,action,reward", rows)
+
+    assert episodes(read(text(0))) == WHOLE
+    with pytest.raises(ConfigError, match="row 6, column 'time 2' is not the time in 'time 1'"):
+        read(text(1))
 
 
 def test_a_logger_that_starts_again_cuts_the_episode():

@@ -124,6 +124,12 @@ def test_machines_in_one_table_are_taken_apart(columns):
         ({"time": at(60 * np.array(TICKS))}, "rows 1 and 2 have the same 'time'"),
         ({"episode": random.Random(0).sample("ABC" * 10, 30)}, "mixed in no order"),
         ({"time": np.cumsum(np.arange(30) % 3 * 40 + 1) ** 2}, "not equally long"),
+        ({"minutes": range(150, 0, -5)}, "'minutes' does not count up.* dataset.step"),
+        (
+            {"time": [f"Monday 10h{59 - i}" for i in range(30)]},
+            "'Monday 10h59', which is not a time",
+        ),
+        ({"Anlage": "ABC" * 10, "time": at(60 * np.array(TICKS) + [0, 1, 2] * 10)}, "'Anlage'"),
         ({"episode": np.arange(30) // 10, "done": ENDS[::-1]}, "newest first"),
     ],
 )
@@ -200,6 +206,26 @@ def test_rounded_stamps_are_no_gaps(period):
     assert episodes(log(range(200), time=at(period * np.arange(200), form))) == runs(0, 200)
 
 
+def test_rows_of_one_stamp_are_reversed_only_if_they_join_up():
+    stamps = at(range(0, 600, 10), "%Y-%m-%d %H:%M")[::-1]
+    assert episodes(log(range(59, -1, -1), time=stamps)) == runs(0, 60)
+    forwards = [54 - i // 6 * 6 + i % 6 for i in range(60)]
+    assert episodes(log(forwards, time=stamps, step=forwards)) == runs(0, 60)
+    with pytest.raises(ConfigError, match="order of its rows is not known"):
+        log(forwards, time=stamps)
+
+
+def test_a_rows_number_may_run_against_its_time():
+    assert episodes(log(range(29, -1, -1), record=range(30), time=at(range(290, -1, -10)))) == runs(
+        0, 30
+    )
+
+
+def test_a_counter_under_any_name_shows_its_holes():
+    ticks = [*range(20), *range(25, 40)]
+    assert episodes(log(ticks, Minuten=5 * np.array(ticks))) == [[*range(20)], [*range(25, 40)]]
+
+
 def test_one_lost_second_is_a_gap():
     ticks = [*range(20), *range(21, 40)]
     assert episodes(log(ticks, time=at(ticks))) == [[*range(20)], [*range(21, 40)]]
@@ -214,7 +240,19 @@ def test_a_loops_wall_clock_does_not_cut_its_steps():
 def test_rows_that_pandas_dropped_leave_a_gap():
     frame = pytest.importorskip("pandas").DataFrame({"obs": range(30), "action": 0, "reward": 1})
     assert episodes(read_table(frame[frame.obs != 12])) == [[*range(12)], [*range(13, 30)]]
-    assert episodes(read_table(frame.assign(obs=range(29, -1, -1))[::-1])) == runs(0, 30)
+    shuffled = frame.sample(frac=1, random_state=0)
+    with pytest.raises(ConfigError, match="'index' does not count up"):
+        read_table(shuffled)
+    assert episodes(read_table(shuffled, step="index")) == runs(0, 30)
+
+
+def test_the_parts_of_a_time_may_each_have_a_column():
+    ticks = [*range(800, 740, -1), *range(735, 700, -1)]
+    moments = [START + dt.timedelta(hours=tick - 60) for tick in ticks]
+    parts = {unit: [getattr(x, unit) for x in moments] for unit in ("year", "month", "day", "hour")}
+    expected = [[*range(701, 736)], [*range(741, 801)]]
+    assert episodes(log(ticks, **parts)) == expected
+    assert episodes(log(ticks, date=[x.date() for x in moments], hour=parts["hour"])) == expected
 
 
 def test_a_loop_that_logs_after_each_step_is_aligned():

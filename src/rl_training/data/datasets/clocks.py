@@ -9,6 +9,7 @@ import numpy as np
 
 from rl_training.data.datasets.stamps import DAY
 
+CLOCK_UNITS = {"hour": 3_600, "minute": 60, "second": 1}
 _LONGEST = 1.5  # an interval that is no gap, as a multiple of the usual one
 
 
@@ -19,9 +20,8 @@ class Sorted(NamedTuple):
 
 class Jumps(NamedTuple):
     back: np.ndarray
-    ahead: np.ndarray  # or a repeat that rounding does not explain
+    ahead: np.ndarray  # too far, or too little
     usual: float
-    irregular: int  # intervals far from the usual one
 
 
 def share(flags: np.ndarray) -> float:
@@ -56,14 +56,26 @@ def past_midnight(seconds: np.ndarray) -> np.ndarray:
     return seconds
 
 
+def calendar_seconds(parts: dict[str, np.ndarray]) -> np.ndarray:
+    """From a `date` in seconds, or a `year`, `month` and `day`, and what there is of a clock."""
+    seconds = parts.get("date")
+    if seconds is None:
+        months = np.nan_to_num(12 * (parts["year"] - 1970) + parts["month"] - 1).astype(np.int64)
+        seconds = months.astype("M8[M]").astype("M8[s]").astype(float) + DAY * (parts["day"] - 1)
+    return seconds + sum(size * parts.get(unit, 0) for unit, size in CLOCK_UNITS.items())
+
+
+def rises_evenly(intervals: np.ndarray) -> bool:
+    return bool(usual := usual_interval(intervals)) and share(near(intervals, usual, 0.1)) >= 0.5
+
+
 def counts_steps(clock: np.ndarray, groups: np.ndarray, rows: np.ndarray) -> bool:
     """Whether it mostly moves by one amount, as a counter does and a reading does not."""
     rows = grouped(groups, rows[np.isfinite(clock[rows])])
     joined = joined_in(groups, rows)
     intervals = np.diff(clock[rows])[joined]
-    for way in (intervals, -intervals):
-        if (usual := usual_interval(way)) and share(near(way, usual, 0.1)) >= 0.5:
-            return True
+    if rises_evenly(intervals) or rises_evenly(-intervals):
+        return True
     intervals = np.diff(clock[rows[np.lexsort((clock[rows], groups[rows]))]])[joined]
     return bool(usual := usual_interval(intervals)) and share(near(intervals, usual, 0.01)) > 0.8
 
@@ -107,6 +119,6 @@ def jumps_in(times: np.ndarray, joined: np.ndarray, in_seconds: bool, least: flo
     longest = max(_LONGEST * usual * (1 + 1e-6), least)
     if in_seconds and usual == 1 and not (inside % 1).any() and _is_rounding(inside):
         longest, is_coarse = 2, True
-    ahead = joined & ((intervals > longest) | ((intervals == 0) & (not is_coarse)))
-    short = np.count_nonzero((inside > 0) & (inside < usual / 2 - least))
-    return Jumps(joined & (intervals < 0), ahead, usual, int(np.count_nonzero(ahead) + short))
+    short = (intervals > 0) & (intervals < usual / _LONGEST**2 - least)
+    ahead = (intervals > longest) | short | ((intervals == 0) & (not is_coarse))
+    return Jumps(joined & (intervals < 0), joined & ahead, usual)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from rl_training.config.dataset import DatasetSettings
 from rl_training.data.datasets.dataset import refusal, require_room
 from rl_training.data.datasets.numerals import DoubtError, Numbers, list_width
-from rl_training.data.datasets.source import Source, is_list
+from rl_training.data.datasets.source import Source
 from rl_training.data.datasets.stamps import Stamps, has_dates, has_times_of_day
 
 _OVERLOAD = 1e30  # instruments give 9.9e37, and controllers the largest float
@@ -25,7 +25,7 @@ class Labels:
         self._known: dict[str | None, int] = {None: 0}
 
     def add(self, cells: pa.Array) -> None:
-        if is_list(cells):
+        if pa.types.is_nested(cells.type):
             cells = pa.array(
                 [None if x is None else str(x) for x in cells.to_pylist()], pa.string()
             )
@@ -142,6 +142,19 @@ class Columns:
 
     def labels(self, column: int) -> tuple[np.ndarray, list[str]]:
         return self._labels[column].settled()
+
+    def keep_only(self, columns: Iterable[int]) -> None:
+        """Free the memory of the others."""
+        self._settled = {column: self.numbers(column) for column in columns}
+        self._numbers, self._stamps, self._labels = {}, {}, {}
+
+    def matrix(self, columns: list[int], rows: np.ndarray) -> np.ndarray:
+        """With one more row at the end, of zeros."""
+        parts = [self.numbers(column).reshape(self.rows, -1) for column in columns]
+        matrix, start = np.zeros((len(rows) + 1, sum(x.shape[1] for x in parts)), np.float32), 0
+        for part in parts:
+            matrix[:-1, start : (start := start + part.shape[1])] = part[rows]
+        return matrix
 
     def has_numbers(self, column: int) -> bool:
         return column in self._settled

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from rl_training.data.datasets.source import SAMPLE_ROWS, Source, trimmed
@@ -17,6 +18,11 @@ def _plain(cells: pa.Array) -> pa.Array:
         return _plain(cells.storage)
     if pa.types.is_dictionary(cells.type):
         return _plain(cells.dictionary).take(cells.indices)
+    if "binary" in str(cells.type) and not pa.types.is_nested(cells.type):
+        try:
+            return trimmed(cells.cast(pa.string()))  # as older writers of Parquet store text
+        except pa.ArrowException:
+            return pa.nulls(len(cells))
     if "string" in str(cells.type) and not pa.types.is_nested(cells.type):
         return trimmed(cells.cast(pa.string()))
     return cells
@@ -59,6 +65,8 @@ def _column(values: Any) -> pa.Array:
     """Python objects of several types, such as `Bad` among numbers, are read as their text."""
     if getattr(values, "ndim", 1) > 1:
         values = list(values.reshape(len(values), -1))
+    if not isinstance(values, Iterable):
+        raise pa.ArrowInvalid(f"A column needs a value for each row, and one is {values!r}.")
     try:
         return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError):
@@ -71,7 +79,9 @@ def _arrow(table: Any) -> pa.Table:
         columns = list(table.items())
     elif hasattr(table, "iloc"):  # the index of pandas often holds the time or the episode
         levels = [table.index.get_level_values(n) for n in range(table.index.nlevels)]
-        columns = [("index" if x.name is None else x.name, x) for x in levels]
+        levels = [x.to_timestamp() if hasattr(x, "to_timestamp") else x for x in levels]
+        is_plain = table.index.name is None and np.array_equal(table.index, np.arange(len(table)))
+        columns = [("index" if x.name is None else x.name, x) for x in levels if not is_plain]
         columns = [(name, x) for name, x in columns if name not in table.columns]
         columns += table.items()
     else:

@@ -97,6 +97,11 @@ class Motion:
         mine, theirs = grouped(parted, rows), grouped(groups, rows)
         return self._ratios(_pairs(mine, parted, 1), _pairs(theirs, groups, 1))
 
+    def prefers(self, rows: np.ndarray, others: np.ndarray, places: np.ndarray) -> bool:
+        """Whether one order of the rows is clearly smoother than another after these places."""
+        ratios = self._ratios(*((x[places], x[places + 1]) for x in (rows, others)))
+        return len(ratios) > 0 and ratios.min() < 0.7 and ratios.max() < 1.5
+
     def is_smooth(self, groups: np.ndarray, rows: np.ndarray, lag: int) -> bool:
         """Whether neighbours are clearly closer than rows that are `lag` apart."""
         rows = rows[:_MOST_ROWS]

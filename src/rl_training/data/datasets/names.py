@@ -2,6 +2,7 @@
 
 import functools
 import re
+import unicodedata
 from collections.abc import Iterable
 
 from rl_training.config.dataset import ROLE_KEYS, DatasetSettings
@@ -39,8 +40,9 @@ USUAL = {
     "step": [
         r"((episode|ep|global|total|env|time)_?)?steps?(_in_episode|_count)?" + _ID + "|t|ts|k"
         r"|tick|frame|iter|iteration|sample|elapsed|seconds|secs?|zeit|temps|tiempo"
+        r"|(t|elapsed)_(s|sec|ms|min|h)|id|record|seq|sequence"
     ],
-    "index": [r"index|unnamed_0|"],
+    "index": [r"index|unnamed_0"],
     "calendar": [r"(year|month|week|day|weekday|hour|minute|second|shift|quarter)s?(_of_\w+)?|dow"],
     "quality": [r"(\w+_)?quality"],
 }
@@ -50,13 +52,13 @@ _UNIT = re.compile(r"\s*[(\[][^\d)\]][^)\]]*[)\]]$")
 
 def spelled(name: str) -> str:
     """Letter case, and the marks between words, make no difference."""
-    return "_".join(name.casefold().replace("-", " ").split())
+    return "_".join(unicodedata.normalize("NFKC", name).casefold().replace("-", " ").split())
 
 
 @functools.lru_cache(maxsize=2**16)
 def bare(name: str) -> str:
     """`Time (s)` is `time`, `obs[0]` is `obs_0` and `EpisodeId` is `episode_id`."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", _UNIT.sub("", name))
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", _UNIT.sub("", unicodedata.normalize("NFKC", name)))
     return "_".join(re.findall(r"[^\W_]+", words.casefold()))
 
 

@@ -27,6 +27,7 @@ _DRESSED = re.compile(
     r" ?(?P<unit>(?:[^\W\d_]|[°%$€£¥])[^\s()]{0,9})?(?P<bracket>\)?)"
 )
 _SIGNS = str.maketrans("\u2212\u2013\u00a0\u202f\u2009\u2019", "--   '")
+_SIGNS |= {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # full-width digits and signs
 _OTHER = {".": ",", ",": "."}
 _EXAMPLES = 1_000  # unread cells whose text is kept for messages
 _POINT, _COMMA, _SWITCH, _UNIT = 1, 2, 3, 4  # why a cell's value is not settled yet
@@ -112,7 +113,7 @@ class Numbers:
     def _read(self, cells: pa.Array) -> np.ndarray:
         if pa.types.is_duration(cells.type):
             return as_floats(cells.cast(pa.duration("us"), safe=False).cast(pa.int64())) / 1e6
-        if pa.types.is_temporal(cells.type) or pa.types.is_binary(cells.type):
+        if pa.types.is_temporal(cells.type):
             cells = cells.cast(pa.string())
         if not is_text(cells):
             return as_floats(cells)
@@ -247,6 +248,8 @@ def _has(reasons: np.ndarray, reason: int) -> np.ndarray:
 
 def holds_numbers(sample: pa.Array) -> bool:
     """Whether a column's words, if it has any, stand for missing readings or for on and off."""
-    if not is_text(sample) or list_width(sample):
+    if pa.types.is_nested(sample.type):
+        return not re.search("string|binary|struct|map", str(sample.type))
+    if not is_text(sample) or sample.null_count == len(sample) or list_width(sample):
         return True
     return share_matching(sample, rf"^[-+\u2212(.,$€£]*\d|^({'|'.join(SWITCHES)})$|\(\S*\d") > 0.3

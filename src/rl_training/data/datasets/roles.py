@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rl_training.config.dataset import ROLE_KEYS, DatasetSettings
+from rl_training.data.datasets.clocks import CLOCK_UNITS
 from rl_training.data.datasets.dataset import refusal
 from rl_training.data.datasets.names import bare, has_role, listed, spelled, usual
 from rl_training.data.datasets.numerals import SWITCHES
@@ -36,8 +38,10 @@ class Roles:
     flags: dict[str, int] = field(default_factory=dict)
     episode: list[int] = field(default_factory=list)
     time: list[int] = field(default_factory=list)  # one, or a date and a time of day
+    calendar: list[str] = field(default_factory=list)  # the unit of each, if `time` has many parts
+    other_times: list[int] = field(default_factory=list)  # where each tag has its own
     step: list[int] = field(default_factory=list)
-    index: list[int] = field(default_factory=list)  # the row numbers that pandas writes
+    index: list[int] = field(default_factory=list)  # a counter that shows no order
     quality: list[int] = field(default_factory=list)
     named: set[int] = field(default_factory=set)  # by the settings
     free: list[int] = field(default_factory=list)  # with no role, and not ignored
@@ -82,6 +86,10 @@ class Header:
             raise refusal(self._source.name, f"{problem}. Give each a name of its own.")
         if not alike:
             advice = suggest(name, filter(None, self.names))
+            for column, cells in enumerate(self._source.sample):
+                if is_text(cells) and pc.equal(cells, name).true_count:
+                    advice = f"That is a value of {self.names[column]!r}. Pivot the table, so that "
+                    advice += "each tag has a column and each time a row."
             if not name.isascii() and self._source.separator:
                 advice += " If the letters look wrong, set dataset.encoding."
             raise refusal(self._source.name, f"it has no column {name!r}. {advice}".strip())
@@ -193,7 +201,18 @@ def _time(source: Source, header: Header, given: list[int], free: list[int]) -> 
             return best(only_dates) + given
         return given + best(only_clocks) if given[0] in only_dates else given
     options = [best(dates), best(only_dates) + best(only_clocks)]
-    options.insert(1, best([x for x in header.usual("time", free) if _is_numeric(sample[x])]))
+    plain = [x for x in free if x not in clocks and not pa.types.is_nested(sample[x].type)]
+    elapsed = [x for x in header.usual("index", plain) if pa.types.is_duration(sample[x].type)]
+    options.insert(
+        1,
+        best(
+            [
+                x
+                for x in header.usual("time", plain) + elapsed
+                if share_matching(sample[x].cast(pa.string()), r"\d")
+            ]
+        ),
+    )
     # A column of durations, such as a cycle time, has the form of a clock but no order.
     if not only_dates and not header.usual("time", only_clocks) and options[-1]:
         ticks = sample[options[-1][0]].drop_null().cast(pa.string())
@@ -205,8 +224,45 @@ def _time(source: Source, header: Header, given: list[int], free: list[int]) -> 
     return options[values.index(max(values))] if max(values) > 1 else []
 
 
+def _find_calendar(source: Source, roles: Roles, free: list[int]) -> None:
+    """The year, the month, the day and the hour may each have a column."""
+    sample, among = source.sample, [*free, *roles.observed]
+    units = {bare(source.header[x]): x for x in among if has_role(source.header[x], "calendar")}
+    units = {unit: x for unit, x in units.items() if _is_whole(sample[x])}
+    parts = {unit: units[unit] for unit in CLOCK_UNITS if unit in units}
+    if not roles.time and {"year", "month", "day"} <= units.keys():
+        parts = {unit: units[unit] for unit in ("year", "month", "day")} | parts
+    elif len(roles.time) == 1 and "hour" in parts and _is_day(sample[roles.time[0]]):
+        parts = {"date": roles.time[0]} | parts
+    else:
+        return
+    roles.calendar, roles.time = list(parts), list(parts.values())
+
+
+def _is_whole(sample: pa.Array) -> bool:
+    is_plain = not pa.types.is_nested(sample.type)
+    return is_plain and share_matching(sample.cast(pa.string()), r"^-?\d+([.,]0*)?$") > 0.9
+
+
+def _is_day(sample: pa.Array) -> bool:
+    return has_dates(sample) and (not has_times_of_day(sample) or _at_midnight(sample))
+
+
 def _at_midnight(sample: pa.Array) -> bool:
     return share_matching(sample.cast(pa.string()), r" 0?0:00(:00(\.0+)?)?$") == 1
+
+
+def _counts(name: str, sample: pa.Array) -> bool:
+    """Whether it has whole numbers that never repeat, and mostly move by one amount."""
+    if pa.types.is_nested(sample.type) or re.search(
+        "return|reward|total|cum|left|remain", bare(name)
+    ):
+        return False
+    texts = sample.drop_null().cast(pa.string())
+    if len(texts) < 10 or share_matching(texts, r"^\d+$") < 1 or distinct(texts) < len(texts):
+        return False
+    moves = np.diff([int(text) for text in texts[:200].to_pylist() if text.isdecimal()])
+    return bool(np.mean(moves == np.median(moves)) > 0.8)
 
 
 def _find_ends(source: Source, header: Header, roles: Roles, free: list[int]) -> None:
@@ -246,10 +302,16 @@ def find_roles(source: Source, settings: DatasetSettings, reward_is_column: bool
     free = [column for column in free if column not in taken]
     _find_ends(source, header, roles, free)
     roles.time = _time(source, header, given["time"], [x for x in free if x not in roles.episode])
+    _find_calendar(source, roles, free)
     counters = header.usual("step", [x for x in free if x not in roles.time])
     counters += [x for x in roles.observed if re.search("step|^t$", header.names[x])]
     roles.step = roles.step or [x for x in counters if _is_numeric(sample[x])]
-    roles.index = [x for x in header.usual("index", free) if _is_numeric(sample[x])][:1]
+    roles.index = [x for x in header.usual("index", free) if _is_whole(sample[x])][:1]
+    if not (roles.index or roles.step or roles.time or roles.episode or roles.flags):
+        roles.index = [x for x in free if _counts(header.names[x], sample[x])][:1]
+    before = {x - 1 for x in roles.observed + roles.actions}
+    if len(roles.time) == 1 and all(x >= 0 and has_dates(sample[x]) for x in before):
+        roles.other_times = sorted(before - {*roles.time, *ignored})
     roles.quality = [
         column
         for column in header.usual("quality", free)

@@ -30,7 +30,8 @@ _SEPARATORS = ("\t", ";", ",", "|", " ")
 _TOP_ROWS = 200  # in which the header is looked for
 _TOP_BYTES = 2**18
 _PIECE_CELLS, _BATCH_CELLS = 2**13, 2**19
-_VALUE = re.compile(r"[-+\u2212(\[$€£]*[.,]?\d(?![/a-zA-Z]+$)")
+_WORDS = re.compile(r"(^|\s)[^\W\d]{3,}([\s:.]|$)")
+_VALUE = re.compile(r"([\w.]+\()?[-+\u2212(\[$€£]*[.,]?\d(?![/a-zA-Z]+$)")
 _SUMMARY = re.compile(
     r"(grand |sub)?totals?|sum(me)?|average|avg|mean|median|std\w*|(min|max)(imum)?|count"
     r"|mittelwert|gesamt\w*|moyenne",
@@ -60,12 +61,15 @@ def _names(row: Row) -> Row:
 
 def _header(top: list[Row], expected: Expected) -> _Header:
     """The first row with the most of the expected names, or else the fullest."""
-    found, data = [], 0
+    found, data = list[_Header](), 0
     for index, row in enumerate(top):
         if sum(map(bool, row)) > 1:
             widths = [len(below) for below in top[index + 1 : index + 9] if below]
+            # Below another row as wide, an expected name among values is a value too.
+            follows = any(len(x.names) == len(row) and not _is_data(x.names) for x in found[:9])
+            is_named = not follows or 2 * sum(map(_is_value, row)) < len(row)
             found.append(
-                _Header((expected(names := _names(row)), len(row) in widths), index, names)
+                _Header((expected(_names(row)) * is_named, len(row) in widths), index, _names(row))
             )
             if (data := data + 1 if _is_data(row) else 0) > 8 and any(x.score[0] for x in found):
                 break
@@ -78,7 +82,8 @@ def _header(top: list[Row], expected: Expected) -> _Header:
 class _Body:
     """Sorts the rows below a header into data, remarks and broken ones."""
 
-    def __init__(self, name: str, header: _Header, read: Callable[[], Rows]) -> None:
+    def __init__(self, name: str, header: _Header, read: Callable[[], Rows], is_open: bool) -> None:
+        self._is_open = is_open
         self._name, self._read, self._skip = name, read, header.row + 1
         self._names, self._width = header.names, len(header.names)
         self.remarks: dict[int, str] = {}
@@ -112,9 +117,7 @@ class _Body:
         width, filled = self._width, [cell.strip() for cell in row if cell.strip()]
         if self._is_header(row, at):
             pass
-        elif filled[0].startswith("#") or (
-            len(filled) == 1 and re.search(r"[^\W\d]{3}", filled[0])
-        ):
+        elif filled[0].startswith("#") or (len(filled) == 1 and _WORDS.search(filled[0])):
             self.remarks[at] = f"a remark, {filled[0][:40]!r}"
         elif len(row) >= self._shortest and not "".join(row[width:]).strip():
             return (row + [""] * width)[:width]
@@ -149,12 +152,19 @@ class _Body:
         for index in range(self._units - start):
             self.remarks[index], rows[index] = "a row of units", [""] * self._width
         for index in reversed(range(len(rows)) if is_last else ()):
-            label = next((cell.strip(" :") for cell in rows[index] if cell), None)
-            if label is None:
-                continue
-            if not _SUMMARY.fullmatch(label) or any(label in x for x in self.top[: start + index]):
+            label, *rest = [cell.strip(" :") for cell in rows[index] if cell.strip()] or [""]
+            is_footer = _SUMMARY.fullmatch(label) if rest else _WORDS.search(label)
+            if is_footer and not any(label in row for row in self.top[: start + index]):
+                self.remarks[start + index] = f"a footer, {label[:40]!r}"
+                rows[index] = [""] * self._width
+            elif label:
                 break
-            self.remarks[start + index], rows[index] = f"a summary, {label!r}", [""] * self._width
+
+    def _drop_half_written(self, rows: list[Row]) -> None:
+        """A last line with no ending may stop in the middle of its last number."""
+        *others, last = (row[-1].strip() for row in rows)
+        if _is_value(last) and len(others) >= 15 and len(last) < min(map(len, others)):
+            rows[-1] = [*rows[-1][:-1], f"half written: {last}"]
 
     def _pieces(self) -> Iterator[pa.Array]:
         """A few rows at a time, end to end, so that few cells are ever Python objects."""
@@ -170,6 +180,8 @@ class _Body:
                     numbered = enumerate(rows, start)
                     rows = [x if len(x) == width else self._fitted(x, at) for at, x in numbered]
                 self._blank_remarks(rows, start, not following)
+                if self._is_open and not following:
+                    self._drop_half_written(rows)
                 yield pa.array(list(itertools.chain.from_iterable(rows)), pa.string())
                 start, rows = start + len(rows), following
 
@@ -181,14 +193,17 @@ class _Body:
             yield [pc.take(flat, np.arange(index, len(flat), self._width)) for index in wanted]
 
 
-def _source(name: str, header: _Header, read: Callable[[], Rows], rows: int) -> Source:
+def _source(
+    name: str, header: _Header, read: Callable[[], Rows], rows: int, is_open: bool = False
+) -> Source:
     if len(header.names) < 2:
         raise refusal(name, "no header was found. It needs a row with a name for each column.")
-    below = _Body(name, header, read)
+    below = _Body(name, header, read, is_open)
     sample = next(below.batches(list(range(len(header.names))), 0), [])
     notes = [f"The header is on line {header.row + 1}"] * bool(header.row)
+    names = [header.names[0] or "index", *header.names[1:]]  # pandas and R leave it unnamed
     return Source(
-        name, header.names, sample, rows, below.batches, None, notes, below.remarks, below.broken
+        name, names, sample, rows, below.batches, None, notes, below.remarks, below.broken
     )
 
 
@@ -245,7 +260,15 @@ def csv_source(path: Path, settings: DatasetSettings) -> Source:
     separator = max(headers, key=lambda x: (headers[x].score, x != " " and len(headers[x].names)))
     header = headers[separator]
     line_bytes = len("".join(lines[-50:]).encode(encoding, "replace")) / max(1, len(lines[-50:]))
-    source = _source(str(path), header, read, int(path.stat().st_size / max(1, line_bytes)))
+    with path.open("rb") as raw:
+        size = raw.seek(0, io.SEEK_END)
+        raw.seek(max(0, size - 4))
+        is_open = raw.read().rstrip(b"\0")[-1:] not in b"\r\n" and path.suffix not in (
+            ".gz",
+            ".bz2",
+            ".zst",
+        )
+    source = _source(str(path), header, read, int(size / max(1, line_bytes)), is_open)
     source.separator = separator
     return source
 

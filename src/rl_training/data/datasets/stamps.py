@@ -14,8 +14,9 @@ DAY = 86_400.0
 
 _MONTH = r"[^\W\d_]{3,9}"
 _DATE = (  # only to tell a column of dates from others
-    rf"\b\d{{1,4}}[-/.] ?(\d\d?|{_MONTH})[-/.] ?\d{{2,4}}($|[ T_,])|\b\d\d?\.? {_MONTH}\.? \d\d"
-    rf"|\b{_MONTH}\.? \d\d?,? \d\d|^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d([ T_]?\d{{4}}(\d\d)?Z?$|$| )"
+    rf"(^| )\d{{1,4}}[-/.] ?(\d\d?|{_MONTH})[-/.] ?\d{{2,4}}($|[ T_,:])"
+    rf"|\b\d\d?\.? {_MONTH}\.? \d\d|\b{_MONTH}\.? \d\d?,? \d\d"
+    r"|^(19|20)\d\d-[01]\d$|^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d([ T_-]?\d{4}(\d\d)?Z?$|$|[ T])"
 )
 _CLOCK = (
     r"^(?P<before>|.*?[ T_])(?P<hours>\d+):(?P<minutes>\d\d)"

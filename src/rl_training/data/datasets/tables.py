@@ -12,7 +12,6 @@ from rl_training.data.datasets.columns import Columns
 from rl_training.data.datasets.dataset import (
     Account,
     Dataset,
-    Parts,
     counted,
     refusal,
     steps_among,
@@ -25,7 +24,10 @@ from rl_training.data.datasets.timeline import Timeline
 def _load(columns: Columns, roles: Roles, suspects: list[int], everything: bool) -> None:
     source, reward = columns.source, [] if roles.reward is None else [roles.reward]
     features = [*roles.observed, *roles.following, *roles.actions, *reward, *roles.flags.values()]
-    exact, labels = roles.time + roles.step + roles.index, roles.episode + roles.quality + suspects
+    exact, labels = (
+        roles.time + roles.other_times + roles.step + roles.index,
+        roles.episode + roles.quality + suspects,
+    )
     for column in range(len(source.header)) if everything else ():
         (exact if rewards.is_numeric(columns, column) else labels).append(column)
     for column in (*reward, *roles.flags.values(), *roles.time, *roles.step):
@@ -77,7 +79,8 @@ class _Steps:
             where = f"{self._columns.place(self._rows[at], column)} has '{values[at]:g}'"
             advice = "" if column in self._roles.named else " Mend it, or add it to dataset.ignore."
             raise refusal(self._name, f"{where}, which is not true or false.{advice}")
-        if (values == 0).any() or self._columns.has_words(column):
+        is_sparse = not (values == 0).any() or share(np.isnan(values)) > 0.5
+        if not is_sparse or self._columns.has_words(column):
             self._no_flag |= self._missing([column])
         return values == (role != "continues")
 
@@ -115,7 +118,7 @@ class _Steps:
             self.rewards = columns.numbers(roles.reward)[self._rows].ravel()
         self.rewards = self.rewards.astype(np.float32)
         self._missing(roles.actions)
-        self.actions = self.matrix(roles.actions, self._rows)[:-1]
+        self.actions = self._columns.matrix(roles.actions, self._rows)[:-1]
         if not roles.next_obs:
             self._align()
 
@@ -155,8 +158,8 @@ class _Steps:
             return after & False
         if self._roles.next_obs:
             at = np.flatnonzero(found)
-            obs = self.matrix(self._roles.observed, self._rows[at])
-            before = self.matrix(self._roles.following, self._rows[at - 1])
+            obs = self._columns.matrix(self._roles.observed, self._rows[at])
+            before = self._columns.matrix(self._roles.following, self._rows[at - 1])
             is_sure = (obs % 1).any() and np.array_equal(obs, before)
         else:
             is_sure = not (zero & ~after).any()
@@ -217,18 +220,6 @@ class _Steps:
             first = f"after row {self._rows[cuts.argmax()] + 1}, because a value is missing"
             self._account.add_gaps(int(cuts.sum()), first)
         return ~(bad | self._resets()), last | cuts
-
-    def matrix(self, columns: list[int], rows: np.ndarray) -> np.ndarray:
-        """With one more row at the end, of zeros."""
-        parts = [self._columns.numbers(x).reshape(self._columns.rows, -1) for x in columns]
-        matrix = np.zeros((len(rows) + 1, sum(part.shape[1] for part in parts)), np.float32)
-        start = 0
-        for part in parts:
-            matrix[:-1, start : (start := start + part.shape[1])] = part[rows]
-        return matrix
-
-    def parts(self, columns: ColumnParts, rows: np.ndarray) -> Parts:
-        return {place: self.matrix(part, rows) for place, part in columns.items()}
 
 
 def _feature_names(columns: Columns, part: list[int]) -> list[str]:
@@ -306,10 +297,13 @@ def read_table(source: Source, settings: DatasetSettings) -> Dataset:
         for key, parts in named.items()
         for at, x in parts.items()
     }
-    padded = found.parts(roles.obs, rows)
+    total = len(line.rows)
+    del found, line
+    columns.keep_only(roles.observed + roles.following)
+    padded = {place: columns.matrix(part, rows) for place, part in roles.obs.items()}
     obs = {place: part[:-1] for place, part in padded.items()}
     if roles.next_obs:
-        following = {at: part[:-1] for at, part in found.parts(roles.next_obs, rows).items()}
+        following = {at: columns.matrix(part, rows)[:-1] for at, part in roles.next_obs.items()}
         steps, truncated = None, last & ~terminated
         for place, part in following.items():
             if place in obs and part.shape == obs[place].shape:
@@ -321,5 +315,5 @@ def read_table(source: Source, settings: DatasetSettings) -> Dataset:
     dataset = Dataset(
         source.name, obs, actions, reward, following, *flags, None, names, steps, rows, account
     )
-    _require_most(dataset, len(line.rows))
+    _require_most(dataset, total)
     return dataset

@@ -81,7 +81,11 @@ class Timeline:
         values = [self._columns.exact(column) for column in parts]
         for column, part in zip(parts, values, strict=True):
             self._leave_out(~np.isfinite(part), column, "a time")
+        self._require_shared_times(values[0])
         self._is_dated = any(has_dates(self._source.sample[column]) for column in parts)
+        if self._roles.calendar:
+            self._is_dated = True
+            return clocks.calendar_seconds(dict(zip(self._roles.calendar, values, strict=True)))
         if len(parts) > 1:
             return values[0] + values[1] % DAY
         if self._columns.is_stamp(parts[0]) and not self._is_dated:
@@ -89,6 +93,16 @@ class Timeline:
         typical = values[0][self._placed.argmax()]
         self._is_dated |= _UNIX_SECONDS[0] < typical < _UNIX_SECONDS[1]
         return values[0]
+
+    def _require_shared_times(self, times: np.ndarray) -> None:
+        """A historian may give each tag its own timestamps, so that a row is no one moment."""
+        for column in self._roles.other_times:
+            usual = clocks.usual_interval(np.abs(np.diff(times)))
+            if (apart := np.abs(self._columns.exact(column) - times) > usual / 2).any():
+                raise self._refusal(
+                    f"{self._columns.place(int(apart.argmax()), column)} is not the time in "
+                    f"{self._name(self._roles.time[0])}. Export all tags at the same times."
+                )
 
     def _keep_true_counters(self) -> None:
         roles = self._roles
@@ -107,9 +121,16 @@ class Timeline:
             else:
                 roles.step.remove(column)
         self.rows = np.flatnonzero(self._placed)
-        if roles.index:
-            rises = share(np.diff(self._steps[roles.index[0]][self.rows]) == 1) > 0.6
-            roles.index = roles.index if rises and not (roles.step or roles.time) else []
+        if roles.step or roles.time:
+            roles.index = []
+        for column in roles.index:
+            rows = grouped(self._groups, self.rows)
+            moves = np.diff(self._steps[column][rows])[joined_in(self._groups, rows)]
+            if share(moves < 0) > 0.35 and not roles.next_obs:
+                raise self._refusal(
+                    f"{self._name(column)} does not count up. If it gives the order in time, set "
+                    "dataset.step to it. If the rows are oldest first, add it to dataset.ignore."
+                )
 
     def _put_in_order(self) -> None:
         self._keep_true_counters()
@@ -141,12 +162,13 @@ class Timeline:
                 self._sort(clock, column)
                 return
             if roles.step and clock is self._time:
-                keys = self._steps[roles.step[0]][rows], clock[rows], self._groups[rows]
-                rows = rows[np.lexsort(keys)] if how == "sorted" else rows
+                step = self._steps[roles.step[0]]
+                if how == "sorted" or share(np.diff(step[rows])[repeats] < 0) > 0.5:
+                    rows = rows[np.lexsort((step[rows], clock[rows], self._groups[rows]))]
             elif roles.next_obs:
                 rows, how = grouped(self._groups, self.rows), ""
             else:
-                self._require_one_machine(rows, repeats, column, how)
+                self._require_one_machine(clock, rows, column, how)
         starts = np.flatnonzero(np.append(True, ~joined_in(self._groups, rows)))
         if len(np.unique(first := clock[rows[starts]])) == len(starts) > 1:
             rows = rows[np.argsort(np.repeat(first, np.diff([*starts, len(rows)])), kind="stable")]
@@ -181,7 +203,7 @@ class Timeline:
     def _part_machines(self, clock: np.ndarray, clock_column: int) -> bool:
         """Look for a column that tells apart the rows of one time."""
         roles, (rows, repeats, copies) = self._roles, self._twins(clock)
-        if share(repeats & ~copies) < 0.1:
+        if share(repeats & ~copies) < 0.1 or share(copies) > 0.6:
             return False
         among = machines.could_label(self._columns, roles.free + roles.observed)[:48]
         self._columns.load(labels=among)
@@ -192,10 +214,10 @@ class Timeline:
             most = np.bincount(moments[~copies]).max()
             if slots < 0.99 * np.count_nonzero(~copies) or len(labels) > 2 * most - 1:
                 continue
-            if labels[0].lstrip("-")[:1].isdigit():
+            if column in roles.observed or labels[0].lstrip("-")[:1].isdigit():
                 raise self._refusal(
                     f"rows with the same {self._name(clock_column)} differ in "
-                    f"{self._name(column)}. If that numbers machines, set dataset.episode to it. "
+                    f"{self._name(column)}. If that names machines, set dataset.episode to it. "
                     "If it counts steps, set dataset.step to it."
                 )
             self._leave_out(codes < 0, column, "an episode")
@@ -206,11 +228,19 @@ class Timeline:
         return False
 
     def _require_one_machine(
-        self, rows: np.ndarray, repeats: np.ndarray, column: int, how: str
+        self, clock: np.ndarray, rows: np.ndarray, column: int, how: str
     ) -> None:
         """Stamps also repeat where they are coarse, as when a spreadsheet drops the seconds."""
+        joined = joined_in(self._groups, rows)
+        repeats = (np.diff(clock[rows]) == 0) & joined
         alike = int(np.median(np.diff(np.flatnonzero(np.r_[True, ~repeats, True]))))
-        if how == "sorted" or (alike > 1 and not self._motion.is_smooth(self._groups, rows, alike)):
+        is_known = how != "sorted" and (
+            alike < 2 or self._motion.is_smooth(self._groups, rows, alike)
+        )
+        if is_known and how == "reversed":  # the newest day may come first, and still run forwards
+            forwards = rows[np.lexsort((rows, clock[rows], self._groups[rows]))]
+            is_known = self._motion.prefers(rows, forwards, np.flatnonzero(joined & ~repeats))
+        if not is_known:
             first, second = sorted(rows[repeats.argmax() :][:2] + 1)
             raise self._refusal(
                 f"rows {first} and {second} have the same {self._name(column)}, so the order of "
@@ -223,6 +253,9 @@ class Timeline:
         """Find the other ends, and the gaps. `flagged` are the ends that flags give."""
         roles = self._roles
         self.ends |= flagged
+        for found in (roles.step, roles.index):  # a row's number may run against its time
+            moves = {x: np.diff(self._steps[x][self.rows])[~self.ends[:-1]] for x in found}
+            found[:] = [x for x in found if x in roles.named or clocks.rises_evenly(moves[x])]
         for column in roles.step + roles.index:
             jumps = clocks.jumps_in(self._steps[column][self.rows], ~self.ends[:-1], False)
             self.ends[:-1] |= jumps.back
@@ -246,10 +279,12 @@ class Timeline:
                 return
             least = 1.0 if self._is_dated and usual < 0.1 else 0.0
         jumps = clocks.jumps_in(times, joined, self._is_dated, least)
-        if jumps.irregular > max(10, len(intervals) / 3) and not roles.next_obs:
+        irregular = np.count_nonzero(jumps.ahead)
+        if irregular > max(10, len(intervals) / 3) and not roles.next_obs:
+            self._question_suspects()
             raise self._refusal(
                 f"{self._name(column)} moves by {jumps.usual:g} at the median, but by a very "
-                f"different amount in {jumps.irregular:,} of {len(intervals):,} rows, so its steps "
+                f"different amount in {irregular:,} of {len(intervals):,} rows, so its steps "
                 "are not equally long. Resample it at one interval. If each row is one step all "
                 "the same, remove dataset.time and add the column to dataset.ignore."
             )
