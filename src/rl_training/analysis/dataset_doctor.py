@@ -12,9 +12,10 @@ from rl_training.data.datasets.fitting import check, require_numbers, spaces_in
 from rl_training.data.datasets.reading import read_dataset, settings_of
 from rl_training.data.datasets.summary import summary
 from rl_training.envs.actions import Actions, actions_for
-from rl_training.envs.making import EnvMaker, spaces_of
+from rl_training.envs.making import EnvMaker, surface_of
 from rl_training.envs.observations import observations_for
 from rl_training.errors import InputError
+from rl_training.runtime.wrapped_logs import needs_wrapping, require_within
 
 _MOST_SHOWN = 12  # columns
 
@@ -69,9 +70,13 @@ def examine_dataset(config: TrainConfig) -> list[Finding]:
             spaces = spaces_in(dataset, settings, _is_continuous(config.algo))
         else:
             with contextlib.closing(EnvMaker(config)()) as env:
-                spaces = spaces_of(env)
+                surface = surface_of(env)
+            is_raw = needs_wrapping(dataset, config, surface)
+            spaces = surface.bare_spaces if is_raw else surface.spaces
         actions = actions_for(spaces[1])
         check(dataset, observations_for(spaces[0], actions), actions)
+        if config.env_id is not None:
+            require_within(dataset, spaces[0])
     except InputError as error:
         return [Finding("dataset", "error", str(error))]
     return _described(dataset, actions)

@@ -72,6 +72,20 @@ def test_a_config_may_name_a_function_but_a_checkpoint_may_not(monkeypatch):
     assert rewards("TIC101:PV", **{"TIC101:PV": [0, 7, 8, 9]}) == [9, 8, 7]
 
 
+def test_a_loaded_run_never_imports_its_reward(monkeypatch):
+    Path("plant_prices.py").write_text("def cost(t):\n    return -t['level']\n")
+    Path("log.csv").write_text(lines("level,action", [[1, 0.1], [2, 0.2], [3, 0.3]]))
+    monkeypatch.syspath_prepend(".")
+    logs = {"path": "log.csv", "obs": "level", "reward": "plant_prices:cost"}
+    saved = TD3BC(dataset=logs, **SMALL).save("unlearned")
+    del sys.modules["plant_prices"]
+    loaded = rl_training.load(saved)
+    assert loaded.learn().run_dir.is_dir()
+    with pytest.raises(ConfigError, match="never imported"):
+        TD3BC(loaded.config)
+    assert "plant_prices" not in sys.modules
+
+
 def test_a_run_resumes_without_its_table_or_function():
     logs = {"table": pa.table(PLANT), "obs": "level", "reward": lambda t: -t["level"]}
     model = TD3BC(dataset=logs, **SMALL)
@@ -186,3 +200,11 @@ def test_doctor_and_a_run_say_what_was_taken(cli, caplog):
     for topic, text in said.items():
         assert text in found[topic]
         assert text in caplog.text
+
+
+def test_doctor_takes_raw_logs_beside_wrappers(cli):
+    rows = [[0.6, 0.8, i / 9, 1.9, -1] for i in range(9)]
+    Path("log.csv").write_text(lines("obs_0,obs_1,obs_2,action,reward", rows))
+    wrappers = "wrappers=[{RescaleAction: {min_action: 0.0, max_action: 1.0}}]"
+    found = cli("doctor", "Pendulum-v1", "--set", "dataset=log.csv", "--set", wrappers).values
+    assert found["dataset"].startswith("ok: 8 steps")

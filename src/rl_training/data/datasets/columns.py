@@ -132,7 +132,7 @@ class Columns:
     def exact(self, column: int) -> np.ndarray:
         """Seconds if it has timestamps, and its numbers otherwise."""
         if (reader := self._stamps.get(column)) is None:
-            return self.numbers(column)
+            return self.readings(column, has_codes=False)
         with self._placing(column):
             seconds = reader.settled(self._settings.day_first)
         self._unread[column] = reader.unread

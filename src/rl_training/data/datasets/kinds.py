@@ -25,7 +25,7 @@ def observation_space(values: np.ndarray, following: np.ndarray) -> Space:
 
 
 def _is_counted(seen: np.ndarray) -> bool:
-    return bool(seen[0] % 1 == 0 and (np.diff(seen) == 1).all())
+    return bool(seen[0] % 1 == 0 and abs(seen[0]) < 2**24 and (np.diff(seen) == 1).all())
 
 
 def _choices(dataset: Dataset, actions: np.ndarray, must: bool) -> Space | None:

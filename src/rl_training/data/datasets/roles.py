@@ -203,16 +203,8 @@ def _time(source: Source, header: Header, given: list[int], free: list[int]) -> 
     options = [best(dates), best(only_dates) + best(only_clocks)]
     plain = [x for x in free if x not in clocks and not pa.types.is_nested(sample[x].type)]
     elapsed = [x for x in header.usual("index", plain) if pa.types.is_duration(sample[x].type)]
-    options.insert(
-        1,
-        best(
-            [
-                x
-                for x in header.usual("time", plain) + elapsed
-                if share_matching(sample[x].cast(pa.string()), r"\d")
-            ]
-        ),
-    )
+    named = header.usual("time", plain) + elapsed
+    options.insert(1, best([x for x in named if share_matching(sample[x].cast("string"), r"\d")]))
     # A column of durations, such as a cycle time, has the form of a clock but no order.
     if not only_dates and not header.usual("time", only_clocks) and options[-1]:
         ticks = sample[options[-1][0]].drop_null().cast(pa.string())

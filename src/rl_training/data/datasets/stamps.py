@@ -52,18 +52,19 @@ def _midnight(text: str, first: str) -> float:
             yearfirst=year_first,
             tzinfos=lambda name, offset: offset or 0,  # a zone's name alone is local time
         )
+        seconds = moment.timestamp()
     except (ValueError, OverflowError):
         return np.nan
     if elapsed := re.match(r"(\d+) day", text):
-        return moment.timestamp() + DAY * int(elapsed[1])
+        return seconds + DAY * int(elapsed[1])
     if number := re.match(r"(\d+)[-/. ]+(\w+)|\d{8}", text):
         if not number[1] or len(number[1]) == 4:
             fits = first == "year"
         else:
             fits = int(number[1]) == getattr(moment, first) % 100
             fits &= first != "month" or number[2].isdigit()
-        return moment.timestamp() if fits else np.nan
-    return moment.timestamp() if first == "month" else np.nan
+        return seconds if fits else np.nan
+    return seconds if first == "month" else np.nan
 
 
 class Stamps:

@@ -186,7 +186,7 @@ class Timeline:
         """The rows by time, those that repeat a time, and the copies among them."""
         sums = np.zeros(self._columns.rows)
         for weight, column in enumerate(self._roles.observed + self._roles.actions, 2):
-            values = np.nan_to_num(self._columns.numbers(column).astype(float), nan=np.pi)
+            values = np.nan_to_num(self._columns.readings(column).astype(float), nan=np.pi)
             sums += np.log(weight) * values.reshape(len(sums), -1).sum(1)
         rows = self.rows[np.lexsort((sums[self.rows], clock[self.rows], self._groups[self.rows]))]
         repeats = np.append(False, (np.diff(clock[rows]) == 0) & joined_in(self._groups, rows))
