@@ -6,6 +6,7 @@ from typing import ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from rl_training.algorithms.evidence import DiscreteEvidence
 from rl_training.algorithms.learner import Batch, Learner
 from rl_training.config.discrete import DQNSettings
 from rl_training.envs.layout import ObsLayout
@@ -25,6 +26,7 @@ class _Outputs(NamedTuple):
     following: Tensor  # the target's, at `next_obs`
     ranking: Tensor  # those that choose the next action
     earlier: Tensor | None  # the target's, at `obs`
+    features: tuple[Tensor, Tensor] | None = None  # a recurrent network's, now and next
 
 
 class Terms(NamedTuple):
@@ -39,6 +41,7 @@ class Terms(NamedTuple):
 class ValueLearner(Learner[ValueSettings]):
     stat_names = ("loss", "q_mean")
     network_class: ClassVar[type[QNetwork]] = QNetwork
+    evidence: DiscreteEvidence | None = None
 
     def build_q(self, obs: ObsLayout, actions: int, atoms: int = 0) -> None:
         network = self.network_class(self.settings, obs, actions, atoms)
@@ -46,6 +49,9 @@ class ValueLearner(Learner[ValueSettings]):
         self.q = self.trainable("q", network)
         self.layer_noise_size = network.head.noise_size
         self.memory_size = 0 if network.core is None else network.core.memory_size
+        if self.settings.follow_evidence:
+            size = self.settings.hidden_sizes[-1] if self.memory_size else network.encoder.size
+            self.evidence = DiscreteEvidence(self, size, actions)
 
     @abstractmethod
     def expected(self, outputs: Tensor) -> Tensor:
@@ -89,7 +95,19 @@ class ValueLearner(Learner[ValueSettings]):
             following = target.values(remembered[there], *targets)
             ranking = online.values(features[there], *own) if settings.double else following
             earlier = target.values(remembered[here], *targets) if settings.munchausen else None
-        return _Outputs(now, following, ranking, earlier)
+            seen = (features[here], features[there]) if self.evidence else None
+        return _Outputs(now, following, ranking, earlier, seen)
+
+    def _penalties(self, batch: Batch, outputs: _Outputs) -> Tensor:
+        values = self.expected(outputs.now)
+        if self.evidence is None:
+            return values.logsumexp(1) - _pick(values, batch.actions)
+        with torch.no_grad():
+            obs, next_obs = outputs.features or map(
+                self.q.online.encoder, (batch.obs, batch.next_obs)
+            )
+        self.evidence.fit(batch, obs, next_obs)
+        return self.evidence.penalties(batch, obs, values)
 
     def _softened(self, batch: Batch, values: Tensor, earlier: Tensor) -> tuple[Tensor, Tensor]:
         """Munchausen's rewards, with the entropy in them, and the next state's policy."""
@@ -115,11 +133,10 @@ class ValueLearner(Learner[ValueSettings]):
 
         That is always one that the next state's mask allows.
         """
-        now, following, ranking, earlier = self._outputs(batch)
+        now, following, ranking, earlier, _ = outputs = self._outputs(batch)
         values, penalties = self.expected(ranking), None
         if self.settings.conservative:
-            own = self.expected(now)
-            penalties = self.settings.conservative * (own.logsumexp(1) - _pick(own, batch.actions))
+            penalties = self.settings.conservative * self._penalties(batch, outputs)
         if earlier is not None:
             rewards, policy = self._softened(batch, values, earlier)
             following = self.mixed(following, policy)

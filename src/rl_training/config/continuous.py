@@ -114,6 +114,8 @@ class TD3BCSettings(TD3Settings):
     normalize_obs: Annotated[FlagOrAuto, SHAPING] = True
     alpha: NonNegative = 2.5
     """The weight of value against closeness to the logged actions. With 0 it only imitates."""
+    follow_evidence: bool = False
+    """Imitates another well-logged action where the logs prove it better than the usual one."""
 
 
 class IQLSettings(ActorCriticSettings):

@@ -55,11 +55,15 @@ class DQNSettings(Memory):
     """The weight of the log-policy."""
     conservative: NonNegative = 0.0
     """The weight of CQL's penalty, which holds down the values of actions that logs lack."""
+    follow_evidence: bool = False
+    """Lifts that penalty from a rare action where the logs prove it better than the usual one."""
 
     def _unused(self) -> dict[str, str]:
         unused = super()._unused()
         if self.obey_mask is None:
             unused["obey_mask"] = "it is null"
+        if not self.conservative:
+            unused["follow_evidence"] = "conservative is 0"
         if not self.munchausen:
             keys = ["munchausen_temperature", "munchausen_scale"]
             unused |= dict.fromkeys(keys, "munchausen is false")

@@ -114,9 +114,9 @@ def _discrete(task: Task, total: int) -> tuple[str, Keys]:
 
 def _from_logs(task: Task, total: int) -> tuple[str, Keys]:
     if task.actions.continuous:
-        return "td3_bc", _critics(task, total) | {"learning_rate": 1e-3}
+        return "td3_bc", _critics(task, total) | {"learning_rate": 1e-3, "follow_evidence": True}
     algo, keys = _discrete(task, total)
-    return algo, keys | {"conservative": 0.3, "n_step": 3}
+    return algo, keys | {"conservative": 0.3, "follow_evidence": True, "n_step": 3}
 
 
 def _overridden(algo: str, recipe: Keys, given: Keys) -> Keys:
