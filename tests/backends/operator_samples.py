@@ -12,7 +12,6 @@ from rl_training.backends.compiled.record import Recording, run_recorded
 from rl_training.backends.compiled.scalars import Uses, map_leaves
 from tests.backends.compiling import CPU
 
-DTYPES = (torch.float32, torch.int64, torch.bool, torch.float64, torch.uint8, torch.int32)
 SEED = 42  # which the table's random operators set for themselves
 ANY_OF_EQUALS = ("topk", "kthvalue", "median")  # torch does not say which one's index it gives
 LARGEST = 20_000  # elements of a sample's tensor
@@ -49,7 +48,10 @@ def copied(x):
 
 
 class Case:
-    """One sample in one form: `plain`, `gradient`, `inference`, `in place` or `out`."""
+    """One sample in one form: `plain`, `gradient`, `inference`, `in place` or `out`.
+
+    In inference mode the recorder sees other overloads. That form also has its rows in the lanes.
+    """
 
     def __init__(self, op, sample, form):
         self.op, self.form = op, form
@@ -107,7 +109,7 @@ def on_torch(case, values):
 
 
 def compare(case):
-    """Gives the rules that were used, or raises `UnsupportedError`.
+    """Whether torch takes the sample. Raises `UnsupportedError` if the compiler does not.
 
     It is recorded on other numbers than it is compared on, where torch takes those.
     """
@@ -115,7 +117,7 @@ def compare(case):
     layout = [(x.shape, x.stride()) for x in case.inputs]
     expected = on_torch(case, values)
     if expected is None or layout != [(x.shape, x.stride()) for x in case.inputs]:
-        return None
+        return False
     others = [x.flatten().roll(1).view(x.shape) for x in values]
     shifted = on_torch(case, others)
     if shifted is None or [x.shape for x in shifted] != [x.shape for x in expected]:
@@ -129,7 +131,7 @@ def compare(case):
             place.copy_(result)
 
     if any(x.layout != torch.strided for x in expected):
-        return None
+        return False
     found += [torch.empty_like(x) for x in expected[: len(expected) - len(values)]]
     case.put(others)
     recording = Recording(Uses(1))
@@ -143,7 +145,9 @@ def compare(case):
         raise UnsupportedError(f"cannot be recorded: {error!r}") from error
     if recording.refusal:
         raise recording.refusal
-    program = Program("test", recording, [], Workspace(1))
+    batched = case.inputs[:1] if case.form == "inference" else []
+    axes = [(x, 0) for x in batched if x.ndim and x.numel() and x.is_contiguous()]
+    program = Program("test", recording, axes, Workspace(1))
     case.put(values)
     for place in found:
         place.fill_(1)
@@ -161,7 +165,7 @@ def compare(case):
             scale /= 1e-5**0.5  # the variance is 0, so torch's own rounding is divided by eps
         limits = {"atol": tolerance * scale, "rtol": tolerance} if ours.is_floating_point() else {}
         torch.testing.assert_close(ours, theirs, equal_nan=True, **limits)
-    return {operation.name for operation in recording.operations}
+    return True
 
 
 def cases(op, dtype, most):

@@ -78,6 +78,20 @@ def test_a_tensors_value_that_python_takes_is_found(name):
     assert "reads a tensor's value into Python" in refusal
 
 
+def test_a_tensor_that_is_read_through_its_array_is_found():
+    def update(self):
+        self.built[0].copy_(late(self))
+        self.kept.add_(1 + float(self.view))
+
+    def share(self):
+        self.view = self.built[1]
+
+    def build():
+        return (tensor := torch.zeros(())), tensor.numpy()
+
+    assert "reads a tensor's value into Python" in refusal_of(update, build, share)
+
+
 def stored_flag(self):
     term = 1 + 5 * getattr(self.built, "late", False)
     self.built.late = self.updates > 6
@@ -179,9 +193,10 @@ def test_a_change_from_outside_is_seen_wherever_the_value_is_kept(name):
     assert refusal_of(update, between=lambda self: put(self.updates // 5)) is None
 
 
-@pytest.mark.parametrize("make", [lambda: ctypes.pythonapi.Py_IsInitialized, None])
-def test_state_in_a_c_extension_is_not_trusted(make):
-    function = make() if make else binding.get_process_triple
+@pytest.mark.parametrize(
+    "function", [ctypes.pythonapi.Py_IsInitialized, binding.get_process_triple]
+)
+def test_state_in_a_c_extension_is_not_trusted(function):
     assert "C extension" in refusal_of(adding(lambda self: bool(function())))
 
 

@@ -151,3 +151,21 @@ DRAWN = {
 @pytest.mark.parametrize("name", DRAWN)
 def test_draws_are_torchs_own(name):
     check(lambda p: (*DRAWN[name](p), torch.rand(3)), torch.rand(19, 6))
+
+
+def test_a_number_that_would_be_flushed_to_zero_is_left_to_torch():
+    assert "1e-40" in refusal_of(lambda self: self.kept.add_((self.x[0].relu() + 1e-40).log()))
+
+
+def test_a_composite_of_the_users_is_compiled():
+    library = torch.library.Library("tests", "FRAGMENT")
+    library.define("abs(Tensor x) -> Tensor")
+    library.impl("abs", lambda x: x.cos() - 2, "CompositeImplicitAutograd")
+
+    def update(self):
+        with torch.inference_mode():
+            term = torch.ops.tests.abs(self.x[0])
+        self.kept.add_(term)
+
+    assert refusal_of(update) is None
+    library._destroy()

@@ -90,6 +90,12 @@ def augmented(self):
     self.kept[self.updates % 4, 1] += self.x[0, 0]
 
 
+def queue(self):
+    self.kept[:, :-1] = self.kept[:, 1:]
+    self.kept[:, -1] = self.x[0]
+    self.kept[:, 0] += self.kept[:, 2]
+
+
 def results_are_not_views(self):
     x = self.x[:4].clone()
     for result in (x.rot90(0), x.nansum(()), torch.block_diag(x), x.hardshrink(0), x.flip(())):
@@ -101,6 +107,7 @@ COMPILED = [
     *(ring, counts, column, index_of_an_index, assignment_to_a_row, as_out, through_data),
     *(in_a_list, source_written_later, two_views_that_meet, pointer_moved_first, with_gradients),
     *(under_no_grad, statistics_in_a_row, kept_for_later, augmented, results_are_not_views),
+    queue,
 ]
 
 
@@ -117,8 +124,18 @@ def turns_its_state(self):
     self.kept.t_()[0].add_(self.x[0])
 
 
+def overlapping(self):
+    self.kept[:, 1:] = self.kept[:, :-1]
+    self.kept[:, 0] = self.x[0]
+
+
 @pytest.mark.parametrize(
-    ("update", "cause"), [(into_a_new_array, "NumPy array"), (turns_its_state, "changes kept")]
+    ("update", "cause"),
+    [
+        (into_a_new_array, "NumPy array"),
+        (turns_its_state, "changes kept"),
+        (overlapping, "also reads"),
+    ],
 )
 def test_it_steps_aside(update, cause):
     assert cause in refusal_of(update)

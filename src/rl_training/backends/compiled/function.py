@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rl_training.algorithms.learner import Learner, seeded
+from rl_training.backends.compiled.calls import READS
 from rl_training.backends.compiled.check import DiffersError, Effects, run_checked, run_unrecorded
 from rl_training.backends.compiled.graph import UnsupportedError
 from rl_training.backends.compiled.program import Program, Workspace
@@ -187,6 +188,8 @@ class CompiledFunction:
 
     def _compile(self, recording: Recording, watch: Watch, expected: _Variant | None) -> Program:
         recording.uses.require_few_values()
+        for name in watch.state.arrays_written(recording):
+            raise UnsupportedError(f"{READS}, through {name}", watch.use_of(name)[1])
         changes = watch.changes()
         for name, where in changes.items():  # once is fine: that is how a value is cached
             if name in self._changed:
@@ -217,6 +220,5 @@ class CompiledFunction:
         if variant.calls > 2 or variant.replaces:
             pairs = zip(trace, variant.trace, strict=False)
             what = "depends on something in Python that changes between updates"
-            if variant.calls > 2:
-                what += ". Earlier updates may have used an outdated value"
+            what += _TOO_LATE * (variant.calls > 2)
             raise UnsupportedError(what, next((a[1] for a, b in pairs if a != b), None))

@@ -1,9 +1,11 @@
 """The second pass: from recorded operations on storages to a graph of primitives."""
 
 import functools
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from rl_training.backends.compiled.arrays import Array, assemble, full, piece
@@ -34,6 +36,7 @@ KINDS = {
 
 
 FAULT = -1
+_LEAST_NORMAL = torch.finfo(torch.float32).tiny
 
 # External memory: a storage of the recording, a buffer that a draw fills, or the number `FAULT`.
 Input = int | Operation
@@ -61,6 +64,21 @@ def _makes_floats_of_integers(operation: Operation) -> bool:
     if makes and "out" in kwargs:  # its type does not say in which the operation computes
         raise UnsupportedError(f"gives {operation.name} of integers an `out` of floats")
     return makes
+
+
+def _reads_what_it_wrote(operation: Operation) -> bool:
+    """Torch may, as in `x[:, 1:] = x[:, :-1]`, where a program reads only the old elements."""
+
+    def positions(place: Reference) -> np.ndarray:
+        axes = (np.arange(n) * step for n, step in zip(place.shape, place.strides, strict=True))
+        return np.asarray(sum(np.ix_(*axes), place.offset))
+
+    for written, read in itertools.product(operation.original.written, operation.args):
+        if isinstance(read, Reference) and read.storage == written.storage:
+            ahead = read[2:4] == written[2:4] and read.offset >= written.offset
+            if not ahead and np.isin(positions(read), positions(written)).any():
+                return True
+    return False
 
 
 class _Lowering:
@@ -128,10 +146,16 @@ class _Lowering:
 
     def _operand(self, argument: Any) -> Any:
         """Where integers alone give floats, as in a division, torch converts them first."""
+        if isinstance(argument, float) and 0 < abs(argument) < _LEAST_NORMAL and self._is_narrow():
+            raise UnsupportedError(f"uses {argument}, which compiled float32 code takes for 0")
         array = self._read(argument)
         if isinstance(array, Array) and self._converts:
             return array.to(self.kind)
         return array
+
+    def _is_narrow(self) -> bool:
+        places = (*self._operation.args, *self._operation.results)
+        return all(x.dtype != torch.float64 for x in places if isinstance(x, Reference))
 
     def _write(self, reference: Reference, value: Array) -> None:
         number, dtype, shape, strides, offset = reference
@@ -178,6 +202,8 @@ class _Lowering:
     def add(self, operation: Operation) -> None:
         self._operation, results = operation, operation.results
         self._references.clear()
+        if _reads_what_it_wrote(operation):
+            raise UnsupportedError("writes to elements that it also reads. Clone what is read")
         self._converts = _makes_floats_of_integers(operation)
         if operation.name in DRAWS:
             values: Any = self._draw(operation)

@@ -23,6 +23,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from rl_training.backends.compiled import hooks
 from rl_training.backends.compiled.record import Recording
 from rl_training.backends.compiled.scalars import Symbolic
 from rl_training.backends.compiled.sources import is_extension, is_users
@@ -31,6 +32,7 @@ GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.G
 NEW_ATTRIBUTE, IO = "the set of attributes", "does I/O"
 
 _EXTENSION = "uses a C extension, whose state cannot be seen"
+_LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 _SIMPLE = (bool, int, float, str, bytes, type(None), np.generic)
 _MAPPINGS = (dict, types.MappingProxyType)
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque, *_MAPPINGS)
@@ -70,7 +72,9 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.requires_grad, tensor.shape, tensor.layout == torch.strided and tensor.stride()
+    if isinstance(tensor, _LAZY) or tensor.is_nested or tensor.layout != torch.strided:
+        return (tensor.requires_grad,)
+    return tensor.requires_grad, tensor.shape, tensor.stride()
 
 
 def _generator_state(generator: Any) -> Any:
@@ -92,12 +96,13 @@ class Conditions:
     """What must be as it was for a recording to hold, and the `training` flags that it leaves."""
 
     def __init__(self, state: "State", written: set[str], recording: Recording) -> None:
-        """An array that the program reads in place may change, unless the user's code names it or
-        the code has `written` it. A learning rate is one.
+        """An array may change if the code comes to it as a tensor, as it does to a learning rate,
+        unless the user's code names it or the code has `written` it.
         """
         named = state.users_names | written
-        inputs = [one.tensor.untyped_storage() for one in recording.storages if one.external]
-        starts = {memory.data_ptr() for memory in inputs}
+        found = hooks.storage_keys(state.tensors.values())
+        inputs = (recording.storages[n] for key, n in recording.numbers.items() if key in found)
+        starts = {one.tensor.untyped_storage().data_ptr() for one in inputs}
         self._slots = [
             slot
             for at, slot in enumerate(state.slots)
@@ -166,6 +171,13 @@ class State:
     def reshaped(self) -> list[str]:
         """The tensors whose shape or `requires_grad` is not what it was."""
         return [name for name, tensor, form in self._forms if _form(tensor) != form]
+
+    def arrays_written(self, recording: Recording) -> list[str]:
+        """The arrays that the user's code names, and that share memory with what tensors write."""
+        written = [recording.storages[n].tensor.untyped_storage() for n in recording.backups]
+        spans = [range(one.data_ptr(), one.data_ptr() + one.nbytes()) for one in written]
+        names = ((self.slots[at].name, start) for at, start in self.arrays.items())
+        return [n for n, start in names if n in self.users_names and any(start in s for s in spans)]
 
     def has_grown(self) -> bool:
         return list(map(len, self.namespaces)) != self._sizes
