@@ -9,6 +9,7 @@ from rl_training.algorithms.learner import seeded
 from rl_training.backends.compiled.graph import UnsupportedError
 from rl_training.backends.compiled.program import Program, Workspace
 from rl_training.backends.compiled.record import Recording, run_recorded
+from rl_training.backends.compiled.rounding import roughly
 from rl_training.backends.compiled.scalars import Uses, map_leaves
 from tests.backends.compiling import CPU
 
@@ -20,7 +21,7 @@ LARGEST = 20_000  # elements of a sample's tensor
 @functools.cache
 def table():
     """Importing it changes torch's global settings, which other tests must not find changed."""
-    flags = vars(torch.backends.m)
+    flags = torch.backends.disable_global_flags.__globals__
     found = {name: flags[name] for name in flags if name.endswith("_mutation_flag")}
     with warnings.catch_warnings(), torch.random.fork_rng():
         warnings.simplefilter("ignore")
@@ -148,6 +149,8 @@ def compare(case):
     batched = case.inputs[:1] if case.form == "inference" else []
     axes = [(x, 0) for x in batched if x.ndim and x.numel() and x.is_contiguous()]
     program = Program("test", recording, axes, Workspace(1))
+    with seeded(SEED, CPU):
+        assert roughly(recording, 0).keys() == recording.backups.keys()  # as the check may ask
     case.put(values)
     for place in found:
         place.fill_(1)
@@ -161,8 +164,8 @@ def compare(case):
         finite = theirs.double().nan_to_num(0, 0, 0)
         scale = max(1.0, float(finite.abs().median())) if finite.numel() else 1.0
         tolerance = 1e-4 if theirs.dtype == torch.float32 else 1e-7
-        if "layer_norm" in case.op.name and theirs.numel() == 1:
-            scale /= 1e-5**0.5  # the variance is 0, so torch's own rounding is divided by eps
+        if "layer_norm" in case.op.name and theirs.numel() <= 2:
+            scale /= 1e-5**0.5  # the gradient cancels, and eps magnifies what rounding leaves
         limits = {"atol": tolerance * scale, "rtol": tolerance} if ours.is_floating_point() else {}
         torch.testing.assert_close(ours, theirs, equal_nan=True, **limits)
     return True

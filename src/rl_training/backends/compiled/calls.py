@@ -104,6 +104,8 @@ class Calls(TorchFunctionMode):
             self._refuse(_REFUSED[name])
         elif name in _ONE_VALUE:
             self.read(args[0])
+        elif name == "nanmean" and kwargs.get("out") is not None:  # torch 2.4 sums it unseen
+            self._refuse("uses a form of nanmean that the compiler does not cover")
         elif name == "__set__" and func.__self__.__name__ in ("data", "grad"):
             self._refuse(f"assigns to a tensor's {func.__self__.__name__}")
         if func in _CONSTRUCTORS and args and self._is_open(args[-1]):

@@ -55,13 +55,12 @@ class _Replay:
 
     def _rounded(self, x: Tensor) -> Tensor:
         """Up or down at random. Whole numbers stay as they are, and so do rounded ones."""
-        if x.dtype not in _BITS:
+        if x.dtype not in _BITS or not x.numel():
             return x
-        bits = x.numpy().view(_BITS[x.dtype])
-        dither = np.frombuffer(self._rng.bytes(bits.size), np.uint8).reshape(bits.shape) & _LOST
-        rounded = np.asarray(bits + dither)
+        bits = x.contiguous().view(-1).numpy().view(_BITS[x.dtype])
+        rounded = bits + (np.frombuffer(self._rng.bytes(len(bits)), np.uint8) & _LOST)
         rounded &= ~_LOST
-        return torch.from_numpy(rounded).view(x.dtype)
+        return torch.from_numpy(rounded).view(x.dtype).view(x.shape)
 
     def _blurred(self, x: Tensor) -> Tensor:
         """Winograd's sums err in proportion to their neighbours, so even a 0 is not exact."""
@@ -91,9 +90,9 @@ class _Replay:
             result = operator(*map_leaves(args, operand), **map_leaves(kwargs, operand))
         results = result if isinstance(result, list | tuple) else [result]
         for place, x in zip(operation.results, results, strict=True):
-            if place is not None:
+            if place is not None and not self._storages[place.storage].external:  # else in place
                 x = self._blurred(x) if operation.name.startswith("convolution") else x
-                x = x if self._storages[place.storage].external else self._rounded(x)
+                x = self._rounded(x) if x.is_floating_point() else x.clone()
                 self._window(place).copy_(x.reshape(place.shape))
 
 
@@ -105,6 +104,6 @@ def roughly(recording: Recording, seed: int) -> dict[int, Tensor]:
     replay = _Replay(recording, np.random.default_rng(seed))
     with torch.no_grad():
         for operation in recording.operations:
-            if operation.name != "_assert_async":
+            if operation.name != "_assert_async" and "empty" not in operation.name:
                 replay.run(operation)
     return {number: replay.memory[number] for number in recording.backups}
