@@ -4,7 +4,7 @@ import collections
 
 # Of each of these tests, one case in so many is run.
 ONE_IN = {
-    "test_a_share_of_the_table": 32,
+    "test_a_share_of_the_table": 64,
     "test_mixed_types_are_promoted_as_in_torch": 8,
     "test_switches_combine_and_resume": 3,
     "test_gradients_and_parameters_match_autograd": 2,

@@ -93,7 +93,8 @@ def twins(algo, kwargs, shape):
         action[:] = rng.uniform(-1, 1, actions) if settings.continuous else rng.integers(actions)
         pair[:] = observations(layout, 2, rng)
         if normalizer:
-            normalizer.add(0.2 * pair[0] + 0.5)  # narrow, so that some features are clipped
+            features, *images = layout.split(pair[:1])  # narrowed, so that some are clipped
+            normalizer.add(layout.join(0.2 * features + 0.5, images)[0])
             normalizer.refresh()
         some = (rng.random(actions) < 0.5) | (np.arange(actions) == row % actions)
         allowed[:] = True if settings.continuous or row % 2 else some
