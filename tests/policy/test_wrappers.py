@@ -159,7 +159,9 @@ def test_a_folder_acts_as_its_best_checkpoint_and_learns_from_its_latest(small):
     whole, parted = (small("td3", **fields) for _ in "ab")
     result, reading = parted.learn(80), [300, 310]
     paths = result.run_dir, result.best_checkpoint_path, result.checkpoint_path
-    folder, best, latest = (rl_training.load(path, env=Heater, eval_env=Worsening) for path in paths)
+    folder, best, latest = (
+        rl_training.load(path, env=Heater, eval_env=Worsening) for path in paths
+    )
     assert best.predict(reading) == folder.predict(reading) != latest.predict(reading)
     assert best.evaluate() == folder.evaluate() != latest.evaluate()
     folder.learn(), whole.learn()

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 import rl_training
 from rl_training.errors import ConfigError
-from tests.tasks import Sampler
+from tests.tasks import Bandit, Sampler
 
 SMALL = {"hidden_sizes": [16, 16], "batch_size": 32}
 
@@ -115,3 +115,55 @@ def test_td7_plays_and_keeps_what_it_learned_from_logs():
     agent.truncate(*env.step(action)[1::-1])
     probes = np.linspace(-0.7, 0.7, 9)[:, None]
     assert max(-total / 9, abs(agent.predict(probes) - probes).mean()) < 0.08
+
+
+def bandit(actions, best):
+    def make():
+        env = Bandit(actions, lambda action, rng: -abs(float(np.sum(action)) - best))
+        space = spaces.Box(-9, 9, (2,))
+        return gym.wrappers.TransformObservation(env, lambda obs: np.float32([0.1, 0.2]), space)
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("algo", "settings"),
+    [
+        ("td3", {"embedding_size": 4}),
+        ("sac", {"initial_temperature": 0.01}),
+        ("td7", {"embedding_size": 4}),
+    ],
+)
+def test_bounds_guessed_from_logs_give_way_to_the_environments(algo, settings):
+    logged = np.random.default_rng(0).uniform(-1.5, 0.5, 300)
+    write_log(logged, logged)
+    earlier, probes = offline(algo, ["speed", "angle"], 100, settings), np.eye(2)
+    fields = {"env": bandit(spaces.Box(-2, 2, (1,)), 2), "eval_interval": 0}
+    keys = SMALL | settings | {"learning_starts": 32, "learning_rate": 1e-3}
+    later = rl_training.ManagedAlgorithm(
+        algo=algo, init_from=earlier.learn().run_dir, algo_kwargs=keys, **fields
+    )
+    if algo != "td7":  # whose newest embedder takes the place of the fixed one
+        np.testing.assert_allclose(later.predict(probes), earlier.predict(probes), atol=1e-5)
+    later = rl_training.load(later.learn(1_200).run_dir, env=fields["env"])
+    assert later.predict([0.1, 0.2]) > 1.5
+    third = rl_training.ManagedAlgorithm(
+        algo=algo, init_from=later.save("later"), algo_kwargs=keys, **fields
+    )
+    assert third.predict([0.1, 0.2]) > 1.5
+
+
+@pytest.mark.parametrize("algo", ["dqn", "rainbow"])
+def test_an_action_that_the_logs_lacked_can_still_be_learned(algo):
+    write_log(logged := np.arange(300) % 2 + 1, -abs(logged - 3))
+    earlier, keys = offline(algo, ["speed", "angle"], 100), SMALL | {"learning_starts": 32}
+    later = rl_training.ManagedAlgorithm(
+        algo=algo,
+        env=bandit(spaces.Discrete(4), 3),
+        init_from=earlier.learn().run_dir,
+        algo_kwargs=keys | {"epsilon_end": 0.2},
+    )
+    known = later.q_values([0.1, 0.2])[3 - earlier.agent.actions.size : 3]
+    np.testing.assert_allclose(known, earlier.q_values([0.1, 0.2]), atol=1e-5)
+    later.learn(800)
+    assert later.predict([0.1, 0.2]) == 3

@@ -2,13 +2,17 @@
 
 from typing import Any
 
+import numpy as np
+
 from rl_training.agents.agent import Agent
 from rl_training.agents.saving import saved_spec
+from rl_training.backends.compiled.sources import is_users
 from rl_training.config.settings import Settings
+from rl_training.envs.actions import Actions, BoxActions, actions_from
 from rl_training.envs.observations import space_in
-from rl_training.errors import ConfigError
+from rl_training.errors import ConfigError, InputError
 from rl_training.storage.file import Checkpoint
-from rl_training.storage.tree import Tree, checkpoint_errors, read_into
+from rl_training.storage.tree import Tree, checkpoint_errors, read, read_into
 
 # They decide what the networks' inputs and outputs mean.
 UNITS = ("normalize_obs", "normalize_reward", "v_min", "v_max")
@@ -31,44 +35,113 @@ def misfit(checkpoint: Checkpoint, difference: str) -> ConfigError:
     return ConfigError(problem, ("init_from",))
 
 
-def _differences(agent: Agent, saved: Tree, settings: Settings) -> list[str]:
-    pairs = {
-        "observations": (space_in(saved["observations"]), space_in(agent.observations.describe())),
-        "actions": (saved["actions"], agent.actions.describe()),
-    }
-    theirs, ours = shared_settings(settings), shared_settings(agent.settings)
-    pairs |= {key: (theirs[key], ours[key]) for key in theirs if key in ours}
-    if found := [f"{key} {old}, not {new}" for key, (old, new) in pairs.items() if old != new]:
-        return found
-    networks = saved["core"]["learner"]["networks"]
-    for name, part in agent.executor.learner.trainables.items():
-        if name not in networks:
-            return [f"no {name} network, as its algorithm is {saved['algo']}"]
-        old = {key: array.shape for key, array in networks[name]["online"].items()}
-        new = {key: tuple(view.shape) for key, view in part.views(part.params).items()}
-        for key in old | new:
-            if old.get(key) != new.get(key):
-                return [f"{name}.{key} of shape {old.get(key)}, not {new.get(key)}"]
-    return []
+def part_of_range(narrow: Actions, wide: Actions) -> list[list[float]] | None:
+    """Where each of the `narrow` bounds lies, in the learner's units for the `wide` ones."""
+    if not (isinstance(narrow, BoxActions) and isinstance(wide, BoxActions)):
+        return None
+    if narrow.size != wide.size or narrow.describe() == wide.describe():
+        return None
+    ends = np.array([narrow.low.ravel(), narrow.high.ravel()], float)
+    shares = (ends - wide.center.ravel()) / wide.half_range.ravel()
+    return shares.clip(-1, 1).T.tolist() if (np.abs(shares) <= 1.001).all() else None
+
+
+def _places(few: Actions, many: Actions) -> np.ndarray | None:
+    """The number that each of the `few` discrete actions has among the `many`."""
+    if few.continuous or many.continuous or few.size >= many.size:
+        return None
+    try:
+        chosen = many.encode_batch(few.decode_batch(np.arange(few.size)), few.size, "actions")
+    except InputError:
+        return None
+    return chosen[:, 0].astype(int)
+
+
+def _with_more_actions(old: np.ndarray, rows: int, places: np.ndarray, count: int) -> np.ndarray:
+    """An output layer's parameter, in which each new action gets the mean of the earlier ones."""
+    each = (rows - len(old)) // (count - len(places))
+    groups = old.reshape(-1, each, *old.shape[1:])
+    known, others = groups[: len(places)], groups[len(places) :]  # such as a dueling head's value
+    grown = np.repeat(known.mean(0, keepdims=True), count, axis=0)
+    grown[places] = known
+    return np.concatenate([grown, others]).reshape(rows, *old.shape[1:])
+
+
+class _Transfer:
+    """With `guessed_actions`, the earlier action space was only what some logs had, and built-in
+    networks go on in any that contains it.
+    """
+
+    def __init__(self, agent: Agent, saved: Tree, guessed_actions: bool) -> None:
+        self._agent, self._saved = agent, saved
+        earlier, learner = actions_from(saved["actions"]), agent.executor.learner
+        may_grow = guessed_actions and not is_users(type(learner).__module__)
+        self._widens = may_grow and part_of_range(earlier, agent.actions) is not None
+        self._places = _places(earlier, agent.actions) if may_grow else None
+
+    def _weights(self, name: str, own: Tree) -> Tree:
+        """Those that the earlier network acted greedily with."""
+        network = self._saved["core"]["learner"]["networks"][name]
+        weights = dict(network.get("average", network["online"]))
+        for key, array in own.items():
+            old = weights.get(key)
+            if old is None:
+                weights |= {key: array} if self._widens and key.endswith(".stretch") else {}
+            elif self._places is not None and old.shape[:1] < array.shape[:1]:
+                sizes = len(array), self._places, self._agent.actions.size
+                weights[key] = _with_more_actions(read(old, old.shape), *sizes)
+        return weights
+
+    def differences(self, settings: Settings) -> list[str]:
+        agent, saved = self._agent, self._saved
+        theirs, ours = shared_settings(settings), shared_settings(agent.settings)
+        pairs: dict[str, tuple[Any, Any]] = {
+            "observations": (
+                space_in(saved["observations"]),
+                space_in(agent.observations.describe()),
+            )
+        }
+        if not self._widens and self._places is None:
+            pairs["actions"] = saved["actions"], agent.actions.describe()
+            pairs["initial_range"] = theirs.get("initial_range"), ours.get("initial_range")
+        pairs |= {key: (theirs[key], ours[key]) for key in theirs if key in ours}
+        if found := [f"{key} {old}, not {new}" for key, (old, new) in pairs.items() if old != new]:
+            return found
+        for name, network in agent.executor.learner.state()["networks"].items():
+            if name not in saved["core"]["learner"]["networks"]:
+                return [f"no {name} network, as its algorithm is {saved['algo']}"]
+            new = {key: array.shape for key, array in network["online"].items()}
+            old = {key: x.shape for key, x in self._weights(name, network["online"]).items()}
+            for key in old | new:
+                if old.get(key) != new.get(key):
+                    return [f"{name}.{key} of shape {old.get(key)}, not {new.get(key)}"]
+        return []
+
+    def apply(self) -> None:
+        agent, core = self._agent, self._saved["core"]
+        state, learned = agent.executor.learner.state(), core["learner"]
+        for name, network in state["networks"].items():
+            fixed = network["fixed"] | learned["networks"][name]["fixed"]
+            weights = self._weights(name, network["online"])
+            network |= dict.fromkeys(("online", "target", "average"), weights)
+            network |= dict.fromkeys(("fixed", "target_fixed"), fixed)
+        for name, own in state["variables"].items():
+            old = learned["variables"].get(name, own)
+            if self._widens and old.shape != own.shape:  # a copy of the actor: `stretch` comes last
+                old = np.pad(read(old, old.shape), (0, len(own) - old.shape[0]))
+            state["variables"][name] = old if old.shape == own.shape else own
+        agent.executor.learner.restore(state)
+        agent.scales.restore(core)
+        if agent.replay.return_range is not None and core.get("return_range") is not None:
+            read_into(agent.replay.return_range, core["return_range"])
 
 
 def warm_start(agent: Agent, checkpoint: Checkpoint, guessed_actions: bool) -> None:
     """Networks and statistics come over. Optimizers, replay and the count of steps begin anew."""
-    settings, learner = saved_settings(checkpoint), agent.executor.learner
+    settings = saved_settings(checkpoint)
     with checkpoint_errors(checkpoint.path):
-        saved = checkpoint.tree["agent"]
-        core, differences = saved["core"], _differences(agent, saved, settings)
+        transfer = _Transfer(agent, checkpoint.tree["agent"], guessed_actions)
+        if not (differences := transfer.differences(settings)):
+            transfer.apply()
     if differences:
         raise misfit(checkpoint, "; ".join(differences))
-    with checkpoint_errors(checkpoint.path):
-        state, learned = learner.state(), core["learner"]
-        for name, network in state["networks"].items():
-            theirs = learned["networks"][name]
-            weights = theirs.get("average", theirs["online"])  # those that it acted greedily with
-            network |= dict.fromkeys(("online", "target", "average"), weights)
-            network |= dict.fromkeys(("fixed", "target_fixed"), theirs["fixed"])
-        state["variables"] |= learned["variables"]
-        learner.restore(state)
-        agent.scales.restore(core)
-        if agent.replay.return_range is not None and core.get("return_range") is not None:
-            read_into(agent.replay.return_range, core["return_range"])

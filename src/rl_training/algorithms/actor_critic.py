@@ -87,7 +87,7 @@ class ActorCriticLearner(Learner[AnySettings]):
             self.embeddings = Embeddings(
                 self.trainable("state_embedding", state, settings.critic_lr),
                 self.trainable(
-                    "pair_embedding", PairEmbedding(action_size, size), settings.critic_lr
+                    "pair_embedding", PairEmbedding(settings, action_size, size), settings.critic_lr
                 ),
             )
 

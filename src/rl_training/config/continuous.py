@@ -21,6 +21,7 @@ from rl_training.config.settings import SHAPING, Atoms, Memory, Settings
 LOG_STD_RANGE = (-20.0, 2.0)  # of a Gaussian policy
 SMALLEST_EMBEDDING_SCALE = 1e-8
 
+Share = Annotated[float, Field(ge=-1, le=1), IsReal]  # of half the action range, from its middle
 Self = TypeVar("Self", bound="ActorCriticSettings")
 
 
@@ -42,15 +43,21 @@ class ContinuousSettings(Settings):
     """By default, `learning_rate`."""
     critic_lr: Positive | None = None
     """By default, `learning_rate`."""
+    initial_range: Annotated[tuple[tuple[Share, Share], ...] | None, SHAPING] = None
+    """Each action's first range, within -1 and 1. `init_from` sets it after narrower logs."""
 
     def _unused(self) -> dict[str, str]:
         unused = super()._unused()
+        if self.initial_range is None:
+            unused["initial_range"] = "it is null"
         if self.actor_lr and self.critic_lr:
             unused["learning_rate"] = "actor_lr and critic_lr are both set"
         return unused
 
     def _check(self) -> None:
         super()._check()
+        if any(low >= high for low, high in self.initial_range or ()):
+            raise self.error("initial_range", "needs each low end below its high end.")
         if self.residual and len(self.critic_sizes()) < 2:
             raise self.error("residual", "needs two or more critic_hidden_sizes.")
 

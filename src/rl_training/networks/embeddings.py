@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from rl_training.config.continuous import SMALLEST_EMBEDDING_SCALE
+from rl_training.config.continuous import SMALLEST_EMBEDDING_SCALE, ContinuousSettings
 from rl_training.config.settings import Settings
 from rl_training.envs.layout import ObsLayout
+from rl_training.networks.action_range import Narrowing
 from rl_training.networks.encoders import Encoder, Inputs
 from rl_training.networks.mlp import Mlp
 
@@ -34,9 +35,10 @@ class StateEmbedding(nn.Module):
 class PairEmbedding(nn.Module):
     """A state's embedding and an action to (B, size)."""
 
-    def __init__(self, action_size: int, size: int) -> None:
+    def __init__(self, settings: ContinuousSettings, action_size: int, size: int) -> None:
         super().__init__()
         self.head = Mlp([action_size + size, size, size, size], elu=True)
+        self.narrowing = Narrowing.of(settings, action_size)
 
     def forward(self, states: Tensor, actions: Tensor) -> Tensor:
-        return self.head(torch.cat([actions, states], dim=-1))
+        return self.head(torch.cat([self.narrowing(actions), states], dim=-1))

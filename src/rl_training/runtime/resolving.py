@@ -105,8 +105,10 @@ def with_defaults(config: TrainConfig, defaults: Mapping[str, Any]) -> TrainConf
     if is_auto(config.algo):
         return config
     kind, keys = get_algorithm_spec(config.algo).settings, config.algo_kwargs
-    active = kind(**keys).active().keys() | {"obey_mask"} & kind.model_fields.keys()
-    return config.replace(algo_kwargs={k: x for k, x in defaults.items() if k in active} | keys)
+    active = kind(**keys).active().keys()
+    unset = {name for name, field in kind.model_fields.items() if field.default is None}
+    own = {key: value for key, value in defaults.items() if key in active | unset}
+    return config.replace(algo_kwargs=own | keys)
 
 
 def require_same_run(folder: Path, saved: TrainConfig, progress: Tree, config: TrainConfig) -> None:

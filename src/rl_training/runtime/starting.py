@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from rl_training.agents.agent import Agent
 from rl_training.agents.builtin import agent_class_for
-from rl_training.agents.warm_start import UNITS, shared_settings, warm_start
+from rl_training.agents.warm_start import UNITS, part_of_range, shared_settings, warm_start
 from rl_training.algorithms.registry import get_algorithm_spec, is_auto
 from rl_training.config.train import AgentOptions, TrainConfig
 from rl_training.data.agent_replay import rows_that_fit
@@ -42,6 +42,8 @@ class Start:
         if is_auto(config.algo):
             self.config = with_settings_resolved(chosen(config, self._task()))
         require_fit(self.config, environments.spaces[1])
+        if self._earlier is not None:
+            self._keep_initial_range(self._earlier)
         if self._dataset is not None:
             self._wrapped = self._fit(self._dataset)
         self._size_replay(len(self._dataset or ()))
@@ -90,6 +92,15 @@ class Start:
         for key, value in earlier.settings.active().items():
             if key in UNITS and not is_auto(self.config.algo):
                 self._default(key, value)
+
+    def _keep_initial_range(self, earlier: EarlierRun) -> None:
+        """Bounds that were guessed from logs are only where the earlier actor begins."""
+        kept, keys = earlier.settings.active().get("initial_range"), self.config.algo_kwargs
+        if earlier.sources.guessed_actions:
+            kept = kept or part_of_range(earlier.actions, self._environments.spaces[1])
+        if kept and self._environments.spaces[1].continuous and "initial_range" not in self._given:
+            self.config = self.config.replace(algo_kwargs=keys | {"initial_range": kept})
+            self.defaults["initial_range"] = kept
 
     def _task(self) -> Task:
         (observations, actions), earlier = self._environments.spaces, None
