@@ -29,6 +29,9 @@ ONE_IN = {
     "test_a_run_never_takes_a_masked_action": 2,
     "test_saving_and_loading_again_and_again_changes_nothing": 2,
     "test_two_calls_of_learn_are_one_longer_call": 2,
+    "test_predict_and_a_loaded_file_give_the_commands_that_were_scored": 2,
+    "test_onnx_gives_the_commands_that_were_scored": 23,
+    "test_a_plain_algorithm_learns_in_any_units": 2,
 }
 # Each of these takes from half a minute to several.
 LEFT_OUT = {

@@ -7,7 +7,9 @@ from gymnasium import spaces
 
 import rl_training
 from rl_training import DQNAgent
+from rl_training.errors import InputError, TrainingError
 from tests.helpers import parameters, same_run
+from tests.tasks import Drift
 
 OFF = {"normalize_obs": False, "normalize_reward": False}
 SMALL = {"hidden_sizes": [32, 32], "batch_size": 32, "learning_starts": 300}
@@ -110,3 +112,11 @@ def test_plain_c51_values_cartpole_beyond_10():
     model = rl_training.C51(env_id="CartPole-v1", eval_interval=0)
     model.learn(8_000)
     assert model.q_values([0, 0, 0, 0]).min() > 15
+
+
+def test_an_overload_in_place_of_a_reward_is_refused(small):
+    with pytest.raises(InputError, match=r"reward is 9.9e\+37"):
+        logged(np.zeros((3, 1)), [1, 9.9e37, 1])
+    model = small("c51", env=lambda: Drift(fault="huge_reward", fault_at=65), eval_interval=0)
+    with pytest.raises(TrainingError, match="at step 65: a reward is beyond"):
+        model.learn()

@@ -84,7 +84,7 @@ def test_masks_and_dicts(small, mode):
 
 def test_evaluation_plays_the_episodes_that_a_single_environment_does(small):
     model = small(env=several(Drift))
-    single = rl_training.load(model.learn().run_dir, env=Drift)
+    single = rl_training.load(model.learn().checkpoint_path, env=Drift)
     for episodes in (2, 7):
         assert model.evaluate(num_episodes=episodes) == single.evaluate(num_episodes=episodes)
     with pytest.raises(InputError, match="single environment, but the run has vectorized: true"):

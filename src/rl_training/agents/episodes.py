@@ -19,6 +19,7 @@ from rl_training.data.origins import FIRST_ENVIRONMENT
 from rl_training.data.returns import ReturnWatch
 from rl_training.data.sequences import NONE
 from rl_training.data.trajectories import LONGEST, ROW, TERMINATED, Trajectories
+from rl_training.data.units import OVERLOAD
 from rl_training.data.windows import Windows
 from rl_training.envs.actions import Actions
 from rl_training.envs.steps import Steps
@@ -134,6 +135,8 @@ class Episodes:
         if not counts[EXPERIENCE] & (counts[EXPERIENCE] - 1):  # it has doubled
             counts[DUE] |= REVIEW
         if self._reward_sizes is not None and self._reward_sizes.add(steps.rewards[at]):
+            counts[DUE] |= REVIEW
+        if abs(steps.rewards[at]) >= OVERLOAD:
             counts[DUE] |= REVIEW
 
     def _score(self, row: int, steps: Steps) -> None:

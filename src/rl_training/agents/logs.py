@@ -9,6 +9,7 @@ from rl_training.agents.clock import DUE, RELABELLING, REVIEW
 from rl_training.agents.episodes import Episodes, Experience
 from rl_training.algorithms.learner import Learner
 from rl_training.backends.executor import Executor
+from rl_training.data.units import OVERLOAD
 from rl_training.envs.actions import Actions
 from rl_training.envs.observations import Observations
 from rl_training.envs.steps import Steps
@@ -57,10 +58,16 @@ class LoggedSteps:
         terminated = flags_of(terminated, rows, "terminated")
         ended = terminated | gaps | flags_of(truncated, rows, "truncated")
         allowed = steps.allowed_in(next_obs, action_mask, ended)
+        rewards = rewards_of(rewards, rows)
+        if (sizes := np.abs(rewards.astype(float))).max() >= OVERLOAD:
+            raise InputError(
+                f"A logged reward is {rewards[sizes.argmax()]:g}, like an instrument's code for an "
+                "overload. Beside it, no other reward could be learned. Remove that step."
+            )
         pairs = [
             (self._before, before),
             (self._taken, self._actions.encode_batch(actions, rows, "actions")),
-            (steps.rewards, rewards_of(rewards, rows)),
+            (steps.rewards, rewards),
             (steps.obs, after),
             (steps.terminated, terminated),
             (steps.ended, ended),

@@ -77,6 +77,10 @@ class PersistentAgent(AgentCore):
             Checkpoint(Path("the run"), "", {"agent": state}, []), self.spec, self.options, False
         )
         twin.replay.open()
+        if self.executor.lent:  # the user may hold the modules, or have hooks on them
+            twin.executor.expect_changes()
+            for name, part in twin.executor.learner.trainables.items():
+                part.adopt(self.executor.learner.trainables[name])
         self.become(twin)
 
     def __reduce__(self) -> Any:

@@ -6,8 +6,9 @@ from rl_training.algorithms.learner import Learner
 from rl_training.config.settings import Settings
 from rl_training.data.agent_replay import AgentReplay
 from rl_training.data.normalizer import Normalizer
-from rl_training.data.units import NEAR, WIDE, RewardSizes, odd_features
+from rl_training.data.units import NEAR, OVERLOAD, WIDE, RewardSizes, odd_features
 from rl_training.envs.layout import ObsLayout
+from rl_training.errors import TrainingError
 from rl_training.storage.tree import Tree
 
 _FEW_STEPS = 250  # they say little about a task's sizes
@@ -42,6 +43,11 @@ class Scales:
                 part.clear()
 
     def review(self, learner: Learner, replay: AgentReplay) -> None:
+        if replay.return_range is not None and abs(replay.return_range).max() >= OVERLOAD:
+            raise TrainingError(
+                f"a reward is beyond {OVERLOAD:g}, as an instrument's code for an overload is. "
+                "Beside it, no other reward could be learned."
+            )
         if self.normalizer is not None:
             self._review_features(self.normalizer, replay)
         if self.rewards is not None and learner.reward_scale is not None:

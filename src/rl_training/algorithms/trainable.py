@@ -105,6 +105,11 @@ class Trainable:
         if self._current_layout() != self._layout:
             self._attach()
 
+    def adopt(self, other: "Trainable") -> None:
+        """Take over the modules of a trainable with the same weights, which is not used again."""
+        self.online, self.target = other.online, other.target
+        self._attach()
+
     def descend(self, loss: Tensor, step: int) -> None:
         """Take Adam's `step`-th step, counted from 1."""
         self.step(gradients(loss, self)[0], step)

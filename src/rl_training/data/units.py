@@ -10,6 +10,7 @@ import numpy as np
 
 from rl_training.storage.tree import StoredArray, read_into
 
+OVERLOAD = 1e30  # a reward beyond this is no reward, but an instrument's code for a fault
 _NOISE = 1e-12  # a deviation below this is a simulator's rounding
 _TYPICAL_REWARD = 3.0  # once scaled: between CartPole's 1 and Pendulum's 7
 _LARGEST_REWARD = 100.0  # once scaled, where rare rewards are far above the typical one
@@ -49,7 +50,7 @@ class RewardSizes:
         """Whether this reward is far larger than any before it."""
         sums, size = self._sums, abs(reward)
         sums[0] += 1
-        if not size > 0:
+        if not 0 < size < OVERLOAD:  # a scale that suited it would hide all other rewards
             return False
         sums[1], sums[2], record = sums[1] + 1, sums[2] + size * size, size > 2 * sums[3]
         sums[3] = max(sums[3], size)

@@ -19,7 +19,7 @@ from rl_training.envs.monitor import Monitor, VectorMonitor, monitored
 from rl_training.envs.scoring import Scoring
 from rl_training.envs.suites import FreshMinAtar, is_ale, is_atari, register_suite_of
 from rl_training.envs.wrappers import Wrapper, look_up, wrap
-from rl_training.envs.wrapping import Surface, wrapping_of
+from rl_training.envs.wrapping import Surface, Wrapping, wrapping_of
 from rl_training.errors import ConfigError, InputError, missing_extra, suggest
 
 AnyEnv = gymnasium.Env | VectorEnv
@@ -126,9 +126,15 @@ def require_single(env: AnyEnv) -> gymnasium.Env:
     return env
 
 
+def _surface(env: AnyEnv, bare: AnyEnv, wrapping: Wrapping) -> Surface:
+    statistics = env.statistics() if isinstance(env, Monitor | VectorMonitor) else None
+    limits = time_limit(env), time_limit(bare)
+    return Surface(spaces_of(env), spaces_of(bare), *limits, wrapping, statistics)
+
+
 def surface_of(env: AnyEnv) -> Surface:
-    """For an environment that an `EnvMaker` has made."""
-    return vars(env)[_SURFACE]
+    """An environment that no `EnvMaker` has made counts as bare."""
+    return vars(env).get(_SURFACE) or _surface(env, env, Wrapping())
 
 
 def _wrapped(
@@ -149,13 +155,11 @@ def _wrapped(
             "The env function must return a gymnasium.Env or a gymnasium.vector.VectorEnv, "
             f"not a {type(env).__name__}."
         )
-    bare, bare_spaces = env, spaces_of(env)
+    spaces_of(bare := env)
     env = wrap(bare, wrappers, conventions, without)
     wrapping = wrapping_of(env, bare)
     env = monitored(env, bare, Scoring(env, bare, is_task, conventions))
-    statistics = env.statistics() if isinstance(env, Monitor | VectorMonitor) else None
-    limits = time_limit(env), time_limit(bare)
-    vars(env)[_SURFACE] = Surface(spaces_of(env), bare_spaces, *limits, wrapping, statistics)
+    vars(env)[_SURFACE] = _surface(env, bare, wrapping)
     return env
 
 

@@ -68,6 +68,7 @@ class Scoring:
             at
             for at, layer in enumerate(layers)
             if not aids[at]
+            and (at < configured or not is_task)
             and (isinstance(layer, OF_REWARDS) or (at < configured and is_opaque(layer)))
         ]
         if defining and conventions.scores_task_rewards:

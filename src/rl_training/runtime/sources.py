@@ -3,16 +3,18 @@
 import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rl_training.config.dataset import DatasetSettings
 from rl_training.config.train import TrainConfig
-from rl_training.data.datasets.dataset import Dataset
-from rl_training.data.datasets.reading import is_dataset, read_dataset, settings_of
 from rl_training.errors import InputError
 from rl_training.runtime.folder import best_checkpoint
 from rl_training.storage.file import read_checkpoint
+
+if TYPE_CHECKING:  # the readers take a moment to import, and most runs have no dataset
+    from rl_training.data.datasets.dataset import Dataset
 
 _DIGESTS: dict[object, str] = {}
 
@@ -25,7 +27,7 @@ class Sources:
     guessed_actions: bool = False  # whether the action space is only what the logs had
 
 
-def digest_of(dataset: Dataset) -> str:
+def digest_of(dataset: "Dataset") -> str:
     digest = hashlib.sha256()
     for _, obs, actions, rewards, following, *flags in dataset.chunks():
         for array in (*obs.values(), actions, rewards, *following.values(), *flags):
@@ -33,7 +35,7 @@ def digest_of(dataset: Dataset) -> str:
     return digest.hexdigest()
 
 
-def columns_of(dataset: Dataset) -> dict[str, list[str]]:
+def columns_of(dataset: "Dataset") -> dict[str, list[str]]:
     return {
         ".".join(map(str, (array, *place))): list(names)
         for (array, place), names in dataset.columns.items()
@@ -41,8 +43,11 @@ def columns_of(dataset: Dataset) -> dict[str, list[str]]:
     }
 
 
-def _digest_now(settings: DatasetSettings) -> str | None:
+def _digest_now(dataset: str | DatasetSettings) -> str | None:
     """None if there is no such file. A study asks for each of its runs, so it is read once."""
+    from rl_training.data.datasets.reading import is_dataset, read_dataset, settings_of
+
+    settings = settings_of(dataset)
     path = Path(settings.path or "").expanduser()
     if settings.path is None or not (
         path.exists() or (is_dataset(settings.path) and not path.suffix)
@@ -58,10 +63,12 @@ def _digest_now(settings: DatasetSettings) -> str | None:
 def require_same_sources(folder: Path, sources: Sources, config: TrainConfig) -> None:
     """A file that is gone makes no difference, because the run has what it needs of it."""
     changed = None
-    if sources.dataset and config.dataset is not None:
-        settings = settings_of(config.dataset)
-        if _digest_now(settings) not in (None, sources.dataset):
-            changed = f"the dataset {settings.path}"
+    if (
+        sources.dataset
+        and config.dataset
+        and _digest_now(config.dataset) not in (None, sources.dataset)
+    ):
+        changed = "its dataset"
     if sources.init_from and config.init_from is not None:
         path = best_checkpoint(Path(config.init_from).expanduser())
         if path.exists() and read_checkpoint(path).digest != sources.init_from:
