@@ -29,7 +29,11 @@ from rl_training.storage.tree import Tree, count
 
 # Reading the loss from a GPU waits for it. A NaN stays in the parameters, so it is still found.
 _DEVICE_CHECK_INTERVAL = 100
-_BYTES_PER_FEATURE = 12  # a value, its gradient and a copy, in float32
+# What an update takes at its peak, in float32.
+_BYTES_PER_INPUT = 36  # two observations as they are gathered, scaled and copied
+_BYTES_PER_FEATURE = 28  # a layer's outputs in each pass, and their gradients
+_BYTES_PER_PARAMETER = 44  # with its target and Adam's state, and copies that undo a recording
+_BYTES_PER_CHECKED = 80  # further copies, with which a user's update is compared to torch's
 _MOST_FORWARDS = 8  # kept, each for one set of arrays
 _LARGEST_COPY_ON_ONE_THREAD = 30_000  # above about this, torch wakes its own threads
 _ADVICE = "Try a lower learning_rate, or scale the rewards and observations down."
@@ -73,18 +77,31 @@ class Executor:
         parameters = [
             p for part in self.learner.trainables.values() for p in part.online.parameters()
         ]
-        features = 3 * obs.size + sum(len(p) for p in parameters if p.ndim == 1)
-        require_memory(
-            _BYTES_PER_FEATURE * features * steps_per_sample(self.learner) * settings.batch_size,
-            f"A batch of {settings.batch_size:,} samples",
-            "Lower batch_size.",
-        )
+        self._require_memory(parameters)
         self._host_stats = self.learner.stats.numpy() if device.type == "cpu" else None
         self._beta_at = settings.beta_at if settings.prioritized else None
         self._rate_at = settings.lr_fraction_at if settings.lr_schedule == "linear" else None
         self._averages = settings.weight_averaging > 0
         self._is_small = sum(map(torch.numel, parameters)) < _LARGEST_COPY_ON_ONE_THREAD
         self._one_row = self.arrays_for(1)
+
+    def _require_memory(self, parameters: list[torch.Tensor]) -> None:
+        learner, samples = self.learner, self.learner.settings.batch_size
+        widths = [len(p) for p in parameters if p.ndim == 1]
+        sample = _BYTES_PER_INPUT * learner.obs.size + _BYTES_PER_FEATURE * sum(widths)
+        batch, count = (
+            sample * steps_per_sample(learner) * samples,
+            sum(map(torch.numel, parameters)),
+        )
+        require_memory(batch, f"A batch of {samples:,} samples", "Lower batch_size.")
+        is_checked = self._watched or is_users(getattr(learner.loss_fn, "__module__", None) or "")
+        checks = _BYTES_PER_CHECKED * (is_checked and self.placement.backend == "fused")
+        require_memory(
+            batch + (_BYTES_PER_PARAMETER + checks) * count,
+            f"An update of {count:,} parameters, with {samples:,} samples and a widest layer of "
+            f"{max(widths, default=0):,},",
+            "Lower batch_size or hidden_sizes. With many actions, lower n_atom or use dqn.",
+        )
 
     def _choose_backend(self, refusal: str | None) -> None:
         """`refusal` says why the update cannot be compiled."""

@@ -1,5 +1,7 @@
 """Memory for arrays that compiled code goes through on every update."""
 
+import ctypes
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,3 +24,9 @@ def zeroed_bytes(sizes: Sequence[int]) -> list[np.ndarray]:
     whole = np.zeros((-(-end // boundary) + 1) * boundary, np.uint8)
     whole = whole[-whole.ctypes.data % boundary :]
     return [whole[start : start + size] for start, size in zip(starts, sizes, strict=True)]
+
+
+def return_free_pages() -> None:
+    """glibc keeps freed blocks of up to 32 MB that lie between live ones, until it is asked."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))

@@ -20,6 +20,7 @@ from rl_training.backends.compiled.sources import raising_line
 from rl_training.backends.compiled.state import Conditions
 from rl_training.backends.compiled.watch import Watch
 from rl_training.backends.eager import torch_threads
+from rl_training.native.pages import return_free_pages
 
 _MOST_VARIANTS = 32
 _MOST_CHANGES, _WITHIN_CALLS = 8, 1000  # from outside, of a value that the function reads
@@ -117,6 +118,8 @@ class CompiledFunction:
             raise RefusedError(error, recording.roll_back) from None
         if not (self._watched or watch.users_code):
             recording.roll_back()
+            recording.backups.clear()  # before the program's own memory is first touched
+            return_free_pages()
             return program.run(number, seed)
         as_recorded = functools.partial(self._on_torch, seed, generator_state)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 
 def _private(module: str, name: str) -> Any:
@@ -112,6 +113,10 @@ def writes(operator: Any) -> bool:
 
 def storage_key(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def weak_storage(tensor: torch.Tensor) -> object:
+    return StorageWeakRef(tensor.untyped_storage())
 
 
 def storage_keys(tensors: Iterable[torch.Tensor]) -> set[int]:

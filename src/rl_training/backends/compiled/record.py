@@ -17,9 +17,11 @@ from rl_training.backends.compiled.graph import Shape, UnsupportedError
 from rl_training.backends.compiled.rules import rule_for
 from rl_training.backends.compiled.scalars import Uses, map_leaves, tensors_in
 from rl_training.backends.compiled.sources import current_line
+from rl_training.native.pages import return_free_pages
 
 MOST_OPERATIONS = 20_000
 
+_TRIM_EVERY = 2**23  # elements of new tensors, after which freed memory is returned
 _MANY_OPERATIONS, _ELEMENTS_PER_OPERATION = 2_000, 5_000  # so many elements cost as much as one
 _ABOUT_STORAGE = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 
@@ -59,12 +61,10 @@ class Operation(NamedTuple):
 
 
 class Storage(NamedTuple):
-    tensor: Tensor  # the first that was seen on it
+    tensor: Tensor  # the first that was seen on it if it is external, and else an empty one
     external: bool  # whether it was there before the function ran
-
-    @property
-    def size(self) -> int:
-        return self.tensor.untyped_storage().nbytes() // self.tensor.element_size()
+    size: int  # in elements
+    claim: object  # lets its memory be freed, but keeps its key from being given to another
 
 
 def put_back(memory: torch.UntypedStorage, backup: torch.UntypedStorage) -> None:
@@ -103,6 +103,7 @@ class _Recorder:
     def __init__(self, recording: Recording) -> None:
         self._recording, self._numbers = recording, recording.numbers
         self._from_numpy: dict[int, Tensor] = {}  # tensors that the function made, by their keys
+        self._made = 0  # elements, since memory was last returned
         self.calls = Calls(self._refuse)
         self.dispatch_mode = hooks.dispatch_mode(self._dispatch)
 
@@ -200,9 +201,18 @@ class _Recorder:
         if not isinstance(tensor, Tensor):
             return tensor
         key, storages = hooks.storage_key(tensor), self._recording.storages
+        size = tensor.untyped_storage().nbytes() // tensor.element_size()
         if key not in self._numbers:
             self._numbers[key] = len(storages)
-            storages.append(Storage(tensor.detach(), external))
+            kept = tensor.detach() if external else torch.empty(0, dtype=tensor.dtype, device="cpu")
+            storages.append(Storage(kept, external, size, hooks.weak_storage(tensor)))
+            self._made += 0 if external else size
+            if self._made > _TRIM_EVERY:  # the recording's own small objects lie between them
+                self._made = 0
+                return_free_pages()
+        known = storages[self._numbers[key]]
+        if size > known.size and tensor.dtype == known.tensor.dtype:  # as an `out` argument grows
+            storages[self._numbers[key]] = known._replace(size=size)
         window = (tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
         return Reference(self._numbers[key], tensor.dtype, *window)
 

@@ -102,7 +102,7 @@ class Conditions:
         named = state.users_names | written
         found = hooks.storage_keys(state.tensors.values())
         inputs = (recording.storages[n] for key, n in recording.numbers.items() if key in found)
-        starts = {one.tensor.untyped_storage().data_ptr() for one in inputs}
+        starts = {one.tensor.untyped_storage().data_ptr() for one in inputs if one.external}
         self._slots = [
             slot
             for at, slot in enumerate(state.slots)
