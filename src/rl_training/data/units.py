@@ -50,7 +50,7 @@ class RewardSizes:
         """Whether this reward is far larger than any before it."""
         sums, size = self._sums, abs(reward)
         sums[0] += 1
-        if not 0 < size < OVERLOAD:  # a scale that suited it would hide all other rewards
+        if size == 0 or size >= OVERLOAD:  # a scale that suited that would hide all other rewards
             return False
         sums[1], sums[2], record = sums[1] + 1, sums[2] + size * size, size > 2 * sums[3]
         sums[3] = max(sums[3], size)
