@@ -49,7 +49,9 @@ def test_a_plain_algorithm_learns_in_any_units(algo, units):
         np.testing.assert_allclose(values, [-1.5, -0.5, -0.5], atol=0.1)
 
 
-@pytest.mark.parametrize(("algo", "task"), [("dqn", "CartPole-v1"), ("sac", "Pendulum-v1")])
+@pytest.mark.parametrize(
+    ("algo", "task"), [("dqn", "CartPole-v1"), ("dqn", "FrozenLake8x8-v1"), ("sac", "Pendulum-v1")]
+)
 def test_a_task_near_unit_size_is_learned_as_without_scaling(algo, task):
     models = [
         rl_training.ManagedAlgorithm(algo=algo, env_id=task, algo_kwargs=keys, eval_interval=0)

@@ -169,7 +169,7 @@ def test_predictions_fit_the_environment(small, algo):
 
 
 def test_c51s_values_are_the_means_of_its_distributions(small):
-    model = small("c51")
+    model = small("c51", {"v_min": -10, "v_max": 10})
     support, probabilities = model.return_distribution([0, 1, 2])
     assert (support[0], support[-1], probabilities.shape) == (-10, 10, (2, 51))
     np.testing.assert_allclose(probabilities @ support, model.q_values([0, 1, 2]), atol=1e-5)

@@ -53,7 +53,7 @@ def test_config_prints_what_train_would_run(cli):
     assert config.algo_kwargs["v_max"] == 100
     assert config.algo_kwargs["exploration_steps"] == config.total_timesteps / 2
     assert cli("config", "--config", "printed.yaml").out == printed
-    assert "v_max: 10.0" in cli("config", "c51", "MountainCar-v0").out
+    assert "v_max: auto" in cli("config", "c51", "MountainCar-v0").out
 
 
 @pytest.mark.parametrize("game", ["Pong", "Qbert", "SpaceInvaders"])

@@ -6,7 +6,7 @@ from rl_training.algorithms.learner import Learner
 from rl_training.config.settings import Settings
 from rl_training.data.agent_replay import AgentReplay
 from rl_training.data.normalizer import Normalizer
-from rl_training.data.units import NEAR, OVERLOAD, WIDE, RewardSizes, odd_features
+from rl_training.data.units import LATE, NEAR, OVERLOAD, WIDE, RewardSizes
 from rl_training.envs.layout import ObsLayout
 from rl_training.errors import TrainingError
 from rl_training.storage.tree import Tree
@@ -64,8 +64,10 @@ class Scales:
         if early and 2 * len(replay) > normalizer.count:  # or the figures are an earlier agent's
             normalizer.drop_early_outliers(replay.rows[: len(replay), : replay.layout.action])
         if self._decides_on_features and not (self.is_settled and normalizer.is_on):
-            unsure = normalizer.count < _FEW_STEPS or (self.is_settled and not early)
-            on = bool(odd_features(*normalizer.moments(), WIDE if unsure else NEAR).any())
+            band = WIDE if normalizer.count < _FEW_STEPS else NEAR
+            on = bool(
+                normalizer.odd_features(LATE if self.is_settled and not early else band).any()
+            )
             if on != normalizer.is_on:
                 normalizer.switch(on)
                 if self.is_settled:

@@ -154,7 +154,8 @@ def _observation_scale(play: _Play, observations: Observations) -> Finding:
     features, topic = np.array(play.features, float), "observation_scale"
     if not features.size:
         return Finding(topic, "ok", "images, which are scaled to 0 to 1")
-    odd = np.flatnonzero(odd_features(features.mean(0), features.std(0), NEAR))
+    sizes = np.sqrt(np.square(features).mean(0))
+    odd = np.flatnonzero(odd_features(sizes, features.min(0), features.max(0), NEAR))
     if not len(odd):
         return Finding(topic, "ok", _span(features))
     names = _feature_names(observations)

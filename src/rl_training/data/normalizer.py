@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from rl_training.data.units import CONSTANT, Band, odd_features
 from rl_training.envs.layout import ObsLayout
 from rl_training.native.methods import compiled, counters
 from rl_training.storage.tree import Tree, count, read_into
@@ -19,7 +20,6 @@ _LEAST_VARIANCE = 1e-70  # its scale still fits in a float32
 _GAUSSIAN_KURTOSIS = 3.0
 _MOST_WIDENING = 100.0  # of a variance by its tails, so that one wild reading cannot hide a feature
 
-_CONSTANT = 5e-7  # a feature whose range is below this share of its size has not varied
 _OVERLOAD = 9e37  # instruments report 9.9e37, or the largest float32, for a reading out of range
 _FAR = 100.0  # an outlier lies this many times a feature's range outside it
 _RARE = 0.02  # and is among this share of the readings at most, or else the feature has moved
@@ -67,10 +67,12 @@ class Normalizer:
             compiled(self.refresh)()
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each feature's mean and deviation. The deviation is 0 if it has not varied."""
-        mean, (lowest, highest, _) = self._moments[_MEAN], self._ranges
-        varies = highest - lowest > _CONSTANT * np.abs(mean) if self._robust[0] else True
-        return mean, np.sqrt(self._moments[_SQUARES] / max(self.count, 1)) * varies
+        """Each feature's mean and deviation."""
+        return self._moments[_MEAN], np.sqrt(self._moments[_SQUARES] / max(self.count, 1))
+
+    def odd_features(self, band: Band) -> np.ndarray:
+        lowest, highest, _ = self._ranges
+        return odd_features(np.hypot(*self.moments()), lowest, highest, band)
 
     def add(self, obs: np.ndarray) -> None:
         """Take in one encoded observation."""
@@ -98,7 +100,7 @@ class Normalizer:
         if lowest > highest:  # any readings before this one were overloads
             self._moments[_MEAN, index] = value
         width = highest - lowest
-        known = self._count[0] > _ENOUGH and width > _CONSTANT * abs(highest)
+        known = self._count[0] > _ENOUGH and width > CONSTANT * abs(highest)
         if known and max(lowest - value, value - highest) > _FAR * width:
             ranges[_OUTLIERS, index] += 1
             if ranges[_OUTLIERS, index] <= _RARE * self._count[0]:
@@ -120,7 +122,7 @@ class Normalizer:
         if len(seen) < _ENOUGH or not self._robust[0]:
             return
         low, middle, high = np.quantile(seen.astype(float), [_RARE, 0.5, 1 - _RARE], axis=0)
-        varies = high - low > _CONSTANT * np.abs(high)
+        varies = high - low > CONSTANT * np.abs(high)
         reach = np.where(varies, _FAR * (high - low), math.inf)
         lowest, highest, _ = self._ranges
         if ((lowest < low - reach) | (highest > high + reach)).any():
@@ -150,7 +152,7 @@ class Normalizer:
                 floor = self._floors[0] + rounding * rounding
                 self.scaling[SCALE, index] = 1 / (variance + floor) ** 0.5
                 width = self._ranges[_HIGHEST, index] - self._ranges[_LOWEST, index]
-                if self._robust[0] and width <= _CONSTANT * abs(mean):
+                if self._robust[0] and width <= CONSTANT * abs(mean):
                     self.scaling[SCALE, index] = 0
 
     def state(self) -> Tree:

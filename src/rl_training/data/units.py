@@ -11,7 +11,9 @@ import numpy as np
 from rl_training.storage.tree import StoredArray, read_into
 
 OVERLOAD = 1e30  # a reward beyond this is no reward, but an instrument's code for a fault
-_NOISE = 1e-12  # a deviation below this is a simulator's rounding
+CONSTANT = 5e-7  # a feature whose range is below this share of its size has not varied
+_NOISE = 1e-12  # a range below this is a simulator's rounding
+_UNIT = 1.5  # an offset up to this does no harm
 _TYPICAL_REWARD = 3.0  # once scaled: between CartPole's 1 and Pendulum's 7
 _LARGEST_REWARD = 100.0  # once scaled, where rare rewards are far above the typical one
 
@@ -20,23 +22,27 @@ class Band(NamedTuple):
     """Sizes that need no scaling. A size is a root mean square."""
 
     feature: float  # the largest size of any feature
-    main_feature: float  # the least size of the largest feature
-    deviation: float  # the least deviation of any feature that varies
-    offset: float  # the largest mean of any feature, in its deviations
+    peak_feature: float  # the least that the largest value of all may be
+    span: float  # the least range of any feature that varies
+    offset: float  # the largest size of any feature, over its range
     reward: float  # the largest size of the rewards
     peak_reward: tuple[float, float]  # the range of the largest reward
 
 
-NEAR = Band(20.0, 0.2, 3e-3, 200.0, 30.0, (0.3, 1e3))
-# For a few steps, which show little, and for networks that have learned on the unscaled features.
-WIDE = Band(1e3, 1e-3, 1e-5, 1e5, 1e2, (1e-3, 1e4))
+NEAR = Band(20.0, 0.4, 0.01, 50.0, 30.0, (0.3, 1e3))
+WIDE = Band(1e3, 1e-3, 1e-5, 1e4, 1e2, (1e-3, 1e4))  # for a few steps, which show little
+# For networks that have long learned on the unscaled features.
+LATE = WIDE._replace(peak_feature=0.0, span=0.0, offset=1e30)
 
 
-def odd_features(mean: np.ndarray, deviation: np.ndarray, band: Band) -> np.ndarray:
-    """Which features are out of the band."""
-    sizes, varies = np.hypot(mean, deviation), deviation > _NOISE
-    faint = (deviation < band.deviation) | (np.abs(mean) > band.offset * deviation)
-    all_small = sizes.max(initial=0, where=varies) < band.main_feature
+def odd_features(
+    sizes: np.ndarray, lowest: np.ndarray, highest: np.ndarray, band: Band
+) -> np.ndarray:
+    """Which features are out of the band. Ranges judge the small ones, so a rare flag is not."""
+    spans, peaks = highest - lowest, np.maximum(highest, -lowest)
+    varies = spans > np.maximum(_NOISE, CONSTANT * sizes)
+    faint = (spans < band.span) | (sizes > np.maximum(band.offset * spans, _UNIT))
+    all_small = peaks.max(initial=0, where=varies) < band.peak_feature
     return (sizes > band.feature) | (varies & (faint | all_small))
 
 
