@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import operator
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,18 @@ _VECTOR = 16  # float32 numbers in the widest SIMD register
 
 _members_of = operator.attrgetter("_parameters", "_buffers", "_modules")
 _requires_grad = operator.attrgetter("requires_grad")
+
+
+def _do_nothing() -> None:
+    pass
+
+
+def _keep_weights_in_place(network: nn.Module) -> None:
+    """On CUDA, a recurrent layer's `flatten_parameters` would take them out of the flat buffer."""
+    for module in network.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters = _do_nothing  # type: ignore[method-assign]
+            warnings.filterwarnings("ignore", "RNN module weights are not part of single")
 
 
 class Trainable:
@@ -39,6 +52,8 @@ class Trainable:
         self.max_grad_norm, self._full_rate = max_grad_norm, learning_rate
         self.learning_rate = np.array([learning_rate], float)
         self._rate = torch.from_numpy(self.learning_rate)[0]  # so compiled code reads it in place
+        if device.type == "cuda":
+            _keep_weights_in_place(network)
         self.online: Any = network.to(device)
         self.target: Any = copy.deepcopy(self.online).requires_grad_(False).eval()
         self._named = {name: p for name, p in network.named_parameters() if p.requires_grad}
