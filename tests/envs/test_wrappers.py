@@ -179,13 +179,45 @@ class SwitchedPeak(Peak):
     update_running_mean = True
 
 
-def test_other_statistics_are_reported_unless_they_have_the_switch(small):
-    with pytest.warns(TrainingWarning, match="Peak seems to keep running statistics") as caught:
-        small(env=lambda: Peak(Drift())).learn(80)
-    assert len(caught) == 1
-    training, evaluation = SwitchedPeak(Drift()), SwitchedPeak(Drift())
-    small(env=lambda: training, eval_env=lambda: evaluation).learn(5)
+class Smoothing(gym.ObservationWrapper):
+    """It forgets at each reset."""
+
+    def reset(self, **arguments):
+        self.level = np.zeros(3)
+        return super().reset(**arguments)
+
+    def observation(self, obs):
+        self.level = (self.level + obs) / 2
+        return self.level
+
+
+class HiddenPeak(Peak):
+    """It cannot be tried without its environment."""
+
+    def observation(self, obs):
+        return super().observation(self.env.position)
+
+
+@pytest.mark.parametrize("kind", [Peak, SwitchedPeak])
+def test_statistics_under_any_name_are_frozen_in_evaluation(small, kind):
+    training, evaluation = kind(Drift()), kind(Drift())
+    model = small(env=lambda: training, eval_env=lambda: evaluation)
+    model.learn(5)
     np.testing.assert_array_equal(evaluation.peak, training.peak)
+    with pytest.raises(InputError, match=f"applies {kind.__name__}, whose running statistics"):
+        model.predict([0, 0, 0])
+
+
+def test_a_memory_of_one_episode_is_not_taken_for_statistics(small):
+    model = small(env=lambda: Smoothing(Drift()))
+    model.learn(5)
+    assert model.predict([0, 0, 0]) in (0, 1)
+
+
+def test_statistics_that_cannot_be_found_are_reported(small):
+    with pytest.warns(TrainingWarning, match="Peak seems to keep running statistics") as caught:
+        small(env=lambda: HiddenPeak(Drift())).learn(80)
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("wrapper", [gym.wrappers.NormalizeReward, Centring])

@@ -115,11 +115,11 @@ class Learner(ABC, Generic[AnySettings]):
         self.loss_fn = self._chosen_form(loss_fn or self.own_loss())
         self.obs = obs if isinstance(obs, ObsLayout) else ObsLayout(obs)
         self.updates = 0
-        self.stats = torch.zeros(len(self.stat_names), dtype=torch.float32, device=self.device)
         self.trainables: dict[str, Trainable] = {}
         self.variables: dict[str, Tensor] = {}
         self._moving_atoms: Atoms | None = None
         with seeded(seed, self.device), torch.inference_mode(False):
+            self.stats = torch.zeros(len(self.stat_names), dtype=torch.float32, device=self.device)
             if settings.normalize_reward:
                 self.reward_scale = self.variable("reward_scale", torch.ones(1))
             self.build(self.obs, action_size)

@@ -1,12 +1,11 @@
 """The goals in Dict observations, and the environment's judgement of them."""
 
-import copy
 import functools
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rl_training.envs.faults import EnvironmentFault, located
 from rl_training.envs.layers import (
@@ -19,6 +18,7 @@ from rl_training.envs.layers import (
 )
 from rl_training.envs.leaves import Pixels
 from rl_training.envs.observations import Observations
+from rl_training.envs.probing import first_observation, samples_for, twin_of
 from rl_training.envs.values import rewards_of
 from rl_training.errors import ConfigError
 
@@ -46,17 +46,9 @@ def _changes_goals(layer: Any) -> bool:
         isinstance(x, gymnasium.spaces.Dict) and DESIRED in x.spaces for x in (inner, outer)
     ):
         return True
-    (space := copy.deepcopy(inner)).seed(0)
-    sample = space.sample()
-    stand_in: Any = (VectorWrapper if isinstance(layer, VectorEnv) else gymnasium.Wrapper)(
-        layer.env
-    )
-    stand_in.reset = lambda **arguments: (copy.deepcopy(sample), {})
+    (sample,) = samples_for(layer, 1)
     try:
-        twin = copy.copy(layer)
-        own = {k: x for k, x in vars(layer).items() if k not in ("step", "reset")}  # not its taps
-        twin.__dict__ = copy.deepcopy(own, {id(layer.env): stand_in, id(layer): twin})
-        given = twin.reset()[0]
+        given = first_observation(twin_of(layer), sample)
     except Exception:  # it needs the real environment, so only its spaces can tell
         return any(inner[key] != outer[key] for key in (ACHIEVED, DESIRED))
     same = functools.partial(np.allclose, rtol=1e-6, atol=0)

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import wrappers
 from gymnasium.vector import VectorEnv, VectorWrapper
 
+from rl_training.envs.probing import twin_of
 from rl_training.envs.statistics import with_statistics
 
 OF_OBSERVATIONS: tuple[type, ...] = (
@@ -101,7 +102,7 @@ def _only_rescales(layer: Any) -> bool:
     if type(layer).step is not base.step or any(map(_reaches_an_environment, vars(layer).values())):
         return False
     try:
-        twin = copy.deepcopy(layer, {id(layer.env): object()})
+        twin = twin_of(layer)
         with np.errstate(all="ignore"):
             if vector:
                 answers = [twin.rewards(np.full(layer.num_envs, x))[0] for x in _PROBES]

@@ -1,7 +1,8 @@
 """The running statistics of wrappers: read, put back, frozen, and as bytes for a checkpoint.
 
 A wrapper has them if it has Gymnasium's switch `update_running_mean`, and they are then all of its
-numbers and arrays. So has one that is, or holds, an object with `mean`, `var` and `count`.
+numbers and arrays. So has an observation wrapper whose numbers carry over from one episode into the
+next, and any wrapper that is, or holds, an object with `mean`, `var` and `count`.
 """
 
 import collections
@@ -11,8 +12,11 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+import gymnasium
 import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
 
+from rl_training.envs.probing import first_observation, samples_for, twin_of
 from rl_training.storage.tree import StoredArray, read
 
 Statistics = dict[str, Any]  # numbers and arrays, by names such as NormalizeReward0.return_rms.var
@@ -34,7 +38,9 @@ def _has_moments(value: Any) -> bool:
 class WrapperStatistics:
     """Those of one wrapper."""
 
-    def __init__(self, wrapper: Any, name: str) -> None:
+    def __init__(self, wrapper: Any, name: str, everything: bool = False) -> None:
+        """With `everything`, they are all its numbers, and those of the objects that it holds."""
+        self._everything = everything
         self.wrapper, self.name = wrapper, name
         self._has_switch = hasattr(wrapper, _SWITCH)
         self._settings: Statistics = {}  # plain numbers that are still as they were made
@@ -43,10 +49,14 @@ class WrapperStatistics:
     def _places(self) -> Iterator[tuple[str, Any, str]]:
         """Each value's name, and the attributes that have it under a key."""
         own = vars(self.wrapper)
-        if self._has_switch or _has_moments(self.wrapper):
-            for key in own if self._has_switch else sorted(_MOMENTS):
+        if self._everything or self._has_switch or _has_moments(self.wrapper):
+            for key in own if self._everything or self._has_switch else sorted(_MOMENTS):
                 yield f"{self.name}.{key}", own, key
         for attribute, value in own.items():
+            if self._everything and not attribute.endswith(("env", "_space")):
+                inner = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+                yield from ((f"{self.name}.{attribute}.{key}", inner, key) for key in inner)
+                continue
             held = value.items() if isinstance(value, dict) else [("", value)]
             for part, moments in held:
                 if attribute != "env" and _has_moments(moments):
@@ -90,12 +100,36 @@ class WrapperStatistics:
                 self.write(statistics)
 
 
+def _carries_over(wrapper: Any) -> bool:
+    """Whether earlier episodes change its observations, until its numbers are put back."""
+    if not isinstance(wrapper, gymnasium.ObservationWrapper) or hasattr(wrapper, _SWITCH):
+        return False
+    if type(wrapper).__module__.startswith(("gymnasium.", "rl_training.")):
+        return False
+    try:
+        twin, (sample, *others) = twin_of(wrapper), samples_for(wrapper, 9)
+        numbers = WrapperStatistics(twin, "", everything=True)
+        first_observation(twin, others.pop())  # some make their arrays only now
+        at_first, before = numbers.read(), first_observation(twin, sample)
+        for other in others:
+            first_observation(twin, other)
+        after = first_observation(twin, sample)
+        numbers.write(at_first)
+        again = first_observation(twin, sample)
+    except Exception:  # it needs the real environment
+        return False
+    return data_equivalence(before, again, True) and not data_equivalence(before, after, True)
+
+
 def with_statistics(wrappers: list[Any]) -> list[WrapperStatistics]:
     """Of these wrappers, the outermost first, those whose statistics are running."""
     found, seen = [], collections.Counter[str]()
     for wrapper in reversed(wrappers):
         kind = type(wrapper).__name__
-        found.append(WrapperStatistics(wrapper, f"{kind}{seen[kind]}"))
+        own = WrapperStatistics(wrapper, name := f"{kind}{seen[kind]}")
+        if not own.is_running() and _carries_over(wrapper):
+            own = WrapperStatistics(wrapper, name, everything=True)
+        found.append(own)
         seen[kind] += 1
     return [each for each in found if each.is_running()]
 
