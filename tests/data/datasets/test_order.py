@@ -124,6 +124,7 @@ def test_machines_in_one_table_are_taken_apart(columns):
         ({"time": at(60 * np.array(TICKS))}, "rows 1 and 2 have the same 'time'"),
         ({"episode": random.Random(0).sample("ABC" * 10, 30)}, "mixed in no order"),
         ({"time": np.cumsum(np.arange(30) % 3 * 40 + 1) ** 2}, "not equally long"),
+        ({"episode": 2 - np.arange(30) // 10}, "'episode' counts down"),
         ({"minutes": range(150, 0, -5)}, "'minutes' does not count up.* dataset.step"),
         (
             {"time": [f"Monday 10h{59 - i}" for i in range(30)]},
@@ -136,6 +137,23 @@ def test_machines_in_one_table_are_taken_apart(columns):
 def test_an_order_in_doubt_is_refused(columns, message):
     with pytest.raises(ConfigError, match=message):
         log(MIXED, **columns)
+
+
+def test_machines_that_nothing_names_are_refused():
+    with pytest.raises(ConfigError, match="as if 3 machines or environments took turns"):
+        log([100 * machine + i for i in range(40) for machine in range(3)])
+    daily = np.sin(np.arange(240) * np.pi / 12) + np.random.default_rng(0).normal(0, 0.01, 240)
+    assert len(episodes(log(daily))) == 1
+
+
+def test_a_label_ends_an_episode_only_where_the_readings_leap():
+    assert episodes(log(sorted(MIXED), Anlage=sorted("ABC" * 10))) == APART
+    assert episodes(log(range(30), operator=sorted("ABC" * 10))) == runs(0, 30)
+
+
+def test_months_are_not_taken_for_days():
+    firsts = [f"01/{i % 12 + 1:02}/{2026 + i // 12}" for i in range(30)]
+    assert episodes(log(range(30), date=firsts)) == runs(0, 30)
 
 
 def test_episodes_of_single_rows_are_refused():

@@ -15,6 +15,7 @@ from rl_training.data.datasets.dataset import (
     require_room,
     steps_among,
 )
+from rl_training.data.datasets.motion import Motion, require_one_machine
 from rl_training.data.datasets.names import has_role
 from rl_training.errors import InputError, describe
 
@@ -106,6 +107,9 @@ def read_archive(path: Path) -> Dataset:
     if following is None:
         following = {place: np.roll(part, -1, axis=0) for place, part in obs.items()}
         truncated[-1:] = True
+        episodes = np.append(0, np.cumsum(terminated | truncated)[:-1])
+        features = [part for part in obs.values() if part.ndim < 3]
+        require_one_machine(str(path), Motion(features), episodes, np.arange(len(rewards)))
         steps, truncated = steps_among(terminated, terminated | truncated)
     flags = terminated, truncated
     return Dataset(

@@ -46,6 +46,13 @@ def grouped(groups: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return rows[np.argsort(groups[rows], kind="stable")]
 
 
+def combined(groups: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    if not groups.any():
+        return codes
+    pairs = groups.astype(np.int64) * (int(codes.max()) + 2) + codes
+    return np.unique(pairs, return_inverse=True)[1].astype(np.int32)
+
+
 def past_midnight(seconds: np.ndarray) -> np.ndarray:
     """Times of day with no date, counted on through each midnight."""
     known = np.flatnonzero(np.isfinite(seconds))

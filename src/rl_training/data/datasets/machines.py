@@ -3,23 +3,18 @@
 import numpy as np
 import pyarrow as pa
 
-from rl_training.data.datasets.clocks import grouped, joined_in, share
+from rl_training.data.datasets.clocks import joined_in, share
 from rl_training.data.datasets.columns import Columns
+from rl_training.data.datasets.dataset import refusal
+from rl_training.data.datasets.motion import Motion, require_one_machine, typical
 from rl_training.data.datasets.names import has_role
-from rl_training.data.datasets.roles import distinct
+from rl_training.data.datasets.roles import Roles, distinct
 from rl_training.data.datasets.source import share_matching
 
-_MOST_SUSPECTS, _MOST_FEATURES, _MOST_ROWS = 24, 32, 20_000
+_MOST_SUSPECTS = 24
 
 
-def combined(groups: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    if not groups.any():
-        return codes
-    pairs = groups.astype(np.int64) * (int(codes.max()) + 2) + codes
-    return np.unique(pairs, return_inverse=True)[1].astype(np.int32)
-
-
-def could_label(columns: Columns, among: list[int]) -> list[int]:
+def could_label(columns: Columns, among: list[int], least: int = 2) -> list[int]:
     """Those with a few words or whole numbers, each in several rows."""
     found = []
     for column in among:
@@ -27,7 +22,7 @@ def could_label(columns: Columns, among: list[int]) -> list[int]:
         if pa.types.is_nested(sample.type) or has_role(columns.source.header[column], "calendar"):
             continue
         fractions = share_matching(sample.cast(pa.string()), r"^[-+]?\d*[.,]\d*[1-9]\d*$")
-        if not fractions and 2 <= distinct(sample) <= len(sample) / 2:
+        if not fractions and least <= distinct(sample) <= len(sample) / 2:
             found.append(column)
     return found
 
@@ -75,40 +70,67 @@ def restarts_of(codes: np.ndarray, labels: list[str]) -> np.ndarray | None:
     return again if counts and ((moves == 1) | again).all() and share(again) < 0.3 else None
 
 
-class Motion:
-    """How far the observations move between rows. One machine's move less than a mix of several."""
+class HiddenEnds:
+    """Checks `rows`, in their final order, against columns that have no role yet."""
 
-    def __init__(self, features: list[np.ndarray]) -> None:
-        self._features = [x.reshape(len(x), -1)[:, 0] for x in features[:_MOST_FEATURES]]
+    def __init__(
+        self, columns: Columns, roles: Roles, motion: Motion, rows: np.ndarray, ends: np.ndarray
+    ) -> None:
+        self._columns, self._roles, self._motion, self._rows = columns, roles, motion, rows
+        self._source, self._ends = columns.source, ends.copy()
+        self._episodes = np.zeros(columns.rows, np.int32)
+        self._episodes[rows[1:]] = np.cumsum(ends[:-1])
 
-    def _ratios(self, pairs: tuple[np.ndarray, ...], others: tuple[np.ndarray, ...]) -> np.ndarray:
-        ratios = []
-        for values in self._features:
-            moves = [np.abs(values[a] - values[b].astype(float)) for a, b in (pairs, others)]
-            mine, theirs = (x[np.isfinite(x)] for x in moves)
-            if len(mine) and theirs.any():
-                ratios.append(mine.mean() / theirs.mean())
-        return np.array(ratios)
+    def found(self, suspects: list[int]) -> np.ndarray:
+        """`ends`, with any more that were found."""
+        roles = self._roles
+        for column in suspects:
+            if column not in roles.episode:
+                self._question(column)
+        if not roles.time and not roles.step:
+            self._require_oldest_first()
+            require_one_machine(self._source.name, self._motion, self._episodes, self._rows)
+            if not roles.episode:
+                self._cut_between_labels()
+        return self._ends
 
-    def within(self, codes: np.ndarray, groups: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """For each feature, its moves among rows of one label, over those between neighbours."""
-        rows = rows[:_MOST_ROWS]
-        parted = combined(groups, codes)
-        mine, theirs = grouped(parted, rows), grouped(groups, rows)
-        return self._ratios(_pairs(mine, parted, 1), _pairs(theirs, groups, 1))
+    def _question(self, column: int) -> None:
+        codes, labels = self._columns.labels(column)
+        ordered, ends = codes[self._rows], self._ends
+        if np.count_nonzero((np.diff(ordered) < 0) & ~ends[:-1]) < 2:
+            return
+        ratio = typical(self._motion.within(codes, self._episodes, self._rows))
+        if ratio < (0.6 if takes_turns(ordered) else 0.2):
+            raise refusal(
+                self._source.name,
+                "its observations go on more smoothly among rows with the same "
+                f"{self._source.header[column]!r} than from row to row. If that names machines, "
+                "set dataset.episode to it. If it counts steps, set dataset.step to it. Otherwise "
+                "add it to dataset.ignore.",
+            )
+        restarts = restarts_of(ordered, labels)
+        if restarts is not None and ends.sum() == 1 and not self._roles.time:
+            self._roles.step.append(column)
+            ends[:-1] |= restarts
 
-    def prefers(self, rows: np.ndarray, others: np.ndarray, places: np.ndarray) -> bool:
-        """Whether one order of the rows is clearly smoother than another after these places."""
-        ratios = self._ratios(*((x[places], x[places + 1]) for x in (rows, others)))
-        return len(ratios) > 0 and ratios.min() < 0.7 and ratios.max() < 1.5
+    def _require_oldest_first(self) -> None:
+        for column in () if self._roles.flags or self._roles.index else self._roles.episode:
+            (codes, labels), name = self._columns.labels(column), self._source.header[column]
+            is_numbered = len(labels) > 2 and labels[0][-1].isdigit() and has_role(name, "episode")
+            if is_numbered and (np.diff(codes[self._rows]) <= 0).all():
+                raise refusal(
+                    self._source.name,
+                    f"{name!r} counts down, so the rows of each episode may be newest first too. "
+                    "Sort the rows oldest first, or add a column of times or step numbers.",
+                )
 
-    def is_smooth(self, groups: np.ndarray, rows: np.ndarray, lag: int) -> bool:
-        """Whether neighbours are clearly closer than rows that are `lag` apart."""
-        rows = rows[:_MOST_ROWS]
-        ratios = self._ratios(_pairs(rows, groups, 1), _pairs(rows, groups, lag))
-        return len(ratios) > 0 and ratios.min() < 0.85 and ratios.max() < 1.5
-
-
-def _pairs(rows: np.ndarray, groups: np.ndarray, lag: int) -> tuple[np.ndarray, ...]:
-    same = groups[rows[lag:]] == groups[rows[:-lag]]
-    return rows[:-lag][same], rows[lag:][same]
+    def _cut_between_labels(self) -> None:
+        """One machine's rows may follow another's, under a name that means nothing to us."""
+        among = could_label(self._columns, self._roles.free, least=1)[:_MOST_SUSPECTS]
+        self._columns.load(labels=among)
+        for column in among:
+            changes = np.diff(self._columns.labels(column)[0][self._rows]) != 0
+            is_new = (changes & ~self._ends[:-1]).any() and share(changes) < 0.2
+            if is_new and self._motion.leaps_after(self._rows, changes):
+                self._roles.episode.append(column)
+                self._ends[:-1] |= changes

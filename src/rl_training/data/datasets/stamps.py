@@ -120,7 +120,7 @@ class Stamps:
         readable = np.isfinite(list(readings.values())).any(0)
         if day_first is not None and any(np.isfinite(readings[orders[0]]) & numeric):
             readings = {orders[0]: readings[orders[0]]}
-        best = max(readings, key=lambda x: _merit(readings[x], x))
+        best = max(readings, key=lambda x: _merit(readings[x], x, bool(seconds.any())))
         lost = np.isnan(midnights := readings[best])
         self.unread = dict(cell for cell, bad in zip(self._examples, lost, strict=True) if bad)
         if (lost & readable).any():
@@ -140,8 +140,9 @@ class Stamps:
         return seconds + midnights[codes]
 
 
-def _merit(midnights: np.ndarray, first: str) -> tuple[int, int, bool, float]:
+def _merit(midnights: np.ndarray, first: str, has_clock: bool) -> tuple[int, int, bool, float]:
     days = np.unique(midnights[np.isfinite(midnights)])
-    joined = np.count_nonzero(np.diff(days) < 1.5 * DAY)
+    usual = DAY if has_clock or len(days) < 3 else np.median(np.diff(days))  # it may be a month
+    joined = np.count_nonzero(np.diff(days) < 1.5 * usual)
     span = days[-1] - days[0] if len(days) else 0
     return int(np.isfinite(midnights).sum()), int(joined), first != "year", -span

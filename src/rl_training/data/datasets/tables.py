@@ -151,18 +151,19 @@ class _Steps:
 
     def _resets(self) -> np.ndarray:
         """Gymnasium's vector environments follow each end with a step that only resets."""
-        after = np.append(False, self._flagged[:-1]) & ~self._line.ends
-        zero = self.rewards == 0
-        found = after & zero
-        if found.sum() < 3 or found.sum() < 0.9 * after.sum():
-            return after & False
-        if self._roles.next_obs:
-            at = np.flatnonzero(found)
-            obs = self._columns.matrix(self._roles.observed, self._rows[at])
-            before = self._columns.matrix(self._roles.following, self._rows[at - 1])
-            is_sure = (obs % 1).any() and np.array_equal(obs, before)
+        zero, ends = self.rewards == 0, np.flatnonzero(self._flagged[:-1])
+        if len(ends) < 3 or zero.sum() < 3:
+            return zero & False
+        if self._roles.next_obs:  # such a step starts from the very observation that was the last
+            obs = self._columns.matrix(self._roles.observed, self._rows[zero])[:-1]
+            final = self._columns.matrix(self._roles.following, self._rows[ends])[:-1]
+            found, known = zero.copy(), set(map(bytes, final))
+            found[zero] = [bytes(row) in known for row in obs]
+            is_sure = (final % 1 > 0).any() and 0.9 * len(ends) <= found.sum() <= len(ends)
         else:
-            is_sure = not (zero & ~after).any()
+            after = np.append(False, self._flagged[:-1]) & ~self._line.ends
+            found = after & zero
+            is_sure = not (zero & ~after).any() and found.sum() >= 0.9 * after.sum()
         if is_sure:
             phrase = f"{counted(found.sum(), 'row')} in which a vector environment only reset"
             self._account.left_out.append(f"{phrase} (row {self._rows[found.argmax()] + 1})")

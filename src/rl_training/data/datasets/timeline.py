@@ -6,6 +6,7 @@ from rl_training.data.datasets import clocks, machines
 from rl_training.data.datasets.clocks import grouped, joined_in, share
 from rl_training.data.datasets.columns import Columns
 from rl_training.data.datasets.dataset import Account, counted, refusal
+from rl_training.data.datasets.motion import Motion
 from rl_training.data.datasets.names import has_role
 from rl_training.data.datasets.roles import Roles
 from rl_training.data.datasets.source import share_matching
@@ -27,7 +28,7 @@ class Timeline:
     ) -> None:
         self._columns, self._roles, self._account = columns, roles, account
         self._source, self._suspects = columns.source, suspects
-        self._motion = machines.Motion([columns.readings(column) for column in roles.observed])
+        self._motion = Motion([columns.readings(column) for column in roles.observed])
         self._placed = np.ones(columns.rows, bool)
         self._placed[[*self._source.remarks, *self._source.broken]] = False
         self._groups = np.zeros(columns.rows, np.int32)
@@ -73,7 +74,7 @@ class Timeline:
                 self._roles.episode.remove(column)
                 continue
             self._leave_out(codes < 0, column, "an episode")
-            self._groups = machines.combined(self._groups, codes)
+            self._groups = clocks.combined(self._groups, codes)
 
     def _read_time(self) -> np.ndarray | None:
         if not (parts := self._roles.time):
@@ -210,7 +211,7 @@ class Timeline:
         moments = np.cumsum(~repeats)
         for column in (column for column in among if column not in roles.episode):
             codes, labels = self._columns.labels(column)
-            slots = len(np.unique(machines.combined(moments, codes[rows])))
+            slots = len(np.unique(clocks.combined(moments, codes[rows])))
             most = np.bincount(moments[~copies]).max()
             if slots < 0.99 * np.count_nonzero(~copies) or len(labels) > 2 * most - 1:
                 continue
@@ -223,7 +224,7 @@ class Timeline:
             self._leave_out(codes < 0, column, "an episode")
             self.rows = self.rows[codes[self.rows] >= 0]
             roles.episode.append(column)
-            self._groups, self._in_blocks = machines.combined(self._groups, codes), False
+            self._groups, self._in_blocks = clocks.combined(self._groups, codes), False
             return True
         return False
 
@@ -267,7 +268,7 @@ class Timeline:
             self._add_gaps(jumps.ahead, values, jumps.usual, column)
         self._cut_where_rows_were_lost()
         if not roles.next_obs:
-            self._question_suspects()
+            self._look_for_hidden_ends()
 
     def _cut_by_time(self, times: np.ndarray, column: int) -> None:
         joined, roles, least = ~self.ends[:-1], self._roles, 0.0
@@ -281,7 +282,7 @@ class Timeline:
         jumps = clocks.jumps_in(times, joined, self._is_dated, least)
         irregular = np.count_nonzero(jumps.ahead)
         if irregular > max(10, len(intervals) / 3) and not roles.next_obs:
-            self._question_suspects()
+            self._look_for_hidden_ends()
             raise self._refusal(
                 f"{self._name(column)} moves by {jumps.usual:g} at the median, but by a very "
                 f"different amount in {irregular:,} of {len(intervals):,} rows, so its steps "
@@ -323,27 +324,6 @@ class Timeline:
             self._account.add_gaps(int(found.sum()), first)
             self.gaps[:-1] |= found
 
-    def _question_suspects(self) -> None:
-        roles = self._roles
-        episodes = np.zeros(self._columns.rows, np.int32)
-        episodes[self.rows[1:]] = np.cumsum(self.ends[:-1])
-        for column in (column for column in self._suspects if column not in roles.episode):
-            codes, labels = self._columns.labels(column)
-            ordered = codes[self.rows]
-            if np.count_nonzero((np.diff(ordered) < 0) & ~self.ends[:-1]) < 2:
-                continue
-            ratios = self._motion.within(codes, episodes, self.rows)
-            moving = ratios[ratios > 0]
-            bar = 0.6 if machines.takes_turns(ordered) else 0.2
-            if len(moving) and np.exp(np.log(moving).mean()) < bar:
-                raise self._refusal(
-                    f"its observations go on more smoothly among rows with the same "
-                    f"{self._name(column)} than from row to row. If that names machines, set "
-                    "dataset.episode to it. If it counts steps, set dataset.step to it. Otherwise "
-                    "add it to dataset.ignore."
-                )
-            restarts = machines.restarts_of(ordered, labels)
-            if restarts is not None and self.ends.sum() == 1 and self._time is None:
-                roles.step.append(column)
-                self.ends[:-1] |= restarts
-                return
+    def _look_for_hidden_ends(self) -> None:
+        hidden = machines.HiddenEnds(self._columns, self._roles, self._motion, self.rows, self.ends)
+        self.ends = hidden.found(self._suspects)
