@@ -141,7 +141,9 @@ def test_an_order_in_doubt_is_refused(columns, message):
 
 def test_machines_that_nothing_names_are_refused():
     with pytest.raises(ConfigError, match="as if 3 machines or environments took turns"):
-        log([100 * machine + i for i in range(40) for machine in range(3)])
+        log((np.random.default_rng(0).normal(size=(40, 3)).cumsum(0) + 30 * np.arange(3)).ravel())
+    for wave in (np.sin(2 * np.arange(240)), np.sin(3 * np.arange(240)), np.arange(240) * 7 % 13):
+        assert len(episodes(log(wave))) == 1
     daily = np.sin(np.arange(240) * np.pi / 12) + np.random.default_rng(0).normal(0, 0.01, 240)
     assert len(episodes(log(daily))) == 1
 

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl_training.data.datasets.stamps import DAY
-
+DAY = 86_400.0
 CLOCK_UNITS = {"hour": 3_600, "minute": 60, "second": 1}
 _LONGEST = 1.5  # an interval that is no gap, as a multiple of the usual one
 

@@ -49,13 +49,14 @@ class Motion:
     def period(self, groups: np.ndarray, rows: np.ndarray) -> int | None:
         """How many machines take turns, if only rows that many apart are like each other."""
         rows = rows[: _MOST_ROWS // 10]
-        neighbours, found = _pairs(rows, groups, 1), {}
+        neighbours, ratios = _pairs(rows, groups, 1), {}
+        restless = Motion([x for x in self._features if not _is_wave(x[rows].astype(float))])
         for lag in range(2, min(_MOST_MACHINES + 1, len(rows) // 10)):
             if len((pairs := _pairs(rows, groups, lag))[0]) >= 30:
-                found[lag] = typical(self._ratios(pairs, neighbours))
-        count = next((lag for lag, ratio in found.items() if ratio < 0.4), None)
-        # A smooth daily cycle comes back too, but on the way it goes far from where it was.
-        between = [ratio for lag, ratio in found.items() if count and lag < count]
+                ratios[lag] = restless._ratios(pairs, neighbours)
+        count = next((lag for lag, found in ratios.items() if typical(found) < 0.4), None)
+        # A daily cycle comes back too, but on the way it goes far from where it was.
+        between = [found.max(initial=0) for lag, found in ratios.items() if count and lag < count]
         return count if max(between, default=1) < 1.6 else None
 
     def is_smooth(self, groups: np.ndarray, rows: np.ndarray, lag: int) -> bool:
@@ -63,6 +64,24 @@ class Motion:
         rows = rows[:_MOST_ROWS]
         ratios = self._ratios(_pairs(rows, groups, 1), _pairs(rows, groups, lag))
         return len(ratios) > 0 and ratios.min() < 0.85 and ratios.max() < 1.5
+
+
+def _is_wave(values: np.ndarray) -> bool:
+    """Whether it repeats exactly, or follows from its last two values, as a test signal does."""
+    values = values[np.isfinite(values)]
+    if len(values) < 10 or any(
+        (values[lag:] == values[:-lag]).all() for lag in range(1, min(len(values) // 2, 200))
+    ):
+        return True
+    if len(np.unique((np.diff(values) / np.ptp(values)).round(2))) <= 4:  # a sawtooth
+        return True
+    past = np.column_stack([values[:-2], values[1:-1], np.ones(len(values) - 2)])
+    errors = values[2:] - past @ np.linalg.lstsq(past, values[2:], rcond=None)[0]
+    return bool(np.abs(errors).mean() < 0.3 * _least_move(values))
+
+
+def _least_move(values: np.ndarray) -> float:
+    return min(np.abs(values[lag:] - values[:-lag]).mean() for lag in range(1, 9))
 
 
 def _pairs(rows: np.ndarray, groups: np.ndarray, lag: int) -> tuple[np.ndarray, ...]:

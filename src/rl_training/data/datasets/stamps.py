@@ -7,10 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rl_training.data.datasets.clocks import DAY
 from rl_training.data.datasets.numerals import Cell, DoubtError, as_floats
 from rl_training.data.datasets.source import is_text, share_matching
-
-DAY = 86_400.0
 
 _MONTH = r"[^\W\d_]{3,9}"
 _DATE = (  # only to tell a column of dates from others

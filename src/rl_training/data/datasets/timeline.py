@@ -3,14 +3,14 @@
 import numpy as np
 
 from rl_training.data.datasets import clocks, machines
-from rl_training.data.datasets.clocks import grouped, joined_in, share
+from rl_training.data.datasets.clocks import DAY, grouped, joined_in, share
 from rl_training.data.datasets.columns import Columns
 from rl_training.data.datasets.dataset import Account, counted, refusal
 from rl_training.data.datasets.motion import Motion
 from rl_training.data.datasets.names import has_role
 from rl_training.data.datasets.roles import Roles
 from rl_training.data.datasets.source import share_matching
-from rl_training.data.datasets.stamps import DAY, has_dates
+from rl_training.data.datasets.stamps import has_dates
 from rl_training.errors import ConfigError
 
 _UNIX_SECONDS = (3e8, 5e9)
