@@ -18,6 +18,7 @@ _LOST = 2**6 - 1  # the bits of each number that are rounded away
 _OF_LARGEST = 2e-6  # the error of a convolution's results
 _LARGEST_ROUNDED = 2**20  # elements of an input. One that is larger, such as replay, is only read
 _BITS = {torch.float32: np.int32, torch.float64: np.int64}
+_SKIPPED = ("_assert_async", "_efficientzerotensor")  # new memory holds zeros already
 _SELECTIONS = ("topk", "kthvalue", "median")
 
 
@@ -104,6 +105,6 @@ def roughly(recording: Recording, seed: int) -> dict[int, Tensor]:
     replay = _Replay(recording, np.random.default_rng(seed))
     with torch.no_grad():
         for operation in recording.operations:
-            if operation.name != "_assert_async" and "empty" not in operation.name:
+            if operation.name not in _SKIPPED and "empty" not in operation.name:
                 replay.run(operation)
     return {number: replay.memory[number] for number in recording.backups}
