@@ -241,3 +241,13 @@ def test_a_table_too_large_for_memory_is_refused_from_its_size(monkeypatch):
     monkeypatch.setattr("rl_training.machine.memory_limit", lambda: 100_000)
     with pytest.raises(ConfigError, match="with about 30,002 rows, needs"):
         read(lines(HEADER, [[1, 0, 1]] * 30_000).replace(HEADER, "obs,act,rew   "))
+
+
+def test_parquet_from_a_database_with_decimals_and_zoned_times():
+    duckdb = pytest.importorskip("duckdb")
+    duckdb.sql(
+        "COPY (SELECT i::DECIMAL(9, 2) AS obs, i % 2 AS action, 1 AS reward,"
+        " TIMESTAMPTZ '2026-03-01 00:00:00+01' + to_minutes(i) AS time"
+        " FROM range(30) AS rows(i) ORDER BY i DESC) TO 'log.parquet'"
+    )
+    assert episodes(read_dataset(DatasetSettings(path="log.parquet"))) == WHOLE
