@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,50 +31,19 @@ from rl_training.runtime.collector import Collector
 from rl_training.runtime.environments import Environments, Remote
 from rl_training.runtime.evaluation import Controller, Evaluator, Request
 from rl_training.runtime.folder import RunFolder
-from rl_training.runtime.horizon import Horizon
+from rl_training.runtime.history import Progress
 from rl_training.runtime.own_environments import OwnEnvironments
 from rl_training.runtime.recipes import rescheduled
 from rl_training.runtime.resolving import resolve
 from rl_training.runtime.shipping import BestCheckpoint
 from rl_training.runtime.signals import StopRequest
-from rl_training.runtime.sources import Sources
 from rl_training.runtime.starting import Start
 from rl_training.storage.file import Checkpoint, read_checkpoint, write_checkpoint
-from rl_training.storage.tree import Tree, checkpoint_errors, count
+from rl_training.storage.tree import Tree, checkpoint_errors
 
 Answer = TypeVar("Answer")
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass
-class Progress:
-    planned_timesteps: int  # the total that the schedules were fixed for
-    reported_step: int = 0  # that of the last line of metrics
-    metrics: Metrics = field(default_factory=dict)  # that line
-    best_return: float | None = None
-    reached_goal: bool = False
-    seconds: float = 0.0
-    given_to_auto: dict[str, Any] | None = None  # the user's `algo_kwargs`, if `auto` chose
-    defaults: dict[str, Any] = field(default_factory=dict)  # its own, where they are not today's
-    logged: Metrics = field(default_factory=dict)  # the user's own, for the next line
-    baselines: dict[str, Metrics] = field(default_factory=dict)  # that wait for a folder
-    horizon: Horizon = field(default_factory=Horizon)
-    sources: Sources = field(default_factory=Sources)
-
-    def __post_init__(self) -> None:
-        count(self.planned_timesteps), count(self.reported_step)
-        self.seconds, self.reached_goal = float(self.seconds), bool(self.reached_goal)
-        self.best_return = None if self.best_return is None else float(self.best_return)
-        self.metrics = {name: value + 0 for name, value in self.metrics.items()}
-        self.logged = {name: float(value) for name, value in self.logged.items()}
-        self.baselines = {name: dict(scores) for name, scores in self.baselines.items()}
-        self.defaults = dict(self.defaults)
-
-    @classmethod
-    def restored(cls, state: Tree) -> "Progress":
-        horizon, sources = Horizon(**state["horizon"]), Sources(**state["sources"])
-        return cls(**{**state, "horizon": horizon, "sources": sources})
 
 
 @dataclass
@@ -142,8 +111,12 @@ class Run:
     def policy(self) -> Policy:
         """The live networks behind the run's wrappers."""
         if self._policy is None or self._policy[0] is not self.agent.policy:
-            wrapping, inner = self.environments.wrapping or Wrapping(), self.agent.policy
-            self._policy = inner, inner.behind(wrapping, self.collector.statistics)
+            return self._put_policy_together()
+        return self._policy[1]
+
+    def _put_policy_together(self) -> Policy:
+        wrapping, inner = self.environments.wrapping or Wrapping(), self.agent.policy
+        self._policy = inner, inner.behind(wrapping, self.collector.statistics)
         return self._policy[1]
 
     @property
@@ -209,7 +182,7 @@ class Run:
             own.restore(saved["own_environments"])
             run = cls(config, agent, environments, Progress.restored(saved["progress"]), own)
             run.collector.restore(saved["collector"])
-            assert run.policy  # stages that make no sense are refused now
+            run._put_policy_together()  # so that damaged stages are refused now
         return run
 
     def with_replay(self) -> "Run":
@@ -240,17 +213,16 @@ class Run:
         start = Start(asked, self.environments, given)
         agent.become(start.agent())
         self.config, self._replay = start.config, agent.replay
-        self.progress.planned_timesteps = total
+        self.progress = dataclasses.replace(
+            self.progress, planned_timesteps=total, defaults=start.defaults, sources=start.sources
+        )
         self.collector.begin_with(start.statistics)
 
     def extend_to(self, total: int) -> None:
         """Give `auto`'s run the schedules of this total, if that is above the planned one."""
         self.follow_agent()
-        agent, given, planned = (
-            self.agent,
-            self.progress.given_to_auto,
-            self.progress.planned_timesteps,
-        )
+        agent, given = self.agent, self.progress.given_to_auto
+        planned = self.progress.planned_timesteps
         if given is None or total <= planned or not self.environments.conventions.follows_budget:
             return
         keys = rescheduled(self.config, self.environments.spaces, given, planned, total)
