@@ -44,6 +44,7 @@ class _Monitor:
     ) -> None:
         self._scoring, self._taps, self._changed = scoring, scoring.taps, changed
         self._running, self._mask, self._warned = running, mask, False
+        self._always_notes = bool(scoring.differs or running or mask)
         self._frozen: list[WrapperStatistics] = []
         self._given: Statistics = {}
         self.scored_reward = self.raw_gap = None  # of the last step, as `Scoring.of_step` has them
@@ -109,12 +110,12 @@ class Monitor(_Monitor, gymnasium.Wrapper):
 
     def step(self, action: Any) -> Any:
         result = self._step(action)
+        if not (self._always_notes or self._changed or self.raw_gap is not None):
+            return result
         notes = {SCORED_REWARD: self.scored_reward} if self._scoring.differs else {}
         if self.raw_gap is not None:
             notes[RAW_GAP] = self.raw_gap
-        if notes or self._running or self._changed or self._mask:
-            return self._noted(result, 5, notes)
-        return result
+        return self._noted(result, 5, notes)
 
 
 class VectorMonitor(_Monitor, VectorWrapper):

@@ -20,7 +20,7 @@ from rl_training.envs.layers import (
     is_users,
     layers_of,
 )
-from rl_training.envs.taps import RewardTap
+from rl_training.envs.taps import RewardTap, as_reward
 
 
 def _is_aid(layer: Any, given_as_task: bool) -> bool:
@@ -61,7 +61,7 @@ class Scoring:
                 self._scored = RewardTap.on(layer) if layer is not env else None
                 break
             if is_opaque(layer):
-                self._doubtful.append((RewardTap.on(layer), RewardTap.on(layer.env)))
+                self._doubtful.insert(0, (RewardTap.on(layer), RewardTap.on(layer.env)))
         else:
             self._scored = RewardTap.on(layers[deepest].env) if deepest >= 0 else None
         defining = [
@@ -75,20 +75,18 @@ class Scoring:
             self._raw = RewardTap.on(layers[max(defining[-1], deepest)].env)
         doubtful = (tap for pair in self._doubtful for tap in pair)
         self.taps = [tap for tap in (self._scored, self._raw, *doubtful) if tap is not None]
+        self.differs = self._scored is not None  # it may not be the reward that the agent gets
 
     def of_step(self, reward: Any) -> tuple[Any, Any]:
         """The reward that is scored, and how much the raw one is above it, if it ever differs."""
-        scored = reward if self._scored is None else self._scored.total
-        for outer, inner in reversed(self._doubtful):
-            scored = np.where(outer.total != inner.total, outer.total, scored)
+        if self._scored is not None:
+            scored = self._scored.total
+        else:
+            scored = reward if type(reward) is float else as_reward(reward)
+        for outer, inner in self._doubtful:
+            if (changed := outer.total != inner.total) is not False:
+                scored = as_reward(np.where(changed, outer.total, scored)[()])
         if self._raw is None:
             return scored, None
-        if type(scored) is float and type(self._raw.total) is float:
-            return scored, self._raw.total - scored or None
-        gap = self._raw.total - np.asarray(scored, float)
-        return scored, gap if gap.any() else None
-
-    @property
-    def differs(self) -> bool:
-        """Whether the scored reward may not be the one that the agent gets."""
-        return self._scored is not None
+        gap = self._raw.total - scored
+        return scored, gap if (gap if type(gap) is float else gap.any()) else None

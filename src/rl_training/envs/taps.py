@@ -6,6 +6,14 @@ Another wrapper in that place would hide the attributes of the environment benea
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
+
+_NUMBERS = (float, np.floating, int, np.integer)
+
+
+def as_reward(reward: Any) -> Any:
+    """A float if it is one number, since that is far quicker to add and compare, or an array."""
+    return float(reward) if isinstance(reward, _NUMBERS) else np.asarray(reward, float)
 
 
 class RewardTap:
@@ -22,21 +30,21 @@ class RewardTap:
     def __call__(self, action: Any) -> Any:
         result = self._step(action)
         reward = result[1]
-        self.total = self.total + (reward if type(reward) is float else np.asarray(reward, float))
+        self.total = self.total + (reward if type(reward) is float else as_reward(reward))
         return result
 
 
 def _fingerprint(value: Any) -> Any:
     """It is equal for equal values, and does not change if they are changed in place."""
-    if type(value) is int:
+    if (kind := type(value)) is ndarray:
+        return value.tobytes() if value.ndim else value.item()
+    if kind is int:
         return value
-    if type(value) is not np.ndarray:
-        if isinstance(value, dict):
-            return {key: _fingerprint(part) for key, part in value.items()}
-        if isinstance(value, tuple):
-            return [_fingerprint(part) for part in value]
-        value = np.asarray(value)
-    return value.tobytes() if value.ndim else value.item()
+    if isinstance(value, dict):
+        return {key: _fingerprint(part) for key, part in value.items()}
+    if isinstance(value, tuple):
+        return [_fingerprint(part) for part in value]
+    return _fingerprint(np.asarray(value))
 
 
 class Watch:
@@ -52,7 +60,8 @@ class Watch:
         self._reading: Any = None
 
     def _step_beneath(self, action: Any) -> Any:
-        self._steps, self._command = self._steps + 1, _fingerprint(action)
+        self._steps += 1
+        self._command = action if type(action) is int else _fingerprint(action)
         result = self._inner_step(action)
         self._reading = _fingerprint(result[0])
         return result
@@ -64,8 +73,9 @@ class Watch:
 
     def _step(self, action: Any) -> Any:
         self._steps = 0
-        given, result = _fingerprint(action), self._outer_step(action)
-        if (1, given, _fingerprint(result[0])) != (self._steps, self._command, self._reading):
+        given = action if type(action) is int else _fingerprint(action)
+        result = self._outer_step(action)
+        if self._steps != 1 or given != self._command or _fingerprint(result[0]) != self._reading:
             self._changed.add(self._name)
         return result
 
