@@ -62,6 +62,8 @@ def test_importance_weights_reach_the_loss_and_undo_the_bias(kind, backend):
     rewards, ones, values = 5.0 * (np.arange(100) % 10 == 0), np.ones((100, 1)), []
     for beta in (0, 1):
         settings = {"prioritized": True, "priority_alpha": 0.5, "priority_beta": beta}
+        if kind is C51Agent:  # with an atom at 0, the cross-entropy of the other rewards can vanish
+            settings |= {"v_min": -10, "v_max": 10}
         agent = kind(1, 1, seed=0, backend=backend, device="cpu", learning_rate=3e-3, **settings)
         agent.add_transitions(ones, np.zeros(100), rewards, ones, ones, ones)
         agent.update(400)

@@ -1,3 +1,4 @@
+import dataclasses
 from pathlib import Path
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 from rl_training import Callback, TrainConfig
 from rl_training.envs.making import EnvMaker, time_limit
 from rl_training.errors import ConfigError
+from rl_training.runtime.history import Progress
 from rl_training.runtime.resolving import require_same_run, resolve
 from tests.helpers import stored
 
@@ -102,7 +104,8 @@ def test_a_run_from_before_fire_was_pressed_is_still_the_run_of_its_config():
     assert saved["atari"].pop("fire_after_life_loss") is True
     old = TrainConfig(**saved)
     assert not old.atari.fire_after_life_loss
-    require_same_run(Path("run"), old, config.total_timesteps, config)
+    progress = dataclasses.asdict(Progress(config.total_timesteps))
+    require_same_run(Path("run"), old, progress, config)
 
 
 def test_a_game_seen_through_its_ram_repeats_without_loading_its_rom(monkeypatch):

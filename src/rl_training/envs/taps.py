@@ -56,7 +56,8 @@ class Watch:
         self._inner_step, self._inner_reset = layer.env.step, layer.env.reset
         layer.step, layer.reset = self._step, self._reset
         layer.env.step, layer.env.reset = self._step_beneath, self._reset_beneath
-        self._steps, self._command = 0, None  # beneath it, in its own last step
+        self._steps = 0  # beneath it, in its own last step
+        self._command: Any = None
         self._reading: Any = None
 
     def _step_beneath(self, action: Any) -> Any:
