@@ -7,7 +7,6 @@ import copy
 
 import gymnasium as gym
 import numpy as np
-import onnxruntime
 import pytest
 from gymnasium import spaces
 
@@ -117,8 +116,8 @@ def commands_of(predict, episodes):
     ]
 
 
-def onnx_predict(path):
-    session, carried = onnxruntime.InferenceSession(path), {}
+def onnx_predict(session):
+    carried = {}
     inputs = {each.name: each for each in session.get_inputs()}
     types = {"tensor(float)": np.float32, "tensor(int64)": np.int64, "tensor(uint8)": np.uint8}
 
@@ -161,10 +160,12 @@ def test_predict_and_a_loaded_file_give_the_commands_that_were_scored(small, see
 
 @pytest.mark.parametrize("seed", range(72))
 def test_onnx_gives_the_commands_that_were_scored(small, cli, seed):
+    onnxruntime = pytest.importorskip("onnxruntime")
     model, episodes, space = trained(small, seed)
     outcome = cli("export", "--checkpoint", model.save("model"))
     assert outcome.status == 0, outcome.err
-    assert_same_commands(commands_of(onnx_predict("policy.onnx"), episodes), episodes, space)
+    predict = onnx_predict(onnxruntime.InferenceSession("policy.onnx"))
+    assert_same_commands(commands_of(predict, episodes), episodes, space)
 
 
 @pytest.mark.parametrize("seed", [n for n in range(72) if ALGORITHMS[n % 12] in ("dqn", "td3")])

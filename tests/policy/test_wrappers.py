@@ -4,7 +4,6 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-import onnxruntime
 import pytest
 from gymnasium import spaces
 
@@ -114,9 +113,10 @@ def test_what_it_cannot_hold_is_refused_by_name(small, cli, fields, name):
     for each in (model, rl_training.load(model.save("model"))):
         with pytest.raises(InputError, match=name):
             each.predict([300, 310])
+    assert model.agent.predict([0, 0]) in Heater.action_space
+    pytest.importorskip("onnx")
     outcome = cli("export", "--checkpoint", "model")
     assert (outcome.status, name in outcome.err, Path("policy.onnx").exists()) == (2, True, False)
-    assert model.agent.predict([0, 0]) in Heater.action_space
 
 
 def test_a_wrapper_that_changes_nothing_is_no_obstacle(small):
@@ -133,6 +133,7 @@ def test_a_fixed_policy_plays_the_bare_environment(small):
 
 
 def test_the_exported_file_fails_on_a_reading_that_predict_refuses(small, cli):
+    onnxruntime = pytest.importorskip("onnxruntime")
     model = small("td3", env=Heater, wrappers=[STACK])
     assert cli("export", "--checkpoint", model.save("model")).status == 0
     session, memory = onnxruntime.InferenceSession("policy.onnx"), np.zeros((1, 3), np.float32)
@@ -232,6 +233,7 @@ def test_logs_that_cannot_meet_the_environment_are_refused(small, fields, cause)
 
 
 def test_a_written_dataset_is_of_the_bare_environment(small):
+    pytest.importorskip("minari")
     stack = ["NormalizeObservation", STACK, RESCALE_ACTION, "NormalizeReward"]
     model = small("td3", env=Heater, wrappers=stack, backend="torch")
     model.learn(25)

@@ -38,6 +38,7 @@ def test_auto_keeps_its_schedules_past_its_total():
 
 
 def test_its_wrappers_are_exported_only_through_a_new_run(cli):
+    pytest.importorskip("onnx")
     outcome = cli("export", "--checkpoint", "wrappers.safetensors")
     assert (outcome.status, "FrameStackObservation" in outcome.err) == (2, True)
     old = rl_training.load("wrappers.safetensors")

@@ -75,7 +75,7 @@ def test_a_config_may_name_a_function_but_a_checkpoint_may_not(monkeypatch):
 def test_a_loaded_run_never_imports_its_reward(monkeypatch):
     Path("plant_prices.py").write_text("def cost(t):\n    return -t['level']\n")
     Path("log.csv").write_text(lines("level,action", [[1, 0.1], [2, 0.2], [3, 0.3]]))
-    monkeypatch.syspath_prepend(".")
+    monkeypatch.syspath_prepend(Path.cwd())
     logs = {"path": "log.csv", "obs": "level", "reward": "plant_prices:cost"}
     saved = TD3BC(dataset=logs, **SMALL).save("unlearned")
     del sys.modules["plant_prices"]
