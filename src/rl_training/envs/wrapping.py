@@ -49,10 +49,6 @@ class Wrapping:
     own: list[str] = field(default_factory=list)  # the wrappers inside `env=` that keep statistics
     own_scaling: list[str] = field(default_factory=list)  # those of them that change observations
 
-    @property
-    def is_bare(self) -> bool:
-        return not (self.stages or self.commands or self.unheld)
-
     def names(self) -> list[str]:
         staged = [stage["wrapper"] for stage in self.stages]
         return [*dict.fromkeys(staged), *["RescaleAction"] * bool(self.commands), *self.unheld]
