@@ -33,7 +33,7 @@ def first_update(name: str, checked: bool) -> dict[str, float]:
     from benchmarks.moving_dot import MovingDot
     from rl_training import ManagedAlgorithm
     from rl_training.algorithms import dqn_loss, sac_loss
-    from rl_training.backends.compiled import function
+    from rl_training.compiler import function
     from rl_training.experiment.registry import get_algorithm_spec, register_algorithm
 
     algo, env, settings = LEARNERS[name]

@@ -14,7 +14,7 @@ import pyarrow.csv
 
 from benchmarks.measuring import print_header, print_row
 from rl_training.config.dataset import DatasetSettings
-from rl_training.data.datasets.reading import read_dataset
+from rl_training.datasets.reading import read_dataset
 
 _FEATURES, _ACTIONS = 8, 2
 _ROW_BYTES = 4 * (2 * _FEATURES + _ACTIONS + 1) + 2  # in the six arrays of `add_transitions`

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from rl_training.experiment.registry import get_algorithm_spec, list_algorithms
-from rl_training.runtime.folder import MetricsFile
+from rl_training.run.folder import MetricsFile
 from rl_training.storage.file import read_checkpoint
 from rl_training.storage.tree import read
 

@@ -14,7 +14,7 @@ from rl_training.cli.app import app
 from rl_training.config.reading import read_config
 from rl_training.config.study import TuneConfig
 from rl_training.networks import encoders
-from rl_training.runtime.resolving import resolve
+from rl_training.run.resolving import resolve
 from rl_training.studies.planning import plan_study
 from rl_training.studies.space import Space
 from tests.helpers import ROOT

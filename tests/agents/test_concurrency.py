@@ -13,9 +13,9 @@ import pytest
 import rl_training
 from rl_training import Callback, DQNAgent, interrupts
 from rl_training.errors import InputError
-from rl_training.runtime.signals import StopRequest
+from rl_training.run.signals import StopRequest
 from tests.helpers import parameters, stored_arrays
-from tests.runtime.test_resume import At, assert_same_run
+from tests.run.test_resume import At, assert_same_run
 from tests.tasks import Drift
 
 STATES = np.random.default_rng(0).normal(size=(400, 3)).astype(np.float32)

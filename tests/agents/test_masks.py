@@ -4,8 +4,8 @@ from gymnasium import spaces
 
 from rl_training import DQN, C51Agent, DQNAgent, TD3Agent
 from rl_training.backends.batches import batches_for
-from rl_training.data import sampler as replay
 from rl_training.errors import InputError
+from rl_training.replay import sampler as replay
 from tests.tasks import Sampler
 
 VECTOR = spaces.Box(-1, 1, (2,))

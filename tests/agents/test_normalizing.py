@@ -5,10 +5,10 @@ from gymnasium import spaces
 
 import rl_training
 from rl_training import DDPGAgent, DQNAgent, QRDQNAgent, SACAgent, TD3Agent
-from rl_training.data.normalizer import Normalizer
-from rl_training.envs.layout import ObsLayout
+from rl_training.compiler.scalar.methods import compiled
 from rl_training.errors import CheckpointError, ConfigError
-from rl_training.native.methods import compiled
+from rl_training.spaces.layout import ObsLayout
+from rl_training.spaces.normalizer import Normalizer
 from tests.helpers import is_continuous, parameters, stored, stored_arrays
 from tests.tasks import Drift, Sampler
 

@@ -16,10 +16,10 @@ from rl_training.algorithms import (
 from rl_training.algorithms.sac import sample
 from rl_training.backends.batches import batches_for
 from rl_training.backends.eager import TorchBackend
-from rl_training.data.agent_replay import AgentReplay
-from rl_training.data.sampler import Sampler
 from rl_training.errors import InputError
 from rl_training.experiment.registry import get_algorithm_spec
+from rl_training.replay.replay import AgentReplay
+from rl_training.replay.sampler import Sampler
 
 SUPPORT = tensor([-1.0, 0.0, 1.0])
 

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from rl_training import TrainConfig
-from rl_training.runtime.folder import OWN_ENVIRONMENTS, RunFolder
+from rl_training.run.folder import OWN_ENVIRONMENTS, RunFolder
 from tests.helpers import append_metrics
 
 HOSTILE = '</script><img src=x onerror="console.error(1)"><b>%{x} & \x1b[31m'

@@ -9,8 +9,9 @@ from torch import nn
 
 import rl_training
 from rl_training.algorithms import DQNLearner, DQNSettings, dqn_loss
-from rl_training.backends.compiled import function, picks, plan
-from rl_training.backends.compiled.rules import RULES
+from rl_training.compiler import function, plan
+from rl_training.compiler.rules import RULES
+from rl_training.compiler.trace import picks
 from rl_training.errors import ConfigError, TrainingWarning
 from rl_training.experiment.registry import AlgorithmSpec, get_algorithm_spec, register_algorithm
 from tests.backends.updating import refusal_of

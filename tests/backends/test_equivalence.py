@@ -6,14 +6,14 @@ import torch
 
 from rl_training.backends.acting import ActingArrays, Forward
 from rl_training.backends.batches import batches_for
-from rl_training.backends.compiled.backend import FusedBackend
 from rl_training.backends.eager import TorchBackend
-from rl_training.data.agent_replay import AgentReplay
-from rl_training.data.normalizer import Normalizer
-from rl_training.data.sampler import Sampler
-from rl_training.envs.layout import Image, ObsLayout
+from rl_training.backends.fused import FusedBackend
+from rl_training.compiler.scalar.methods import compiled
 from rl_training.experiment.registry import get_algorithm_spec
-from rl_training.native.methods import compiled
+from rl_training.replay.replay import AgentReplay
+from rl_training.replay.sampler import Sampler
+from rl_training.spaces.layout import Image, ObsLayout
+from rl_training.spaces.normalizer import Normalizer
 from tests.helpers import ALGORITHMS
 
 # observation size, hidden sizes, actions, batch size, shards

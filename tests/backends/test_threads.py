@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from rl_training import DQNAgent, TD3Agent
-from rl_training.backends.compiled import runner
-from rl_training.backends.compiled import threads as pool
-from tests.backends.compiling import check
+from rl_training.compiler.runtime import runner
+from rl_training.compiler.runtime import threads as pool
+from tests.compiler.compiling import check
 from tests.helpers import parameters
 
 

@@ -3,9 +3,9 @@
 import torch
 
 from rl_training.algorithms.learner import seeded
-from rl_training.backends.compiled.function import CompiledFunction, RefusedError
-from rl_training.backends.compiled.program import Workspace
-from tests.backends.compiling import CPU
+from rl_training.compiler.function import CompiledFunction, RefusedError
+from rl_training.compiler.runtime.program import Workspace
+from tests.compiler.compiling import CPU
 
 
 class Updater:

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from rl_training.cli.app import app
 from rl_training.config.train import TrainConfig
-from rl_training.runtime import progress
+from rl_training.run import progress
 
 NOISY = """
 import ctypes, os, sys

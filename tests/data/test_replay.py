@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 
 from rl_training.algorithms import DQNSettings
 from rl_training.data import NStepAccumulator, ReplayBuffer
-from rl_training.data.agent_replay import AgentReplay
-from rl_training.data.sampler import Sampler
-from rl_training.envs.layout import ObsLayout
 from rl_training.errors import InputError
+from rl_training.replay.replay import AgentReplay
+from rl_training.replay.sampler import Sampler
+from rl_training.spaces.layout import ObsLayout
 
 
 def transition(t):

@@ -7,8 +7,8 @@ import pytest
 from rl_training import Callback, TrainConfig
 from rl_training.envs.making import EnvMaker, time_limit
 from rl_training.errors import ConfigError
-from rl_training.runtime.history import Progress
-from rl_training.runtime.resolving import require_same_run, resolve
+from rl_training.run.history import Progress
+from rl_training.run.resolving import require_same_run, resolve
 from tests.helpers import stored
 
 

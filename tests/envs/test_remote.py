@@ -8,7 +8,7 @@ import rl_training
 from rl_training.errors import TrainingError
 from tests.envs.test_wrappers import NORMALIZE
 from tests.helpers import ROOT
-from tests.runtime.test_resume import At, assert_same_run
+from tests.run.test_resume import At, assert_same_run
 from tests.tasks import Crashing, Drift, Quitting
 
 

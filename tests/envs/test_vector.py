@@ -13,7 +13,7 @@ from rl_training.envs import vector
 from rl_training.errors import ConfigError, InputError, TrainingError, TrainingWarning
 from rl_training.storage.file import read_checkpoint
 from tests.helpers import stored
-from tests.runtime.test_resume import At, assert_same_run
+from tests.run.test_resume import At, assert_same_run
 from tests.storage.keep_defaults import Undeclared
 from tests.tasks import Drift, Ring, Sampler, Unseeded
 

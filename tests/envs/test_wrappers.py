@@ -11,7 +11,7 @@ from rl_training.envs import wrappers
 from rl_training.errors import InputError, TrainingError, TrainingWarning
 from tests.envs.test_vector import several
 from tests.helpers import stored
-from tests.runtime.test_resume import At, assert_same_run
+from tests.run.test_resume import At, assert_same_run
 from tests.tasks import Drift
 
 NORMALIZE = ["NormalizeObservation", "NormalizeReward"]

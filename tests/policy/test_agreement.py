@@ -11,8 +11,8 @@ import pytest
 from gymnasium import spaces
 
 import rl_training
-from rl_training.envs.observations import parts_of
 from rl_training.export.graph import input_name
+from rl_training.spaces.observations import parts_of
 from tests.helpers import ALGORITHMS, has_setting, is_continuous
 
 STEPS = 7  # in an episode

@@ -14,7 +14,7 @@ import rl_training
 from rl_training.errors import CheckpointError, InputError, TrainingError
 from rl_training.storage.file import read_checkpoint, write_checkpoint
 from tests.helpers import ROOT
-from tests.runtime.test_resume import materialised
+from tests.run.test_resume import materialised
 
 PATH = Path("file")
 TREE = {

@@ -11,8 +11,8 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import rl_training
-from rl_training.envs.observations import observations_for, observations_from, space_in
 from rl_training.networks.encoders import Encoder
+from rl_training.spaces.observations import observations_for, observations_from, space_in
 from rl_training.storage.file import read_checkpoint
 from tests.storage.keep_release import FIXTURES, env_of
 

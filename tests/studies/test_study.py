@@ -14,10 +14,10 @@ import pytest
 
 from rl_training.config.reading import ConfigSource, read_config
 from rl_training.config.study import TuneConfig
-from rl_training.runtime.callbacks import Callbacks
-from rl_training.runtime.folder import sole_writer
-from rl_training.runtime.opening import run_at
-from rl_training.runtime.training import Training
+from rl_training.run.callbacks import Callbacks
+from rl_training.run.folder import sole_writer
+from rl_training.run.opening import run_at
+from rl_training.run.training import Training
 from rl_training.studies import running, scheduler, tuned
 from rl_training.studies.jobs import Outcome
 from rl_training.studies.planning import plan_seeds, plan_study

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from rl_training.runtime.folder import RunFolder
+from rl_training.run.folder import RunFolder
 from rl_training.studies.jobs import Outcome
 from rl_training.studies.local import WorkerProcess
 from tests.studies.test_study import BASE

@@ -7,8 +7,8 @@ import numpy as np
 from rl_training.agents.locking import stepping
 from rl_training.agents.persistence import PersistentAgent
 from rl_training.envs.steps import Steps
-from rl_training.envs.values import as_numbers, flags_of, one_flag
 from rl_training.errors import CallOrderError, InputError, warn
+from rl_training.spaces.values import as_numbers, flags_of, one_flag
 
 _ARGUMENTS = ("next_states", "dones", "final_states")
 

@@ -13,11 +13,11 @@ from rl_training.config.continuous import TD3Settings
 from rl_training.config.fields import positive_count
 from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
-from rl_training.envs.actions import Actions, BoxActions, DiscreteActions
-from rl_training.envs.leaves import leaf_for_shape
-from rl_training.envs.observations import Observations, observations_for
-from rl_training.envs.values import as_numbers
 from rl_training.errors import ConfigError
+from rl_training.spaces.actions import Actions, BoxActions, DiscreteActions
+from rl_training.spaces.leaves import leaf_for_shape
+from rl_training.spaces.observations import Observations, observations_for
+from rl_training.spaces.values import as_numbers
 
 Shape = int | Sequence[int] | gymnasium.Space
 Initialiser = TypeVar("Initialiser", bound=Callable[..., None])

@@ -1,8 +1,8 @@
 """Counting steps, and noticing the ones at which an update or a target copy is due."""
 
+from rl_training.compiler.scalar.methods import counters
 from rl_training.config.settings import Settings
-from rl_training.data.agent_replay import AgentReplay
-from rl_training.native.methods import counters
+from rl_training.replay.replay import AgentReplay
 
 # Environment steps, those and the logged ones, steps since the targets were copied, flags, and
 # how far `Agent.update` has moved the schedules.

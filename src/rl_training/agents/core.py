@@ -29,14 +29,14 @@ from rl_training.backends.executor import Executor
 from rl_training.config.fields import positive_count
 from rl_training.config.settings import Settings, fixed_setting
 from rl_training.config.train import AgentOptions
-from rl_training.data.agent_replay import AgentReplay
-from rl_training.data.origins import LOGS
-from rl_training.envs.actions import Actions
 from rl_training.envs.goals import Goals
-from rl_training.envs.observations import Observations
 from rl_training.envs.steps import Steps
 from rl_training.errors import CallOrderError, InputError, warn
 from rl_training.policy.policy import Policy
+from rl_training.replay.origins import LOGS
+from rl_training.replay.replay import AgentReplay
+from rl_training.spaces.actions import Actions
+from rl_training.spaces.observations import Observations
 
 Self = TypeVar("Self", bound="AgentCore")
 

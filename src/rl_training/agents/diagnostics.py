@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from rl_training.algorithms.actor_critic import ActorCriticLearner
 from rl_training.algorithms.c51 import C51Learner
 from rl_training.backends.executor import Executor
-from rl_training.data.agent_replay import AgentReplay
+from rl_training.replay.replay import AgentReplay
 
 _ROWS, _ROWS_OF_IMAGES = 256, 64
 _RELUS = (nn.functional.relu, torch.relu, Tensor.relu)

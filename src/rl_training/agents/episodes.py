@@ -13,17 +13,17 @@ from rl_training.agents.repeats import Repeats
 from rl_training.agents.scales import Scales
 from rl_training.agents.support import SupportWatch
 from rl_training.backends.executor import Executor
+from rl_training.compiler.scalar.methods import compiled
 from rl_training.config.settings import Atoms
-from rl_training.data.agent_replay import AgentReplay
-from rl_training.data.origins import FIRST_ENVIRONMENT
-from rl_training.data.returns import ReturnWatch
-from rl_training.data.sequences import NONE
-from rl_training.data.trajectories import LONGEST, ROW, TERMINATED, Trajectories
-from rl_training.data.units import OVERLOAD
-from rl_training.data.windows import Windows
-from rl_training.envs.actions import Actions
 from rl_training.envs.steps import Steps
-from rl_training.native.methods import compiled
+from rl_training.replay.origins import FIRST_ENVIRONMENT
+from rl_training.replay.replay import AgentReplay
+from rl_training.replay.returns import ReturnWatch
+from rl_training.replay.sequences import NONE
+from rl_training.replay.trajectories import LONGEST, ROW, TERMINATED, Trajectories
+from rl_training.replay.windows import Windows
+from rl_training.spaces.actions import Actions
+from rl_training.spaces.units import OVERLOAD
 from rl_training.storage.tree import Tree, read_into
 
 _LONGEST_ASSESSED = 5_000  # a longer episode is assessed in pieces of this many steps

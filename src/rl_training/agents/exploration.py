@@ -8,9 +8,9 @@ from collections.abc import Callable
 import numpy as np
 
 from rl_training.agents.repeats import Repeats
+from rl_training.compiler.scalar.methods import compiled
 from rl_training.config.discrete import DQNSettings
 from rl_training.config.settings import Settings
-from rl_training.native.methods import compiled
 
 _GREEDY, _EPSILON, _UNIFORM = range(3)
 

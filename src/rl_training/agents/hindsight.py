@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from rl_training.compiler.scalar.methods import compiled
 from rl_training.config.settings import Settings
-from rl_training.data.agent_replay import AgentReplay
-from rl_training.data.normalizer import Normalizer
-from rl_training.data.origins import NO_SOURCE
-from rl_training.data.trajectories import Trajectories
 from rl_training.envs.goals import Goals
-from rl_training.native.methods import compiled
+from rl_training.replay.origins import NO_SOURCE
+from rl_training.replay.replay import AgentReplay
+from rl_training.replay.trajectories import Trajectories
+from rl_training.spaces.normalizer import Normalizer
 
 _CHUNK = 256  # transitions
 

@@ -9,13 +9,13 @@ from rl_training.agents.clock import DUE, RELABELLING, REVIEW
 from rl_training.agents.episodes import Episodes, Experience
 from rl_training.algorithms.learner import Learner
 from rl_training.backends.executor import Executor
-from rl_training.data.units import OVERLOAD
-from rl_training.envs.actions import Actions
-from rl_training.envs.observations import Observations
+from rl_training.compiler.scalar.methods import compiled
 from rl_training.envs.steps import Steps
-from rl_training.envs.values import flags_of, rewards_of
 from rl_training.errors import InputError
-from rl_training.native.methods import compiled
+from rl_training.spaces.actions import Actions
+from rl_training.spaces.observations import Observations
+from rl_training.spaces.units import OVERLOAD
+from rl_training.spaces.values import flags_of, rewards_of
 
 _CHUNK = 256  # steps
 

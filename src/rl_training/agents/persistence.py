@@ -16,9 +16,9 @@ from rl_training.agents.saving import FilePath
 from rl_training.algorithms.registry import AlgorithmSpec
 from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
-from rl_training.envs.actions import actions_from
-from rl_training.envs.observations import observations_from
 from rl_training.errors import warn
+from rl_training.spaces.actions import actions_from
+from rl_training.spaces.observations import observations_from
 from rl_training.storage.file import Checkpoint, read_checkpoint, write_checkpoint
 from rl_training.storage.tree import Tree, checkpoint_errors, count, read_into
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rl_training.native.methods import compiled
+from rl_training.compiler.scalar.methods import compiled
 from rl_training.storage.tree import Tree, read, read_into
 
 

@@ -9,9 +9,9 @@ from rl_training.algorithms.registry import BUILT_IN, AlgorithmSpec, get_algorit
 from rl_training.backends.choice import Placement, device_problem
 from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
-from rl_training.envs.observations import space_in
 from rl_training.errors import CheckpointError, InputError
 from rl_training.machine import cpu_name, versions
+from rl_training.spaces.observations import space_in
 from rl_training.storage.file import Checkpoint
 from rl_training.storage.tree import Tree, checkpoint_errors
 

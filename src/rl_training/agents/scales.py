@@ -4,11 +4,11 @@ import logging
 
 from rl_training.algorithms.learner import Learner
 from rl_training.config.settings import Settings
-from rl_training.data.agent_replay import AgentReplay
-from rl_training.data.normalizer import Normalizer
-from rl_training.data.units import LATE, NEAR, OVERLOAD, WIDE, RewardSizes
-from rl_training.envs.layout import ObsLayout
 from rl_training.errors import TrainingError
+from rl_training.replay.replay import AgentReplay
+from rl_training.spaces.layout import ObsLayout
+from rl_training.spaces.normalizer import Normalizer
+from rl_training.spaces.units import LATE, NEAR, OVERLOAD, WIDE, RewardSizes
 from rl_training.storage.tree import Tree
 
 _FEW_STEPS = 250  # they say little about a task's sizes

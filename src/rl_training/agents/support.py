@@ -5,8 +5,8 @@ import statistics
 
 import numpy as np
 
+from rl_training.compiler.scalar.methods import counters
 from rl_training.config.settings import Atoms
-from rl_training.native.methods import counters
 
 _WINDOW = 2_000  # an endless episode is looked at this many steps at a time
 _FOUND, _ROW, _LENGTH = range(3)

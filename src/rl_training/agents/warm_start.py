@@ -6,11 +6,11 @@ import numpy as np
 
 from rl_training.agents.agent import Agent
 from rl_training.agents.saving import saved_spec
-from rl_training.backends.compiled.sources import is_users
+from rl_training.compiler.trace.sources import is_users
 from rl_training.config.settings import Settings
-from rl_training.envs.actions import Actions, BoxActions, actions_from
-from rl_training.envs.observations import space_in
 from rl_training.errors import ConfigError, InputError
+from rl_training.spaces.actions import Actions, BoxActions, actions_from
+from rl_training.spaces.observations import space_in
 from rl_training.storage.file import Checkpoint
 from rl_training.storage.tree import Tree, checkpoint_errors, read, read_into
 

@@ -12,11 +12,11 @@ from rl_training.algorithms.embeddings import Embeddings
 from rl_training.algorithms.learner import Batch, Learner
 from rl_training.algorithms.trainable import Trainable, gradients
 from rl_training.config.continuous import ActorCriticSettings
-from rl_training.envs.layout import ObsLayout
 from rl_training.networks.actor_critic import Critics
 from rl_training.networks.embeddings import PairEmbedding, StateEmbedding
 from rl_training.networks.encoders import Inputs
 from rl_training.networks.recurrent import History
+from rl_training.spaces.layout import ObsLayout
 
 AnySettings = TypeVar("AnySettings", bound=ActorCriticSettings)
 

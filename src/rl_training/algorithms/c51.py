@@ -6,9 +6,9 @@ from torch import Tensor
 from rl_training.algorithms.learner import Batch
 from rl_training.algorithms.value import ValueLearner
 from rl_training.config.discrete import C51Settings
-from rl_training.envs.layout import ObsLayout
 from rl_training.errors import InputError
 from rl_training.networks.encoders import Inputs
+from rl_training.spaces.layout import ObsLayout
 
 __all__ = ["C51Learner", "c51_loss", "project_distribution"]
 

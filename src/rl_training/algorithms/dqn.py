@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rl_training.algorithms.learner import Batch
 from rl_training.algorithms.value import ValueLearner
 from rl_training.config.discrete import DQNSettings
-from rl_training.envs.layout import ObsLayout
+from rl_training.spaces.layout import ObsLayout
 
 __all__ = ["DQNLearner", "dqn_loss"]
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from rl_training.algorithms.actor_critic import ActorCriticLearner
 from rl_training.algorithms.learner import Batch
 from rl_training.config.continuous import IQLSettings
-from rl_training.envs.layout import ObsLayout
 from rl_training.networks.actor_critic import Actor, StateValue
 from rl_training.networks.encoders import Inputs
+from rl_training.spaces.layout import ObsLayout
 
 __all__ = ["IQLLearner"]
 

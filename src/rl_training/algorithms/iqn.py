@@ -7,8 +7,8 @@ from torch import Tensor
 
 from rl_training.algorithms.learner import Batch
 from rl_training.algorithms.qr_dqn import QRDQNLearner, quantile_loss
-from rl_training.envs.layout import ObsLayout
 from rl_training.networks.q import ImplicitQNetwork
+from rl_training.spaces.layout import ObsLayout
 
 __all__ = ["IQNLearner", "iqn_loss"]
 

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from rl_training.algorithms import units
 from rl_training.algorithms.trainable import Snapshot, Trainable
 from rl_training.config.settings import Atoms, Settings
-from rl_training.data.sampler import fill_layer_noise
-from rl_training.envs.layout import ObsLayout
 from rl_training.networks.encoders import Inputs
+from rl_training.replay.sampler import fill_layer_noise
+from rl_training.spaces.layout import ObsLayout
 from rl_training.storage.tree import Tree, count, read
 
 AnySettings = TypeVar("AnySettings", bound=Settings)

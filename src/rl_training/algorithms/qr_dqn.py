@@ -6,8 +6,8 @@ from torch import Tensor
 from rl_training.algorithms.learner import Batch
 from rl_training.algorithms.value import ValueLearner
 from rl_training.config.discrete import QRDQNSettings
-from rl_training.envs.layout import ObsLayout
 from rl_training.networks.encoders import Inputs
+from rl_training.spaces.layout import ObsLayout
 
 __all__ = ["QRDQNLearner", "qr_dqn_loss"]
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from rl_training.algorithms.actor_critic import ActorCriticLearner, critic_loss
 from rl_training.algorithms.learner import Batch
 from rl_training.config.continuous import SACSettings
-from rl_training.envs.layout import ObsLayout
 from rl_training.networks.actor_critic import GaussianActor
 from rl_training.networks.encoders import Inputs
+from rl_training.spaces.layout import ObsLayout
 
 __all__ = ["SACLearner"]
 

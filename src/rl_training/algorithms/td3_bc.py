@@ -7,8 +7,8 @@ from rl_training.algorithms.evidence import ContinuousEvidence
 from rl_training.algorithms.learner import Batch
 from rl_training.algorithms.td3 import TD3Learner
 from rl_training.config.continuous import TD3BCSettings
-from rl_training.envs.layout import ObsLayout
 from rl_training.networks.encoders import Inputs
+from rl_training.spaces.layout import ObsLayout
 
 __all__ = ["TD3BCLearner"]
 

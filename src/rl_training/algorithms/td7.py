@@ -13,9 +13,9 @@ from rl_training.algorithms.learner import Batch, Learner
 from rl_training.algorithms.td3 import smoothed
 from rl_training.algorithms.trainable import Snapshot
 from rl_training.config.continuous import TD7Settings
-from rl_training.envs.layout import ObsLayout
 from rl_training.networks.encoders import Inputs
 from rl_training.networks.td7 import EmbeddedActor, EmbeddedCritics, Embedder
+from rl_training.spaces.layout import ObsLayout
 from rl_training.storage.tree import Tree
 
 __all__ = ["TD7Learner"]

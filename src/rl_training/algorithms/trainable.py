@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from rl_training.compiler.runtime.pages import zeroed_bytes
 from rl_training.errors import InputError
-from rl_training.native.pages import zeroed_bytes
 from rl_training.storage.tree import Tree, read_into
 
 _VECTOR = 16  # float32 numbers in the widest SIMD register

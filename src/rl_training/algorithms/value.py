@@ -9,9 +9,9 @@ from torch import Tensor
 from rl_training.algorithms.evidence import DiscreteEvidence
 from rl_training.algorithms.learner import Batch, Learner
 from rl_training.config.discrete import DQNSettings
-from rl_training.envs.layout import ObsLayout
 from rl_training.networks.encoders import Inputs
 from rl_training.networks.q import QNetwork
+from rl_training.spaces.layout import ObsLayout
 
 ValueSettings = TypeVar("ValueSettings", bound=DQNSettings)
 

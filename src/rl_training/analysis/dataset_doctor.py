@@ -7,15 +7,15 @@ import numpy as np
 from rl_training.algorithms.registry import get_algorithm_spec, list_algorithms
 from rl_training.analysis.doctor import Finding
 from rl_training.config.train import TrainConfig
-from rl_training.data.datasets.dataset import Dataset
-from rl_training.data.datasets.fitting import check, require_numbers, spaces_in
-from rl_training.data.datasets.reading import read_dataset, settings_of
-from rl_training.data.datasets.summary import summary
-from rl_training.envs.actions import Actions, actions_for
+from rl_training.datasets.dataset import Dataset
+from rl_training.datasets.fitting import check, require_numbers, spaces_in
+from rl_training.datasets.reading import read_dataset, settings_of
+from rl_training.datasets.summary import summary
 from rl_training.envs.making import EnvMaker, surface_of
-from rl_training.envs.observations import observations_for
 from rl_training.errors import InputError
-from rl_training.runtime.wrapped_logs import needs_wrapping, require_within
+from rl_training.run.wrapped_logs import needs_wrapping, require_within
+from rl_training.spaces.actions import Actions, actions_for
+from rl_training.spaces.observations import observations_for
 
 _MOST_SHOWN = 12  # columns
 

@@ -12,17 +12,17 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from rl_training.config.train import TrainConfig
-from rl_training.data.units import NEAR, RewardSizes, odd_features
-from rl_training.envs.actions import Actions
 from rl_training.envs.episode import Episode
 from rl_training.envs.faults import EnvironmentFault
-from rl_training.envs.leaves import Pixels
 from rl_training.envs.making import EnvMaker, time_limit
-from rl_training.envs.observations import Observations
 from rl_training.envs.steps import Steps
 from rl_training.errors import InputError
-from rl_training.runtime.checking import supported_spaces
-from rl_training.runtime.resolving import algorithms_for
+from rl_training.run.checking import supported_spaces
+from rl_training.run.resolving import algorithms_for
+from rl_training.spaces.actions import Actions
+from rl_training.spaces.leaves import Pixels
+from rl_training.spaces.observations import Observations
+from rl_training.spaces.units import NEAR, RewardSizes, odd_features
 
 KEYS = {"env_id", "env_kwargs", "wrappers", "atari", "vectorized", "num_envs"}  # that it uses
 

@@ -10,7 +10,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from rl_training.runtime.folder import folder_name
+from rl_training.run.folder import folder_name
 
 _STYLE = {
     "font.size": 9,

@@ -52,8 +52,8 @@ def _episode(result: Result) -> str:
     """The run's return distributions along one greedy episode."""
     from rl_training.envs.making import require_single
     from rl_training.export.playing import action_names, play
-    from rl_training.runtime.folder import best_checkpoint
-    from rl_training.runtime.opening import open_run
+    from rl_training.run.folder import best_checkpoint
+    from rl_training.run.opening import open_run
 
     title = f"{result.group} on {result.env}, seed {result.seed}"
     try:

@@ -12,8 +12,8 @@ import numpy as np
 
 from rl_training.config.reading import read_config
 from rl_training.errors import InputError, warn
-from rl_training.runtime.callbacks import BUILT_IN_METRICS, Metrics
-from rl_training.runtime.folder import Line, RunFolder
+from rl_training.run.callbacks import BUILT_IN_METRICS, Metrics
+from rl_training.run.folder import Line, RunFolder
 from rl_training.studies.running import MANIFEST, read_manifest
 
 EVALUATION, TRAINING = "eval_return_mean", "episode_return_mean"

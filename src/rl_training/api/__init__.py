@@ -17,8 +17,8 @@ from rl_training.api.algorithms import (
 )
 from rl_training.api.managed import ManagedAlgorithm, load
 from rl_training.config.train import TrainConfig
-from rl_training.runtime.callbacks import Callback
-from rl_training.runtime.training import TrainResult
+from rl_training.run.callbacks import Callback
+from rl_training.run.training import TrainResult
 
 __all__ = [
     "C51",

@@ -5,8 +5,8 @@ from typing import Any
 from rl_training.agents.saving import FilePath
 from rl_training.api.managed import ManagedAlgorithm
 from rl_training.config.train import TrainConfig
-from rl_training.runtime.folder import best_checkpoint
-from rl_training.runtime.training import TrainResult
+from rl_training.run.folder import best_checkpoint
+from rl_training.run.training import TrainResult
 
 
 def train(config: TrainConfig) -> TrainResult:

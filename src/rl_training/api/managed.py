@@ -20,14 +20,14 @@ from rl_training.config.train import TrainConfig
 from rl_training.envs.making import EnvFactory
 from rl_training.errors import CheckpointError, ConfigError, InputError, warn
 from rl_training.policy.policy import Policy
-from rl_training.runtime.callbacks import Callback, Callbacks
-from rl_training.runtime.evaluation import Controller
-from rl_training.runtime.opening import open_run
-from rl_training.runtime.progress import ProgressDisplay, is_watched
-from rl_training.runtime.run import Run
-from rl_training.runtime.shipping import BestCheckpoint
-from rl_training.runtime.training import Training, TrainResult
-from rl_training.runtime.writing_out import write_dataset
+from rl_training.run.callbacks import Callback, Callbacks
+from rl_training.run.evaluation import Controller
+from rl_training.run.opening import open_run
+from rl_training.run.progress import ProgressDisplay, is_watched
+from rl_training.run.run import Run
+from rl_training.run.shipping import BestCheckpoint
+from rl_training.run.training import Training, TrainResult
+from rl_training.run.writing_out import write_dataset
 from rl_training.storage.file import read_checkpoint
 
 Self = TypeVar("Self", bound="ManagedAlgorithm")

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from rl_training.algorithms.learner import Batch, Learner, SequenceBatch
-from rl_training.data.agent_replay import MASK_BITS
-from rl_training.data.normalizer import LIMIT, SCALE, SHIFT
-from rl_training.data.sampler import Sampler
 from rl_training.networks.encoders import Inputs
+from rl_training.replay.replay import MASK_BITS
+from rl_training.replay.sampler import Sampler
+from rl_training.spaces.normalizer import LIMIT, SCALE, SHIFT
 
 
 def map_tensors(tree: Any, function: Callable[[Tensor], Any]) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from rl_training.algorithms.learner import Learner
-from rl_training.backends.compiled import hooks
+from rl_training.compiler.trace import hooks
 from rl_training.config.train import AgentOptions
 from rl_training.errors import ConfigError, NotCompiledError
 from rl_training.machine import usable_cores

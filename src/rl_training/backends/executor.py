@@ -12,19 +12,19 @@ from rl_training.algorithms.registry import AlgorithmSpec
 from rl_training.backends.acting import ActingArrays, Forward
 from rl_training.backends.batches import batches_for
 from rl_training.backends.choice import on_chosen_device, place, steps_per_sample
-from rl_training.backends.compiled.backend import FusedBackend
-from rl_training.backends.compiled.function import RefusedError
-from rl_training.backends.compiled.sources import is_users
 from rl_training.backends.eager import Seeded, TorchBackend, torch_threads
+from rl_training.backends.fused import FusedBackend
+from rl_training.compiler.function import RefusedError
+from rl_training.compiler.trace.sources import is_users
 from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
-from rl_training.data.agent_replay import AgentReplay
-from rl_training.data.normalizer import Normalizer
-from rl_training.data.sampler import Sampler
-from rl_training.envs.layout import ObsLayout
 from rl_training.errors import NotCompiledError, TrainingError, warn
 from rl_training.machine import require_memory
 from rl_training.networks.encoders import Encoder
+from rl_training.replay.replay import AgentReplay
+from rl_training.replay.sampler import Sampler
+from rl_training.spaces.layout import ObsLayout
+from rl_training.spaces.normalizer import Normalizer
 from rl_training.storage.tree import Tree, count
 
 # Reading the loss from a GPU waits for it. A NaN stays in the parameters, so it is still found.

@@ -15,13 +15,13 @@ from rl_training.config.reading import ConfigSource, read_config, to_yaml
 from rl_training.config.shipped import shipped_config, shipped_configs
 from rl_training.envs.making import import_module, resolve_env_id, with_environment_resolved
 from rl_training.errors import InputError, require_extra, warn
-from rl_training.runtime.checking import config_of, require_trainable
-from rl_training.runtime.resolving import resolve
+from rl_training.run.checking import config_of, require_trainable
+from rl_training.run.resolving import resolve
 
 if TYPE_CHECKING:
-    from rl_training.runtime.environments import Remote
-    from rl_training.runtime.run import Run
-    from rl_training.runtime.training import TrainResult
+    from rl_training.run.environments import Remote
+    from rl_training.run.run import Run
+    from rl_training.run.training import TrainResult
 
 
 def config_source(
@@ -81,9 +81,9 @@ def train(
                 return
             cluster = stack.enter_context(_cluster(ray, imports))
 
-            from rl_training.runtime.folder import RunFolder
-            from rl_training.runtime.opening import run_at
-            from rl_training.runtime.run import Run
+            from rl_training.run.folder import RunFolder
+            from rl_training.run.opening import run_at
+            from rl_training.run.run import Run
 
             if run_dir is None:
                 run = Run.new(config, cluster=cluster)
@@ -99,8 +99,8 @@ def resume(
 ) -> None:
     steps = None if total is None else positive_count(total, "--total-timesteps")
 
-    from rl_training.runtime.folder import RunFolder
-    from rl_training.runtime.opening import open_run, run_to_resume
+    from rl_training.run.folder import RunFolder
+    from rl_training.run.opening import open_run, run_to_resume
 
     with _cluster(ray, imports) as cluster:
         if path.is_dir():
@@ -110,9 +110,9 @@ def resume(
 
 
 def _learn(out: TextIO, opened: "Run", total: int | None) -> None:
-    from rl_training.runtime.callbacks import Callbacks
-    from rl_training.runtime.progress import ProgressDisplay
-    from rl_training.runtime.training import Training
+    from rl_training.run.callbacks import Callbacks
+    from rl_training.run.progress import ProgressDisplay
+    from rl_training.run.training import Training
 
     with contextlib.closing(opened.with_replay()) as run:
         total = run.config.total_timesteps if total is None else total
@@ -148,8 +148,8 @@ def evaluate(
     out: TextIO, path: Path, num_episodes: int | None, seed: int | None, policy: str | None
 ) -> None:
     from rl_training.agents.saving import saved_spec
-    from rl_training.runtime.folder import RunFolder, best_checkpoint
-    from rl_training.runtime.opening import run_in_file
+    from rl_training.run.folder import RunFolder, best_checkpoint
+    from rl_training.run.opening import run_in_file
     from rl_training.storage.file import read_checkpoint
 
     checkpoint = read_checkpoint(best_checkpoint(path))
@@ -195,7 +195,7 @@ def show_algorithms(out: TextIO) -> None:
 def doctor(out: TextIO, name: str | None, sets: list[str] | None, file: Path | None) -> None:
     from rl_training.analysis.dataset_doctor import examine_dataset
     from rl_training.analysis.doctor import KEYS, examine
-    from rl_training.data.datasets.reading import is_dataset
+    from rl_training.datasets.reading import is_dataset
 
     source = ConfigSource("", {"algo": "any"}) if file is None else read_config(file)
     if name is not None:

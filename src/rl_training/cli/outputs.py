@@ -86,8 +86,8 @@ def record(
     require_extra("record", "video", "imageio_ffmpeg", "PIL")
 
     from rl_training.export import video
-    from rl_training.runtime.folder import best_checkpoint
-    from rl_training.runtime.opening import open_run
+    from rl_training.run.folder import best_checkpoint
+    from rl_training.run.opening import open_run
 
     run = open_run(best_checkpoint(path), device="cpu")
     if substitution := run.own.substitution(run.config, training=False):
@@ -120,7 +120,7 @@ def export(out: TextIO, path: Path, output: Path, masked: bool) -> None:
 
     from rl_training.api.managed import load_policy
     from rl_training.export import onnx
-    from rl_training.runtime.folder import best_checkpoint
+    from rl_training.run.folder import best_checkpoint
 
     policy, had_masks = load_policy(best_checkpoint(path))
     with _writing(output, ".onnx"):

@@ -14,7 +14,7 @@ from rl_training.cli.terminal import FAILED, one_line, say, show_run, show_table
 from rl_training.config.reading import ConfigSource, read_config
 from rl_training.config.study import MOST_RUNS, TuneConfig
 from rl_training.errors import InputError, TrainingError, require_extra
-from rl_training.runtime.folder import sole_writer
+from rl_training.run.folder import sole_writer
 from rl_training.studies.planning import Study, folder_of, plan_seeds, plan_study
 from rl_training.studies.running import jobs_to_run, run_study
 from rl_training.studies.scheduler import Scheduler

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rl_training.compiler.scalar.methods import counters
 from rl_training.errors import InputError
 from rl_training.machine import require_memory
-from rl_training.native.methods import counters
 
 __all__ = ["ReplayBuffer"]
 

@@ -13,7 +13,6 @@ from zlib import crc32
 import numpy as np
 
 from rl_training.config.train import AtariSettings
-from rl_training.envs.actions import Actions
 from rl_training.envs.faults import RAISED, EnvironmentFault, EnvironmentLost, bad_data, fault_in
 from rl_training.envs.measures import Measures
 from rl_training.envs.monitor import (
@@ -23,11 +22,12 @@ from rl_training.envs.monitor import (
     Monitor,
     reset_options,
 )
-from rl_training.envs.observations import MASK_KEY
 from rl_training.envs.statistics import Statistics
 from rl_training.envs.steps import Steps
-from rl_training.envs.values import one_reward
 from rl_training.errors import InputError
+from rl_training.spaces.actions import Actions
+from rl_training.spaces.observations import MASK_KEY
+from rl_training.spaces.values import one_reward
 
 # Past this, an episode is not recorded, so that memory stays flat when episodes never end.
 MAX_RECORDED_STEPS = 200_000

@@ -16,11 +16,11 @@ from rl_training.envs.layers import (
     layers_of,
     name_of,
 )
-from rl_training.envs.leaves import Pixels
-from rl_training.envs.observations import Observations
 from rl_training.envs.probing import first_observation, samples_for, twin_of
-from rl_training.envs.values import rewards_of
 from rl_training.errors import ConfigError
+from rl_training.spaces.leaves import Pixels
+from rl_training.spaces.observations import Observations
+from rl_training.spaces.values import rewards_of
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _KEY = ("algo_kwargs", "hindsight")

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rl_training.envs.values import rewards_of
 from rl_training.errors import InputError, warn
+from rl_training.spaces.values import rewards_of
 
 SUCCESS, _SUCCESS_RATE = "is_success", "success_rate"
 # A key of `info`: how much the raw reward is above the one that the user's wrappers define.

@@ -14,12 +14,12 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWra
 
 from rl_training.envs.layers import OF_REWARDS, is_opaque, is_users, layers_of, name_of
 from rl_training.envs.measures import RAW_GAP
-from rl_training.envs.observations import MASK_KEY
 from rl_training.envs.scoring import Scoring
 from rl_training.envs.statistics import Statistics, WrapperStatistics, numbers_in, with_statistics
 from rl_training.envs.taps import Watch
 from rl_training.envs.wrapping import changes_in, noted_changes
 from rl_training.errors import InputError, warn
+from rl_training.spaces.observations import MASK_KEY
 
 # Keys of `info`. Under the last, `reset` has the statistics that it began with.
 SCORED_REWARD, STATISTICS, FIRST_STATISTICS = (

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from rl_training.config.train import TrainConfig
-from rl_training.envs.actions import Actions
 from rl_training.envs.batch import EnvBatch, Seeds
 from rl_training.envs.episode import Episode
 from rl_training.envs.faults import EnvironmentLost
@@ -18,6 +17,7 @@ from rl_training.envs.remote import RemoteEnv
 from rl_training.envs.statistics import Statistics, packed, unpacked
 from rl_training.envs.steps import Steps
 from rl_training.errors import warn
+from rl_training.spaces.actions import Actions
 from rl_training.storage.tree import Tree, read, read_into
 
 _TRIES = 4  # of one call, each on a new machine

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from rl_training.envs.actions import Actions
-from rl_training.envs.observations import Observations
-from rl_training.envs.values import FLOAT32_MAX, flags_of, one_flag, one_reward, rewards_of
+from rl_training.compiler.scalar.methods import compiled, vector_in
 from rl_training.errors import InputError
-from rl_training.native.methods import compiled, vector_in
+from rl_training.spaces.actions import Actions
+from rl_training.spaces.observations import Observations
+from rl_training.spaces.values import FLOAT32_MAX, flags_of, one_flag, one_reward, rewards_of
 
 
 class Steps:

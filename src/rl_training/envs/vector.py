@@ -14,18 +14,18 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from rl_training.compiler.scalar.methods import compiled, counters
 from rl_training.config.conventions import CURRENT, Conventions
-from rl_training.envs.actions import Actions
 from rl_training.envs.batch import EnvBatch, Seeds
 from rl_training.envs.faults import RAISED, EnvironmentFault, bad_data, fault_in
 from rl_training.envs.measures import RAW_GAP, Measures
 from rl_training.envs.monitor import VectorMonitor, copies_have_mask_method, reset_options
-from rl_training.envs.observations import MASK_KEY
 from rl_training.envs.statistics import Statistics, packed, unpacked
 from rl_training.envs.steps import Steps
-from rl_training.envs.values import rewards_of
 from rl_training.errors import InputError
-from rl_training.native.methods import compiled, counters
+from rl_training.spaces.actions import Actions
+from rl_training.spaces.observations import MASK_KEY
+from rl_training.spaces.values import rewards_of
 from rl_training.storage.tree import Tree, count, read
 
 # A new seed is due after this many steps, and this many times the longest episode so far.

@@ -23,8 +23,8 @@ from rl_training.envs.layers import (
     layers_of,
     name_of,
 )
-from rl_training.envs.observations import Place, parts_of, spaces_in_parts
 from rl_training.envs.statistics import Statistics, with_statistics
+from rl_training.spaces.observations import Place, parts_of, spaces_in_parts
 from rl_training.storage.tree import Tree
 
 _CHANGED = "changed_by."  # the statistics have this and the name of a wrapper that was seen to

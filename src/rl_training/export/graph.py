@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from rl_training.backends.batches import normalized
-from rl_training.envs.actions import BoxActions, DiscreteActions
-from rl_training.envs.leaves import Categories, Leaf, Pixels
-from rl_training.envs.observations import MASK_KEY, Place
 from rl_training.policy.policy import Policy
 from rl_training.policy.stages import Parts, one_hot
+from rl_training.spaces.actions import BoxActions, DiscreteActions
+from rl_training.spaces.leaves import Categories, Leaf, Pixels
+from rl_training.spaces.observations import MASK_KEY, Place
 
 MEMORY = "memory"
 

@@ -14,13 +14,13 @@ import onnxruntime
 import torch
 from onnxscript import optimizer
 
-from rl_training.envs.actions import BoxActions, DiscreteActions
-from rl_training.envs.leaves import Categories, Numbers, Pixels
-from rl_training.envs.observations import Place, nested
 from rl_training.errors import InputError, TrainingError, describe
 from rl_training.export.graph import MEMORY, PolicyGraph, input_dtypes, input_name
 from rl_training.policy.policy import Policy
 from rl_training.policy.stages import Affine, Standardize
+from rl_training.spaces.actions import BoxActions, DiscreteActions
+from rl_training.spaces.leaves import Categories, Numbers, Pixels
+from rl_training.spaces.observations import Place, nested
 from rl_training.storage.atomic import replacing
 
 ROUNDS, ROWS = 10, 100  # a recurrent policy carries its memory from round to round

@@ -9,7 +9,7 @@ import numpy as np
 from rl_training.envs.episode import Episode
 from rl_training.envs.making import require_single
 from rl_training.envs.steps import Steps
-from rl_training.runtime.run import Run
+from rl_training.run.run import Run
 
 
 class Moment(NamedTuple):

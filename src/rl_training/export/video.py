@@ -17,7 +17,7 @@ from rl_training.envs.making import EnvMaker, require_single, spec_of
 from rl_training.errors import InputError, TrainingError, describe
 from rl_training.export.drawing import Painter, game_picture
 from rl_training.export.playing import Moment, action_names, bin_centres, play
-from rl_training.runtime.run import Run
+from rl_training.run.run import Run
 from rl_training.storage.atomic import replacing
 
 _PALETTE = "split[a][b];[a]palettegen[p];[b][p]paletteuse=dither=none"

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from rl_training.config.continuous import LOG_STD_RANGE, ActorCriticSettings
-from rl_training.envs.layout import ObsLayout
 from rl_training.networks.action_range import Narrowing, Widening
 from rl_training.networks.encoders import Encoder, Inputs
 from rl_training.networks.mlp import mlp_for
+from rl_training.spaces.layout import ObsLayout
 
 
 def _encoder(settings: ActorCriticSettings, obs: ObsLayout) -> Encoder:

@@ -5,10 +5,10 @@ from torch import Tensor, nn
 
 from rl_training.config.continuous import SMALLEST_EMBEDDING_SCALE, ContinuousSettings
 from rl_training.config.settings import Settings
-from rl_training.envs.layout import ObsLayout
 from rl_training.networks.action_range import Narrowing
 from rl_training.networks.encoders import Encoder, Inputs
 from rl_training.networks.mlp import Mlp
+from rl_training.spaces.layout import ObsLayout
 
 
 def avg_l1_norm(x: Tensor) -> Tensor:

@@ -7,11 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from rl_training.envs.layout import Image, ObsLayout
 from rl_training.errors import ConfigError, InputError, describe, suggest
 from rl_training.networks.impala import impala
 from rl_training.networks.mlp import require_trainable
 from rl_training.networks.motion import OnDifferences
+from rl_training.spaces.layout import Image, ObsLayout
 
 Inputs = Tensor | Sequence[Tensor]  # features, or features and then each uint8 image
 EncoderFactory = Callable[[tuple[int, ...]], nn.Module]

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from rl_training.config.discrete import DQNSettings, IQNSettings
-from rl_training.envs.layout import ObsLayout
 from rl_training.networks.encoders import Encoder, Inputs
 from rl_training.networks.mlp import mlp_for
 from rl_training.networks.recurrent import Recurrent
+from rl_training.spaces.layout import ObsLayout
 
 _COSINES = 64
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from rl_training.config.settings import Memory
-from rl_training.envs.layout import ObsLayout
 from rl_training.networks.encoders import Encoder, Inputs
 from rl_training.networks.mlp import Mlp, require_trainable
+from rl_training.spaces.layout import ObsLayout
 
 
 class Recurrent(nn.Module):

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from rl_training.config.continuous import TD7Settings
-from rl_training.envs.layout import ObsLayout
 from rl_training.networks.action_range import Narrowing, Widening
 from rl_training.networks.embeddings import PairEmbedding, StateEmbedding, avg_l1_norm
 from rl_training.networks.encoders import Encoder, Inputs
 from rl_training.networks.mlp import mlp_for
+from rl_training.spaces.layout import ObsLayout
 
 
 class Embedder(nn.Module):

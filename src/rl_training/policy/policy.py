@@ -13,14 +13,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from rl_training.backends.executor import Executor
-from rl_training.data.normalizer import Normalizer
-from rl_training.envs.actions import Actions
-from rl_training.envs.observations import Observations
 from rl_training.envs.statistics import Statistics
-from rl_training.envs.values import flags_of
 from rl_training.envs.wrapping import Wrapping
 from rl_training.errors import InputError
 from rl_training.policy.wrappers import Wrappers
+from rl_training.spaces.actions import Actions
+from rl_training.spaces.normalizer import Normalizer
+from rl_training.spaces.observations import Observations
+from rl_training.spaces.values import flags_of
 
 Memory = np.ndarray | None
 

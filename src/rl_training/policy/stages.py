@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_training.envs.observations import Place
 from rl_training.envs.statistics import Statistics
+from rl_training.spaces.observations import Place
 from rl_training.storage.tree import Tree, count
 
 Parts = dict[Place, Tensor]

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from rl_training.envs.actions import actions_from
-from rl_training.envs.observations import Observations, nested, observations_from
 from rl_training.envs.statistics import Statistics
 from rl_training.envs.wrapping import Wrapping, changes_in
 from rl_training.errors import InputError
 from rl_training.policy.stages import Stages
+from rl_training.spaces.actions import actions_from
+from rl_training.spaces.observations import Observations, nested, observations_from
 
 
 class Wrappers:

@@ -6,9 +6,9 @@ from typing import Any
 
 from rl_training.config.train import TrainConfig
 from rl_training.errors import CheckpointError
-from rl_training.runtime.callbacks import Metrics
-from rl_training.runtime.folder import RunFolder
-from rl_training.runtime.resolving import require_same_run
+from rl_training.run.callbacks import Metrics
+from rl_training.run.folder import RunFolder
+from rl_training.run.resolving import require_same_run
 from rl_training.storage.file import read_checkpoint
 from rl_training.storage.tree import checkpoint_errors
 

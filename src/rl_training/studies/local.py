@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any, BinaryIO, cast
 
 from rl_training.machine import usable_cores
-from rl_training.runtime.folder import RunFolder
+from rl_training.run.folder import RunFolder
 from rl_training.studies.jobs import Job, Outcome
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from rl_training.errors import InputError
-from rl_training.runtime.folder import RunFolder, sole_writer
+from rl_training.run.folder import RunFolder, sole_writer
 from rl_training.studies.jobs import Outcome
 from rl_training.studies.local import WorkerProcess
 

@@ -13,18 +13,18 @@ from rl_training.config.fields import by_name, reworded
 from rl_training.config.reading import ConfigSource, merged, read_config
 from rl_training.config.study import StudyConfig
 from rl_training.config.train import TrainConfig
-from rl_training.envs.actions import Actions
 from rl_training.envs.making import EnvMaker, resolve_env_id
 from rl_training.errors import ConfigError, InputError, warn
-from rl_training.runtime.checking import config_of, require_trainable, supported_spaces
-from rl_training.runtime.folder import RunFolder, folder_name, task_name
-from rl_training.runtime.resolving import (
+from rl_training.run.checking import config_of, require_trainable, supported_spaces
+from rl_training.run.folder import RunFolder, folder_name, task_name
+from rl_training.run.resolving import (
     require_fit,
     require_same_run,
     resolve,
     with_defaults,
     with_offline_defaults,
 )
+from rl_training.spaces.actions import Actions
 from rl_training.studies.jobs import Job, saved_run
 from rl_training.studies.tuned import TunedConfigs
 

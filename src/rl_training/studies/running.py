@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_training.errors import InputError, warn
-from rl_training.runtime.folder import RunFolder
+from rl_training.run.folder import RunFolder
 from rl_training.storage.atomic import write_text
 from rl_training.studies.jobs import Job
 from rl_training.studies.planning import Study

@@ -19,7 +19,7 @@ from rl_training.config.reading import to_yaml
 from rl_training.config.study import Range, TuneConfig
 from rl_training.config.train import TrainConfig
 from rl_training.errors import ConfigError, InputError, TrainingError, describe, warn
-from rl_training.runtime.resolving import resolve, with_defaults
+from rl_training.run.resolving import resolve, with_defaults
 from rl_training.storage.atomic import write_text
 from rl_training.storage.file import VERSION as CHECKPOINT_VERSION
 from rl_training.storage.migrations import defaults_of

@@ -21,8 +21,8 @@ from rl_training.config.train import TrainConfig
 from rl_training.envs.making import import_module
 from rl_training.errors import InputError, TrainingError, TrainingWarning, describe
 from rl_training.machine import collect_garbage_less, peak_memory
-from rl_training.runtime.callbacks import Callbacks
-from rl_training.runtime.folder import RunFolder
+from rl_training.run.callbacks import Callbacks
+from rl_training.run.folder import RunFolder
 
 _SECONDS_TO_SAVE = 120  # after that, a run that was told to stop is taken to hang
 
@@ -50,8 +50,8 @@ def _stop_on_input(orders: int, runs: list[Any]) -> None:
 
 
 def _train(order: dict[str, Any], runs: list[Any]) -> None:
-    from rl_training.runtime.opening import run_at
-    from rl_training.runtime.training import Training
+    from rl_training.run.opening import run_at
+    from rl_training.run.training import Training
 
     sys.path += [path for path in order["path"] if path not in sys.path]
     for module in order["imports"]:

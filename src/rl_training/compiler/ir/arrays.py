@@ -1,0 +1,312 @@
+"""Arrays with shapes, over the graph's flat nodes: the language that lowering rules are in."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+
+from rl_training.compiler.ir.graph import (
+    Constant,
+    Graph,
+    Iota,
+    Map,
+    Node,
+    Piece,
+    Reduce,
+    Shape,
+    UnsupportedError,
+    View,
+    Window,
+    Write,
+    contiguous_strides,
+)
+from rl_training.compiler.ir.index import Variable, combine, single, through
+from rl_training.compiler.targets.llvm.builder import BOOL, F32, F64, FLOATS, I32, I64, U8
+
+PROMOTION = (BOOL, U8, I32, I64, F32, F64)
+_COMPARISONS = ("eq", "ne", "lt", "le")
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple([max(sizes) if all(sizes) else 0 for sizes in columns][::-1])
+
+
+def _composed(view: View, window: Window) -> Window | None:
+    """A window on a view, as a window on the view's source, if strides can say that."""
+    axes = [Variable(0, axis, size) for axis, size in enumerate(window.shape)]
+    flat = combine(zip(map(single, axes), window.strides, strict=True), window.offset)
+    index = through(flat, *view.window[:3], may_split=False)
+    factors = dict(index.terms)
+    if view.window.lookups or not all(isinstance(atom, Variable) for atom in factors):
+        return None
+    return Window(window.shape, tuple(factors.get(axis, 0) for axis in axes), index.offset)
+
+
+class Array:
+    def __init__(
+        self,
+        graph: Graph,
+        source: Node,
+        shape: Sequence[int],
+        strides: Sequence[int] | None = None,
+        offset: int = 0,
+    ) -> None:
+        shape = tuple(shape)
+        window = Window(
+            shape, contiguous_strides(shape) if strides is None else (*strides,), offset
+        )
+        if isinstance(source, Constant):
+            window = Window(shape, (0,) * len(shape))
+        while isinstance(source, View) and window.size and (inner := _composed(source, window)):
+            source, window = source.source, inner
+        self.graph, self.source, self.window = graph, source, window
+        self.shape, self.strides, self.offset = window[:3]
+        self.kind, self.size, self.ndim = source.kind, window.size, len(shape)
+
+    @property
+    def node(self) -> Node:
+        return self.graph.view(self.source, self.window)
+
+    @property
+    def constant(self) -> float | None:
+        return self.source.value if isinstance(self.source, Constant) else None
+
+    def full(self, value: float, shape: Sequence[int] = (), kind: str | None = None) -> "Array":
+        return full(self.graph, value, shape, kind or self.kind)
+
+    def iota(self, axis: int, kind: str = I64) -> "Array":
+        """Each element's position along an axis."""
+        strides = [int(other == axis % self.ndim) for other in range(self.ndim)]
+        return Array(self.graph, self.graph.add(Iota, self.shape[axis], kind), self.shape, strides)
+
+    # Views
+
+    def strided(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> "Array":
+        return Array(self.graph, self.source, shape, strides, self.offset + shift)
+
+    def reshape(self, *shape: int) -> "Array":
+        return self if shape == self.shape else Array(self.graph, self.node, shape)
+
+    def permute(self, order: Sequence[int]) -> "Array":
+        return self.strided([self.shape[a] for a in order], [self.strides[a] for a in order])
+
+    def expand(self, shape: Sequence[int]) -> "Array":
+        if shape == self.shape and 1 not in shape:
+            return self
+        kept = [s * (n != 1) for n, s in zip(self.shape, self.strides, strict=True)]
+        return self.strided(shape, [0] * (len(shape) - self.ndim) + kept)
+
+    def unsqueeze(self, axis: int) -> "Array":
+        at = axis % (self.ndim + 1)
+        shape, strides = self.shape, self.strides
+        return self.strided((*shape[:at], 1, *shape[at:]), (*strides[:at], 0, *strides[at:]))
+
+    def narrow(self, axis: int, start: int, length: int, step: int = 1) -> "Array":
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = length, strides[axis] * step
+        return self.strided(shape, strides, start * self.strides[axis])
+
+    def last(self, axis: int) -> "Array":
+        """With an axis moved to the end."""
+        axis %= self.ndim
+        return self.permute([*range(axis), *range(axis + 1, self.ndim), axis])
+
+    def from_last(self, axis: int) -> "Array":
+        axis, last = axis % self.ndim, self.ndim - 1
+        return self.permute([*range(axis), last, *range(axis, last)])
+
+    # Elementwise
+
+    def to(self, kind: str) -> "Array":
+        if kind == self.kind:
+            return self
+        if self.constant is not None and (kind in FLOATS or math.isfinite(self.constant)):
+            return self.full(self.constant, self.shape, kind)
+        if isinstance(self.source, Iota) and kind in (I32, I64):
+            source = self.graph.add(Iota, self.source.size, kind)
+            return Array(self.graph, source, *self.window[:3])
+        return elementwise("cast", [self], kind)
+
+    def apply(self, name: str, *others: "Array | float") -> "Array":
+        """An operation whose operands are first brought to one type."""
+        x, *rest = operands = promoted([self, *others])
+        if name in _NEUTRAL and rest[0].constant == _NEUTRAL[name]:
+            return x.expand(broadcast(x.shape, rest[0].shape))
+        if name in ("add", "mul") and x.constant is not None and rest[0].constant is None:
+            return rest[0].apply(name, x)
+        if x.kind == BOOL:
+            name = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(name, name)
+        if x.kind == F64 and name in ("expm1", "log1p", "erf"):
+            raise UnsupportedError(f"takes {name} of float64 numbers")
+        return elementwise(name, operands, BOOL if name in _COMPARISONS else x.kind)
+
+    def where(self, yes: "Array | float", no: "Array | float") -> "Array":
+        first = yes if isinstance(yes, Array) else no if isinstance(no, Array) else None
+        like = self.full(0, (), F32) if first is None else first
+        _, a, b = promoted([like, yes, no])
+        return elementwise("where", [self, a, b], a.kind)
+
+    def __add__(self, other: "Array | float") -> "Array":
+        return self.apply("add", other)
+
+    def __sub__(self, other: "Array | float") -> "Array":
+        return self.apply("sub", other)
+
+    def __rsub__(self, other: float) -> "Array":
+        return promoted([self, other])[1] - self
+
+    def __mul__(self, other: "Array | float") -> "Array":
+        return self.apply("mul", other)
+
+    def __truediv__(self, other: "Array | float") -> "Array":
+        return self.apply("div", other)
+
+    def __rtruediv__(self, other: float) -> "Array":
+        return self.full(other) / self
+
+    def __neg__(self) -> "Array":
+        return self * -1
+
+    def __lt__(self, other: "Array | float") -> "Array":
+        return self.apply("lt", other)
+
+    def __le__(self, other: "Array | float") -> "Array":
+        return self.apply("le", other)
+
+    def __gt__(self, other: "Array | float") -> "Array":
+        return promoted([self, other])[1] < self
+
+    def __ge__(self, other: "Array | float") -> "Array":
+        return promoted([self, other])[1] <= self
+
+    def __and__(self, other: "Array | int") -> "Array":
+        return self.apply("and", other)
+
+    def __or__(self, other: "Array") -> "Array":
+        return self.apply("or", other)
+
+    def __invert__(self) -> "Array":
+        return self.apply("xor", True if self.kind == BOOL else -1)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def equals(self, other: "Array | float") -> "Array":
+        return self.apply("eq", other)
+
+    def isnan(self) -> "Array":
+        return self.apply("ne", self)
+
+    def clamp(self, low: "Array | float", high: "Array | float") -> "Array":
+        return self.apply("max", low).apply("min", high)
+
+    def abs(self) -> "Array":
+        return self.apply("abs") if self.kind in FLOATS else (self < 0).where(-self, self)
+
+    def exp(self) -> "Array":
+        return self.apply("exp")
+
+    def log(self) -> "Array":
+        return self.apply("log")
+
+    def sqrt(self) -> "Array":
+        return self.apply("sqrt")
+
+    # Reductions, which keep their axes with a size of 1
+
+    def reduce(self, name: str, axes: Iterable[int]) -> "Array":
+        reduced = sorted({axis % self.ndim for axis in axes}) if self.ndim else []
+        kept = [axis for axis in range(self.ndim) if axis not in reduced]
+        shape = [1 if axis in reduced else size for axis, size in enumerate(self.shape)]
+        length = math.prod(self.shape[axis] for axis in reduced)
+        if length <= 1:
+            is_one = name == "mul" or (name, self.kind) == ("min", BOOL)  # for no elements
+            return self if length else self.full(is_one, shape)
+        source = self.permute(kept + reduced).node
+        node = self.graph.add(Reduce, self.size // length, self.kind, name, source, length)
+        return Array(self.graph, node, shape)
+
+    def sum(self, *axes: int) -> "Array":
+        return self.reduce("add", axes)
+
+    def mean(self, *axes: int) -> "Array":
+        total = self.sum(*axes)
+        return total / (self.size // total.size)
+
+
+def full(graph: Graph, value: float, shape: Sequence[int], kind: str) -> Array:
+    value = float(value) if kind in FLOATS else int(bool(value) if kind == BOOL else value)
+    return Array(graph, graph.add(Constant, 1, kind, value), shape)
+
+
+def promoted(operands: Sequence[Array | float]) -> list[Array]:
+    """In one type, by PyTorch's rule: arrays with axes count most, and numbers least."""
+    arrays = [x for x in operands if isinstance(x, Array)]
+    numbers = [x for x in operands if not isinstance(x, Array)]
+    groups = (
+        [x.kind for x in arrays if x.ndim],
+        [x.kind for x in arrays],
+        [BOOL if isinstance(x, bool) else I64 if isinstance(x, int) else F32 for x in numbers],
+    )
+    widest = [max(group, key=PROMOTION.index) for group in groups if group]
+    kind = max(widest, key=lambda kind: (kind != BOOL) + (kind in FLOATS))
+    return [x.to(kind) if isinstance(x, Array) else arrays[0].full(x, (), kind) for x in operands]
+
+
+def elementwise(name: str, operands: Sequence[Array], kind: str) -> Array:
+    """It is computed once along an axis where all operands repeat."""
+    graph, shape = operands[0].graph, broadcast(*(x.shape for x in operands))
+    operands = [x.expand(shape) for x in operands]
+    compact = [n if any(x.strides[a] for x in operands) else 1 for a, n in enumerate(shape)]
+    nodes = tuple(x.strided(compact, x.strides).node for x in operands)
+    node = graph.add(Map, math.prod(compact), kind, name, nodes)
+    return Array(graph, node, compact).expand(shape)
+
+
+def piece(value: Array, place: Window, accumulate: bool = False) -> Piece:
+    return Piece(value.expand(place.shape).node, place.merged(), accumulate)
+
+
+def assemble(like: Array, shape: Shape, pieces: Sequence[Piece], base: Array | None) -> Array:
+    """A new array: `base`, with the pieces put in it. With no base they must cover it."""
+    size, first = math.prod(shape), []
+    if base is not None:
+        node = base.expand(shape).node
+        fresh = isinstance(node, Write) and node.previous is None and len(node.pieces) < 64
+        first = [*node.pieces] if fresh else [Piece(node, Window((size,), (1,)).merged())]  # type: ignore[attr-defined]
+    filled = tuple(part for part in (*first, *pieces) if part.value.size)
+    return Array(like.graph, like.graph.add(Write, size, like.kind, filled), shape)
+
+
+def place(shape: Shape, part: Shape, starts: Sequence[int]) -> Window:
+    """The window of a box in a contiguous array."""
+    strides = contiguous_strides(shape)
+    return Window(part, strides, sum(a * b for a, b in zip(starts, strides, strict=True)))
+
+
+def concatenate(parts: Sequence[Array], axis: int) -> Array:
+    if len(parts) == 1:
+        return parts[0]
+    shape, starts, pieces = list(parts[0].shape), [0] * parts[0].ndim, []
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    for part in parts:
+        pieces.append(piece(part, place(tuple(shape), part.shape, starts)))
+        starts[axis] += part.shape[axis]
+    return assemble(parts[0], tuple(shape), pieces, None)
+
+
+def pad(x: Array, before: Sequence[int], after: Sequence[int], value: float = 0) -> Array:
+    """Along the last axes. A negative amount cuts."""
+    starts, shape = [0] * x.ndim, list(x.shape)
+    for axis, (a, b) in enumerate(zip(before, after, strict=True), x.ndim - len(before)):
+        starts[axis], shape[axis] = max(a, 0), shape[axis] + a + b
+        x = x.narrow(axis, max(-a, 0), x.shape[axis] + min(a, 0) + min(b, 0))
+    if tuple(shape) == x.shape:
+        return x
+    return assemble(x, (*shape,), [piece(x, place((*shape,), x.shape, starts))], x.full(value))
+
+
+def contract(a: Array, b: Array, axes: int = 1) -> Array:
+    """The sum of a product over its last axes, which are dropped."""
+    product = a * b
+    return product.sum(*range(-axes, 0)).reshape(*product.shape[:-axes])

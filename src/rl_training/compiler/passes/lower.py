@@ -1,0 +1,244 @@
+"""The second pass: from recorded operations on storages to a graph of primitives."""
+
+import functools
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from rl_training.compiler.ir.arrays import Array, assemble, full, piece
+from rl_training.compiler.ir.graph import (
+    Constant,
+    External,
+    Graph,
+    Lanes,
+    Node,
+    Shape,
+    UnsupportedError,
+    Window,
+    Write,
+)
+from rl_training.compiler.rules import DRAWS, RULES
+from rl_training.compiler.targets.llvm.builder import BOOL, F32, F64, I32, I64, U8
+from rl_training.compiler.trace.record import Operation, Recording, Reference
+from rl_training.compiler.trace.scalars import map_leaves
+
+KINDS = {
+    torch.float32: F32,
+    torch.float64: F64,
+    torch.int64: I64,
+    torch.int32: I32,
+    torch.uint8: U8,
+    torch.bool: BOOL,
+}
+
+
+FAULT = -1
+_LEAST_NORMAL = torch.finfo(torch.float32).tiny
+
+# External memory: a storage of the recording, a buffer that a draw fills, or the number `FAULT`.
+Input = int | Operation
+
+
+@dataclass
+class Lowered:
+    graph: Graph = field(default_factory=Graph)
+    inputs: list[Input] = field(default_factory=list)
+    faults: dict[int, str] = field(default_factory=dict)  # what each number in `FAULT` means
+
+
+def _kind(dtype: torch.dtype) -> str:
+    if dtype not in KINDS:
+        raise UnsupportedError(f"computes in {dtype}")
+    return KINDS[dtype]
+
+
+def _makes_floats_of_integers(operation: Operation) -> bool:
+    operator, _, kwargs, _ = operation.original
+    if torch.Tag.pointwise not in operator.tags:
+        return False
+    floats = [x.dtype.is_floating_point for x in operation.args if isinstance(x, Reference)]
+    makes = not any(floats) and all(x and x.dtype.is_floating_point for x in operation.results)
+    if makes and "out" in kwargs:  # its type does not say in which the operation computes
+        raise UnsupportedError(f"gives {operation.name} of integers an `out` of floats")
+    return makes
+
+
+def _reads_what_it_wrote(operation: Operation) -> bool:
+    """Torch may, as in `x[:, 1:] = x[:, :-1]`, where a program reads only the old elements."""
+
+    def positions(place: Reference) -> np.ndarray:
+        axes = (np.arange(n) * step for n, step in zip(place.shape, place.strides, strict=True))
+        return np.asarray(sum(np.ix_(*axes), place.offset))
+
+    for written, read in itertools.product(operation.original.written, operation.args):
+        if isinstance(read, Reference) and read.storage == written.storage:
+            ahead = read[2:4] == written[2:4] and read.offset >= written.offset
+            if not ahead and np.isin(positions(read), positions(written)).any():
+                return True
+    return False
+
+
+class _Lowering:
+    """It is also the `Context` that rules are given."""
+
+    def __init__(self, recording: Recording, lanes: dict[int, Lanes]) -> None:
+        self.lowered, self._storages, self._lanes = Lowered(), recording.storages, lanes
+        self.graph = self.lowered.graph
+        self._contents: dict[int, Node] = {}
+        self._initial: dict[int, External] = {}
+        self._checks: list[Array] = []
+        self._references: dict[Array, Reference] = {}
+        self._operation: Operation
+        self._converts = False
+
+    @property
+    def shape(self) -> Shape:
+        return next(filter(None, self._operation.results)).shape
+
+    @property
+    def kind(self) -> str:
+        return _kind(next(filter(None, self._operation.results)).dtype)
+
+    def wants(self, result: int) -> bool:
+        return self._operation.results[result] is not None
+
+    def full(self, value: float) -> Array:
+        return full(self.graph, value, self.shape, self.kind)
+
+    def require(self, condition: Array, problem: str) -> None:
+        number = 2**30 - len(self.lowered.faults)  # the highest is reported, which is the first
+        self.lowered.faults[number] = f"{problem}, at {self._operation.where}"
+        code = (~condition).to(I32) * number
+        self._checks.append(code.reshape(code.size).reduce("max", [0]))
+
+    def overwrite(self, argument: Array, value: Array) -> Array:
+        self._write(self._references[argument], value)
+        return self._read(self._references[argument])
+
+    def _external(self, source: Input, size: int, kind: str, lanes: Lanes | None) -> External:
+        self.lowered.inputs.append(source)
+        return self.graph.add(External, size, kind, len(self.lowered.inputs) - 1, lanes)
+
+    def _current(self, reference: Reference) -> Node:
+        number, storage = reference.storage, self._storages[reference.storage]
+        if storage.tensor.dtype != reference.dtype:
+            raise UnsupportedError("views a tensor as another dtype")
+        if number not in self._contents:
+            form = storage.size, _kind(reference.dtype)
+            if storage.external:
+                self._initial[number] = self._external(number, *form, self._lanes.get(number))
+            zeros = self.graph.add(Constant, *form, 0)
+            self._contents[number] = self._initial.get(number, zeros)
+        return self._contents[number]
+
+    def _read(self, reference: Any) -> Any:
+        if not isinstance(reference, Reference):
+            return reference
+        if 0 in reference.shape:
+            array = full(self.graph, 0, reference.shape, _kind(reference.dtype))
+        else:
+            array = Array(self.graph, self._current(reference), *reference[2:])
+        self._references[array] = reference
+        return array
+
+    def _operand(self, argument: Any) -> Any:
+        """Where integers alone give floats, as in a division, torch converts them first."""
+        if isinstance(argument, float) and 0 < abs(argument) < _LEAST_NORMAL and self._is_narrow():
+            raise UnsupportedError(f"uses {argument}, which compiled float32 code takes for 0")
+        array = self._read(argument)
+        if isinstance(array, Array) and self._converts:
+            return array.to(self.kind)
+        return array
+
+    def _is_narrow(self) -> bool:
+        places = (*self._operation.args, *self._operation.results)
+        return all(x.dtype != torch.float64 for x in places if isinstance(x, Reference))
+
+    def _write(self, reference: Reference, value: Array) -> None:
+        number, dtype, shape, strides, offset = reference
+        if 0 in shape:
+            return
+        before, value = self._current(reference), value.to(_kind(dtype))
+        value = value.reshape(*shape) if value.size == Window(shape, ()).size else value
+        order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+        value = value.expand(shape).permute(order)
+        window = Window(value.shape, tuple(strides[axis] for axis in order), offset)
+        if self._storages[number].external and before.size > 1:
+            pieces = self._pieces(value, window)
+            after: Node = self.graph.add(Write, before.size, before.kind, pieces, before)
+        elif window.merged().is_all_of(before.size):
+            after = value.node
+        else:
+            base = Array(self.graph, before, [before.size])
+            after = assemble(value, base.shape, [piece(value, window)], base).node
+        self._contents[number] = after
+
+    def _pieces(self, value: Array, window: Window) -> tuple[Any, ...]:
+        """A concatenation goes to external memory part by part, and is never made elsewhere."""
+        node, merged = value.node, window.merged()
+        if isinstance(node, Write) and node.previous is None and merged.strides == (1,):
+            return tuple(
+                part._replace(
+                    window=part.window._replace(offset=part.window.offset + merged.offset)
+                )
+                for part in node.pieces
+            )
+        return (piece(value, window),)
+
+    def _draw(self, operation: Operation) -> Array:
+        result = operation.results[0]
+        assert result is not None
+        if operation.kwargs.get("generator") is not None:
+            raise UnsupportedError("draws from a generator of its own")
+        if any(isinstance(argument, Reference) for argument in operation.args[1:]):
+            raise UnsupportedError(f"calls {operation.name} with a tensor")
+        size = 1 + sum((n - 1) * step for n, step in zip(*result[2:4], strict=True))
+        buffer = self._external(operation, size, _kind(result.dtype), None)
+        return Array(self.graph, buffer, result.shape, result.strides)
+
+    def add(self, operation: Operation) -> None:
+        self._operation, results = operation, operation.results
+        self._references.clear()
+        if _reads_what_it_wrote(operation):
+            raise UnsupportedError("writes to elements that it also reads. Clone what is read")
+        self._converts = _makes_floats_of_integers(operation)
+        if operation.name in DRAWS:
+            values: Any = self._draw(operation)
+        elif any(results) and all(0 in result.shape for result in filter(None, results)):
+            return
+        else:
+            args, kwargs = map_leaves((operation.args, operation.kwargs), self._operand)
+            values = RULES[operation.name](self, *args, **kwargs)
+        values = [values] if isinstance(values, Array) else values or ()
+        for reference, value in zip(results, values, strict=False):
+            if reference is not None and value is not None:
+                self._write(reference, value)
+
+    def finish(self) -> None:
+        """Single numbers in external memory are written once, at the end."""
+        ends = [(self._initial[n], self._contents[n]) for n in self._initial]
+        if self._checks:
+            fault = functools.reduce(lambda a, b: a.apply("max", b), self._checks)
+            ends.append((self._external(FAULT, 1, I32, None), fault.node))
+        for before, after in ends:
+            if before.size == 1 and after is not before:
+                whole = piece(Array(self.graph, after, ()), Window((), ()))
+                self.graph.add(Write, 1, before.kind, (whole,), before)
+
+
+def lower(recording: Recording, lanes: dict[int, Lanes]) -> Lowered:
+    """`lanes` has the storages' axes that run over samples. They only decide the speed."""
+    lowering = _Lowering(recording, lanes)
+    for operation in recording.operations:
+        try:
+            lowering.add(operation)
+        except UnsupportedError as error:
+            raise UnsupportedError(error.what, operation.where) from None
+        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+            what = f"uses a form of {operation.name} that the compiler does not cover"
+            raise UnsupportedError(what, operation.where) from error
+    lowering.finish()
+    return lowering.lowered

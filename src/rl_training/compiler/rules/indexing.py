@@ -1,0 +1,230 @@
+"""Gathering and scattering. Each rule gives every axis of a tensor an array of indices."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from rl_training.compiler.ir.arrays import Array, assemble, broadcast
+from rl_training.compiler.ir.graph import (
+    Constant,
+    Iota,
+    Map,
+    Node,
+    Piece,
+    Reduce,
+    Shape,
+    UnsupportedError,
+    View,
+    Window,
+    contiguous_strides,
+)
+from rl_training.compiler.rules.table import Context, Number, rule
+from rl_training.compiler.targets.llvm.builder import BOOL, I32, I64, U8
+
+_MOST_COMPARED = 128  # places, up to which comparing an index with each beats a scatter
+
+
+def _is_regular(indices: Array, bound: int) -> bool:
+    """Whether strides say all about them."""
+    reach = sum((n - 1) * step for n, step in zip(indices.shape, indices.strides, strict=True))
+    return isinstance(indices.source, Iota) and indices.offset + reach < bound
+
+
+def _range(node: Node, depth: int = 8) -> tuple[float, float]:
+    """What is known of the lowest and the highest of some integers, such as those of an argmax."""
+    if isinstance(node, Constant):
+        return node.value, node.value
+    if isinstance(node, Iota):
+        return 0, node.size - 1
+    name = getattr(node, "name", "")
+    if depth and node.kind in (I32, I64):
+        if isinstance(node, View) or (isinstance(node, Reduce) and name in ("min", "max")):
+            return _range(node.source, depth - 1)
+        if isinstance(node, Map) and name == "cast" and node.arguments[0].kind == I32:
+            return _range(node.arguments[0], depth - 1)
+        if isinstance(node, Map) and name in ("add", "min", "max", "where"):
+            lows, highs = zip(*(_range(x, depth - 1) for x in node.arguments[-2:]), strict=True)
+            if name != "add":
+                return (max if name == "max" else min)(lows), (min if name == "min" else max)(highs)
+            if min(lows) >= 0 and sum(highs) < 2**31:
+                return sum(lows), sum(highs)
+    return -math.inf, math.inf
+
+
+def _checked(cx: Context, indices: Array, bound: int, wrap: bool = False) -> Array:
+    """As int32 within their bound. The program reports any that was not."""
+    if _is_regular(indices, bound):
+        return indices
+    if indices.kind in (BOOL, U8):
+        raise UnsupportedError("indexes with a mask, so shapes depend on data. Use torch.where")
+    if bound >= 2**31:
+        raise UnsupportedError("indexes an axis of more than 2 ** 31 elements")
+    low, high = _range(indices.source)
+    if low >= 0 and high < bound:
+        return indices.to(I32)
+    indices = (indices < 0).where(indices + bound, indices) if wrap else indices
+    cx.require((indices >= 0) & (indices < bound), f"an index is out of range for size {bound}")
+    return indices.to(I32).clamp(0, bound - 1)
+
+
+def _window(bounds: Shape, strides: Shape, offset: int, indices: Sequence[Array]) -> Window:
+    shape = broadcast(*(index.shape for index in indices))
+    steps, lookups = [0] * len(shape), []
+    for bound, stride, index in zip(bounds, strides, indices, strict=True):
+        index = index.expand(shape)
+        if _is_regular(index, bound):
+            steps = [a + stride * b for a, b in zip(steps, index.strides, strict=True)]
+            offset += stride * index.offset
+        elif stride and bound > 1:
+            lookups.append((index.node, bound, stride))
+    return Window(shape, tuple(steps), offset, tuple(lookups))
+
+
+def gather(x: Array, indices: Sequence[Array]) -> Array:
+    window = _window(*(x if x.ndim or not indices else x.reshape(1)).window[:3], indices)
+    return Array(x.graph, x.graph.view(x.source, window), window.shape)
+
+
+def scatter(base: Array, indices: Sequence[Array], values: Array, accumulate: bool) -> Array:
+    base = base if base.ndim else base.reshape(1)
+    window = _window(base.shape, contiguous_strides(base.shape), 0, indices)
+    values = values.to(base.kind).expand(window.shape)
+    indices = [index.expand(window.shape) for index in indices]
+    if (dense := _by_comparing(base, indices, values, accumulate)) is not None:
+        return dense
+    return assemble(base, base.shape, [Piece(values.node, window.merged(), accumulate)], base)
+
+
+def _by_comparing(
+    base: Array, indices: Sequence[Array], values: Array, accumulate: bool
+) -> Array | None:
+    """Each element of the result looks through the values for those that are meant for it."""
+    followed: dict[int, int] = {}  # axes of the base that run along an axis of the values
+    for axis, index in enumerate(indices):
+        moving = [a for a in range(values.ndim) if index.strides[a] and values.shape[a] > 1]
+        if isinstance(index.source, Iota) and not index.offset and len(moving) == 1:
+            whole = index.strides[moving[0]] == 1 and values.shape[moving[0]] == base.shape[axis]
+            if whole and moving[0] not in followed.values():
+                followed[axis] = moving[0]
+    rest = [axis for axis in range(values.ndim) if axis not in followed.values()]
+    compared = [axis for axis in range(base.ndim) if axis not in followed and base.shape[axis] > 1]
+    shape = (*base.shape, *(values.shape[axis] for axis in rest))
+    several = math.prod(shape) > base.size
+    if several and (not accumulate or math.prod(base.shape[a] for a in compared) > _MOST_COMPARED):
+        return None
+
+    def spread(x: Array) -> Array:
+        strides = [x.strides[followed[a]] if a in followed else 0 for a in range(base.ndim)]
+        return x.strided(shape, strides + [x.strides[axis] for axis in rest])
+
+    values, hit = spread(values), values.full(True, shape, BOOL)
+    for count, axis in enumerate(compared):
+        same = spread(indices[axis].to(I32)).equals(values.iota(axis, I32))
+        hit = hit & same if count else same
+    if not accumulate:
+        return hit.reshape(*base.shape).where(values.reshape(*base.shape), base)
+    sums = hit.where(values, values.full(0)).sum(*range(base.ndim, len(shape)))
+    return sums.reshape(*base.shape) + base
+
+
+def _along(cx: Context, x: Array, axis: int, index: Array) -> list[Array]:
+    x, index = (one if one.ndim else one.reshape(1) for one in (x, index))
+    checked = _checked(cx, index, x.shape[axis])
+    return [checked if a == axis % x.ndim else index.iota(a) for a in range(x.ndim)]
+
+
+def _advanced(cx: Context, x: Array, given: Sequence[Array | None], wrap: bool) -> list[Array]:
+    """NumPy's rule: the indices' shape replaces their axes if those adjoin, or comes first."""
+    used = {axis: index for axis, index in enumerate(given) if index is not None}
+    common = broadcast(*(index.shape for index in used.values()))
+    others = [axis for axis in range(x.ndim) if axis not in used]
+    at = min(used) if max(used) - min(used) == len(used) - 1 else 0
+    sizes = [x.shape[axis] for axis in others]
+    result = x.full(0, (*sizes[:at], *common, *sizes[at:]))
+    indices = {a: result.iota(n + len(common) * (n >= at)) for n, a in enumerate(others)}
+    for axis, index in used.items():
+        index = _checked(cx, index, x.shape[axis], wrap).expand(common)
+        strides = (0,) * at + index.strides + (0,) * (len(others) - at)
+        indices[axis] = index.strided(result.shape, strides)
+    return [indices[axis] for axis in range(x.ndim)]
+
+
+def _selecting(cx: Context, x: Array, axis: int, index: Array) -> list[Array]:
+    x = x if x.ndim else x.reshape(1)
+    return _advanced(cx, x, [*[None] * (axis % x.ndim), index.reshape(index.size)], wrap=False)
+
+
+@rule("gather")
+def _gather(cx: Context, x: Array, axis: int, index: Array, sparse_grad: bool = False) -> Array:
+    return gather(x, _along(cx, x, axis, index))
+
+
+@rule("index", "_unsafe_index")
+def _index(cx: Context, x: Array, given: Sequence[Array | None]) -> Array:
+    return gather(x, _advanced(cx, x, given, wrap=True))
+
+
+@rule("index_select")
+def _index_select(cx: Context, x: Array, axis: int, index: Array) -> Array:
+    return gather(x, _selecting(cx, x, axis, index))
+
+
+@rule("embedding")
+def _embedding(cx: Context, weight: Array, index: Array, *options: Any) -> Array:
+    return gather(weight, _selecting(cx, weight, 0, index))
+
+
+@rule("embedding_dense_backward")
+def _embedding_backward(
+    cx: Context, grad: Array, index: Array, count: int, padding: int, by_frequency: bool
+) -> Array:
+    if by_frequency:
+        raise UnsupportedError("scales an embedding's gradient by frequency")
+    grad = index.equals(padding).unsqueeze(-1).where(0, grad) if padding >= 0 else grad
+    return scatter(cx.full(0), _advanced(cx, cx.full(0), [index], wrap=False), grad, True)
+
+
+@rule("flip", "rev")
+def _flip(cx: Context, x: Array, axes: Sequence[int]) -> Array:
+    indices = [x.iota(axis, I32) for axis in range(x.ndim)]
+    for axis in axes if x.ndim else ():
+        indices[axis] = x.shape[axis] - 1 - indices[axis]
+    return gather(x, indices)
+
+
+def _scatter_along(
+    cx: Context, x: Array, axis: int, index: Array, values: Number, add: bool
+) -> Array:
+    values = values if isinstance(values, Array) else x.full(values, index.shape)
+    values = values.strided(index.shape, values.strides) if values.ndim == index.ndim else values
+    return scatter(x, _along(cx, x, axis, index), values, add)
+
+
+@rule("scatter")
+def _scatter(cx: Context, x: Array, axis: int, index: Array, values: Number) -> Array:
+    return _scatter_along(cx, x, axis, index, values, add=False)
+
+
+@rule("scatter_add")
+def _scatter_add(cx: Context, x: Array, axis: int, index: Array, values: Array) -> Array:
+    return _scatter_along(cx, x, axis, index, values, add=True)
+
+
+@rule("index_add")
+def _index_add(
+    cx: Context, x: Array, axis: int, index: Array, values: Array, alpha: float
+) -> Array:
+    return scatter(x, _selecting(cx, x, axis, index), values * alpha, True)
+
+
+@rule("index_put", "_index_put_impl", "_unsafe_index_put")
+def _index_put(
+    cx: Context, x: Array, given: Sequence[Any], values: Array, accumulate: bool, *unsafe: bool
+) -> Array:
+    if len(given) == 1 and given[0].kind == BOOL and values.size == 1:
+        mask = given[0].reshape(*given[0].shape, *[1] * (x.ndim - given[0].ndim))
+        values = values.reshape().to(x.kind)
+        return mask.where(x + values if accumulate else values, x)
+    indices = _advanced(cx, x, given, wrap=True)
+    values = values.reshape(*values.shape[max(0, values.ndim - indices[0].ndim) :])
+    return scatter(x, indices, values, accumulate)

@@ -1,0 +1,1 @@
+"""Compiling plain Python loops over NumPy arrays."""

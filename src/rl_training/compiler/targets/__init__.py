@@ -1,0 +1,1 @@
+"""What code is written for, and in which language."""

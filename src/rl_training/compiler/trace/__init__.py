@@ -1,0 +1,1 @@
+"""Recording what a PyTorch function does."""

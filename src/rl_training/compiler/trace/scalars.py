@@ -1,0 +1,191 @@
+"""The update's number while code is recorded: a number that notes how it is used.
+
+Arithmetic on it is remembered as a formula. A formula that meets a tensor becomes an input of the
+program. One that Python needs the value of, as in a branch, becomes a guard: the program is used
+only for updates that give it the same value.
+"""
+
+import contextlib
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from rl_training.compiler.ir.graph import UnsupportedError
+from rl_training.compiler.trace.sources import current_line
+
+Formula = Callable[[int], Any]
+
+# Each value of a guard needs a program of its own.
+_MOST_VALUES, _UPDATES_AHEAD = 16, 4096
+
+
+class Guard(NamedTuple):
+    formula: Formula
+    value: Any
+    where: str | None
+
+
+class Uses:
+    """What one recording did with the update's number."""
+
+    def __init__(self, number: int) -> None:
+        self.number, self.open = number, True
+        self.guards: list[Guard] = []
+        self.inputs: list[tuple[Formula, np.ndarray]] = []
+
+    def require_few_values(self) -> None:
+        for formula, value, where in self.guards:
+            values = {value}
+            for number in () if isinstance(value, bool) else range(_UPDATES_AHEAD):
+                with contextlib.suppress(ArithmeticError):
+                    values.add(formula(self.number + number))
+                if len(values) > _MOST_VALUES:
+                    raise UnsupportedError("takes the update's number into Python", where)
+
+
+def _formula_of(number: Any, uses: Uses) -> Formula:
+    if type(number) is Symbolic and number.uses is uses:
+        return number.formula
+    value = plain(number)
+    return lambda n: value
+
+
+def _applied(
+    function: Callable[..., Any], first: Formula, second: Formula | None = None
+) -> Formula:
+    if second is None:
+        return lambda n: function(first(n))
+    return lambda n: function(first(n), second(n))
+
+
+class Symbolic:
+    def __init__(self, uses: Uses, formula: Formula = operator.pos) -> None:
+        self.uses, self.formula, self.value = uses, formula, formula(uses.number)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance` gives the same answer as for the number."""
+        return type(self.value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return (
+            getattr(self.fixed(), name) if hasattr(self.value, name) else getattr(self.value, name)
+        )
+
+    def fixed(self) -> Any:
+        """The value, with a guard on it."""
+        if self.uses.open:
+            self.uses.guards.append(Guard(self.formula, self.value, current_line()))
+        return self.value
+
+    def as_input(self, wide: bool) -> np.ndarray:
+        kind = np.int64 if type(self.value) is int else None  # NumPy 1 on Windows would take int32
+        cell = np.array(
+            self.value, np.float32 if isinstance(self.value, float) and not wide else kind
+        )
+        self.uses.inputs.append((self.formula, cell))
+        return cell
+
+    def derive(self, function: Callable[..., Any], *others: Any, swapped: bool = False) -> Any:
+        operands = (*others, self) if swapped else (self, *others)
+        if not self.uses.open or not all(isinstance(x, int | float | np.number) for x in others):
+            if self.uses.open and hasattr(others[0], "__torch_function__"):
+                return NotImplemented
+            return function(*map(plain, operands))
+        parts = [_formula_of(x, self.uses) for x in operands]
+        result = Symbolic(self.uses, _applied(function, *parts))
+        if (
+            function is operator.pow
+        ):  # a whole number's power is a float if the exponent is negative
+            self.uses.guards.append(Guard(_applied(type, result.formula), type(result.value), None))
+        return result
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Lets PyTorch take it for a tensor. A recording replaces it before this is reached."""
+        fixed = map_leaves((args, kwargs or {}), lambda x: x.fixed() if isinstance(x, cls) else x)
+        return func(*fixed[0], **fixed[1])
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if method != "__call__" or options or len(inputs) > 2:
+            return getattr(ufunc, method)(*map(plain, inputs), **options)
+        swapped = inputs[0] is not self
+        return self.derive(ufunc, *(inputs[:1] if swapped else inputs[1:]), swapped=swapped)
+
+    def __bool__(self) -> bool:
+        return bool(plain(self.derive(bool)))
+
+    def __int__(self) -> int:
+        return int(plain(self.derive(int)))
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self.derive(operator.floordiv, other), self.derive(operator.mod, other)
+
+    def __index__(self) -> int:
+        return operator.index(self.fixed())
+
+    def __float__(self) -> float:
+        return float(self.fixed())
+
+    def __hash__(self) -> int:
+        return hash(self.fixed())
+
+    def __format__(self, specification: str) -> str:
+        return format(self.fixed(), specification)
+
+    def __repr__(self) -> str:
+        return repr(self.fixed())
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.array(self.fixed(), dtype)
+
+
+def plain(number: Any) -> Any:
+    return number.fixed() if isinstance(number, Symbolic) else number
+
+
+def map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:
+    kind = type(tree)
+    if kind is list or kind is tuple:
+        return kind([map_leaves(item, function) for item in tree])
+    if kind is dict:
+        return {key: map_leaves(item, function) for key, item in tree.items()}
+    return function(tree)
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_leaves(tree, lambda x: found.append(x) if isinstance(x, Tensor) else None)
+    return found
+
+
+def _define(name: str, function: Callable[..., Any], swapped: bool = False) -> None:
+    setattr(Symbolic, name, lambda self, *others: self.derive(function, *others, swapped=swapped))
+
+
+for _name in (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+):
+    _define(f"__{_name}__", getattr(operator, f"__{_name}__"))
+    _define(f"__r{_name}__", getattr(operator, f"__{_name}__"), swapped=True)
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"):
+    _define(f"__{_name}__", getattr(operator, _name))
+for _function in (math.floor, math.ceil, math.trunc, round):
+    _define(f"__{_function.__name__}__", _function)

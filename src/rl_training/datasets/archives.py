@@ -1,0 +1,117 @@
+"""A `.npz` file with the arrays of `add_transitions`, under their names or other usual ones."""
+
+import math
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from rl_training.datasets.dataset import (
+    Account,
+    Dataset,
+    Parts,
+    refusal,
+    require_room,
+    steps_among,
+)
+from rl_training.datasets.motion import Motion, require_one_machine
+from rl_training.datasets.names import has_role
+from rl_training.errors import InputError, describe
+
+_NAMES = ("obs", "actions", "rewards", "next_obs", "terminated", "truncated", "done")
+
+
+def _role(array: str) -> str | None:
+    """`observations` is `obs`, but `obs_2` is nothing."""
+    roles = (x for x in _NAMES if has_role(array, "reward" if x == "rewards" else x))
+    return None if array[-1:].isdigit() else next(roles, None)
+
+
+def _chosen(names: list[str]) -> dict[str, str]:
+    """For each role, the array that has it. Our own name wins."""
+    arrays = sorted({name.partition(".")[0] for name in names}, key=lambda x: (x in _NAMES, x))
+    return {role: array for array in arrays if (role := _role(array))}
+
+
+def _require_room(path: Path) -> None:
+    """From the arrays' headers alone."""
+    rows = size = 0
+    with zipfile.ZipFile(path) as archive:
+        arrays = _chosen(archive.namelist()).values()
+        for name in archive.namelist():
+            if name.partition(".")[0] in arrays:
+                with archive.open(name) as file:
+                    old = np.lib.format.read_magic(file) == (1, 0)
+                    read = np.lib.format.read_array_header_1_0
+                    shape, _, dtype = (read if old else np.lib.format.read_array_header_2_0)(file)
+                rows, size = max([rows, *shape[:1]]), size + math.prod(shape) * dtype.itemsize
+    require_room(str(path), rows, size)
+
+
+def _load(path: Path, account: Account) -> dict[str, Parts]:
+    """A part of a Dict observation is named like `obs.position`."""
+    found: dict[str, Parts] = {}
+    try:
+        _require_room(path)
+        with np.load(path, allow_pickle=False) as archive:
+            roles = {array: role for role, array in _chosen(archive.files).items()}
+            for name in archive.files:
+                array, *keys = name.split(".")
+                if (role := roles.get(array)) and (role.endswith("obs") or not keys):
+                    place = tuple(int(key) if key.isdigit() else key for key in keys)
+                    found.setdefault(role, {})[place] = archive[name]
+                    account.roles.setdefault(role, []).append(name)
+                else:
+                    account.unused.append(name)
+    except InputError:
+        raise
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise refusal(str(path), f"it cannot be read as .npz. {describe(error)}") from None
+    needed = ["obs", "actions", "rewards", *(() if "done" in found else _NAMES[4:6])]
+    if missing := [name for name in needed if name not in found]:
+        has = [name for names in account.roles.values() for name in names] + account.unused
+        raise refusal(str(path), f"it has no array {', '.join(missing)}. It has {', '.join(has)}.")
+    return found
+
+
+def _require_rows(name: str, found: dict[str, Parts]) -> None:
+    rows = np.shape(found["rewards"][()])[:1]
+    for role, parts in found.items():
+        for values in parts.values():
+            if values.dtype.kind not in "biuf":
+                raise refusal(name, f"{role} must be numbers, not {values.dtype}.")
+            one_each = role not in ("obs", "actions", "next_obs")
+            if not rows or values.shape[:1] != rows or (one_each and values.size != rows[0]):
+                problem = (
+                    f"{role} has shape {values.shape}, and rewards {found['rewards'][()].shape}"
+                )
+                raise refusal(name, f"{problem}. Each array needs one row for each step.")
+            if role in _NAMES[4:] and (wrong := (values != 0) & (values != 1)).any():
+                where = f"row {wrong.argmax()}, column 0 of {role} has {values[wrong][0]:g}"
+                raise refusal(name, f"{where}, which is not true or false.")
+
+
+def read_archive(path: Path) -> Dataset:
+    found = _load(path, account := Account())
+    _require_rows(str(path), found)
+    obs, actions, rewards = found["obs"], found["actions"][()], found["rewards"][()].ravel()
+    terminated, truncated, done = (
+        found[role][()].ravel() != 0 if role in found else np.zeros(len(rewards), bool)
+        for role in _NAMES[4:]
+    )
+    if "terminated" not in found:
+        terminated = done & ~truncated
+    truncated |= done & ~terminated
+    following, steps = found.get("next_obs"), None
+    if following is None:
+        following = {place: np.roll(part, -1, axis=0) for place, part in obs.items()}
+        truncated[-1:] = True
+        episodes = np.append(0, np.cumsum(terminated | truncated)[:-1])
+        features = [part for part in obs.values() if part.ndim < 3]
+        require_one_machine(str(path), Motion(features), episodes, np.arange(len(rewards)))
+        steps, truncated = steps_among(terminated, terminated | truncated)
+    flags = terminated, truncated
+    return Dataset(
+        str(path), obs, actions, rewards, following, *flags, steps=steps, account=account
+    )

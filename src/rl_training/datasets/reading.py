@@ -1,0 +1,96 @@
+"""From a config's `dataset` to the reader of its format."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from rl_training.config.dataset import TABLE_KEYS, DatasetSettings
+from rl_training.datasets.archives import read_archive
+from rl_training.datasets.dataset import Dataset, refusal
+from rl_training.errors import describe, require_extra
+
+_CSV = (".csv", ".tsv", ".txt", ".dat", ".log", ".gz", ".bz2", ".zst")
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_PARQUET = (".parquet", ".pq")
+_TABLES = (*_CSV, *_WORKBOOKS, *_PARQUET)
+
+
+def settings_of(dataset: str | DatasetSettings) -> DatasetSettings:
+    return DatasetSettings(path=dataset) if isinstance(dataset, str) else dataset
+
+
+def _minari_folder(name: str) -> Path | None:
+    root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser()
+    path = Path(name).expanduser()
+    places = (path / "data", path, root / name / "data")
+    return next((place for place in places if (place / "metadata.json").is_file()), None)
+
+
+def is_dataset(name: str) -> bool:
+    return Path(name).suffix.lower() in (".npz", *_TABLES) or _minari_folder(name) is not None
+
+
+def _refuse_keys(settings: DatasetSettings, keys: Iterable[str], reason: str) -> None:
+    for key in keys:
+        if getattr(settings, key) is not None:
+            raise settings.error(key, f"would be ignored, because {reason}.")
+
+
+def _read_table(settings: DatasetSettings, path: Path | None) -> Dataset:
+    import pyarrow as pa
+
+    from rl_training.datasets import frames, sheets
+    from rl_training.datasets.tables import read_table
+
+    name, suffix = (str(path), path.suffix.lower()) if path else ("table", "")
+    if suffix not in _CSV:
+        _refuse_keys(settings, ["encoding"], f"{name} is not a CSV")
+    if suffix not in _WORKBOOKS:
+        _refuse_keys(settings, ["sheet"], f"{name} is not a workbook")
+    try:
+        if path is None:
+            source = frames.frame_source(name, settings.table.value)
+        elif suffix in _PARQUET:
+            source = frames.parquet_source(path)
+        else:
+            source = (sheets.csv_source if suffix in _CSV else sheets.workbook_source)(
+                path, settings
+            )
+        return read_table(source, settings)
+    except (OSError, UnicodeError, pa.ArrowException) as error:
+        raise refusal(name, f"it cannot be read. {describe(error)}") from None
+
+
+def _read(settings: DatasetSettings) -> Dataset:
+    if settings.path is None:
+        if getattr(settings.table, "value", None) is None:
+            problem = "is text, and no table. A table is not saved, so pass it again from Python"
+            raise settings.error("table", f"{settings.table!r} {problem}, or set dataset.path.")
+        return _read_table(settings, None)
+    name, path = settings.path, Path(settings.path).expanduser()
+    if path.is_file() and path.suffix.lower() in _TABLES:
+        return _read_table(settings, path)
+    folder = _minari_folder(name)
+    if folder is None and not (path.is_file() and path.suffix.lower() == ".npz"):
+        if path.exists():
+            raise refusal(
+                name, "it is not a .csv, .xlsx, .parquet or .npz file, or a Minari folder."
+            )
+        raise refusal(name, "there is no such file, and no Minari dataset with this id is here.")
+    _refuse_keys(settings, TABLE_KEYS, f"{name} is not a table")
+    if folder is None:
+        return read_archive(path)
+    require_extra("A Minari dataset", "minari", "minari", "h5py")
+    from rl_training.datasets.minari_format import read_minari
+
+    return read_minari(name, folder)
+
+
+def read_dataset(settings: DatasetSettings) -> Dataset:
+    """Whole episodes in time order, with each gap marked as truncated."""
+    dataset = _read(settings)
+    if not len(dataset):
+        problem = "it has no steps. A step needs the observation after it too"
+        raise refusal(dataset.name, f"{'. Left out: '.join([problem, *dataset.account.losses])}.")
+    dataset.cut_at_gaps()
+    return dataset

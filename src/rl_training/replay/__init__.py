@@ -1,0 +1,1 @@
+"""Stored experience, and the ways of sampling it."""

@@ -1,0 +1,200 @@
+"""A run's folder: its files, and the lock that gives it one writer."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from rl_training.config.reading import to_yaml
+from rl_training.config.train import TrainConfig
+from rl_training.errors import CheckpointError, InputError, warn
+from rl_training.run.callbacks import Metrics
+from rl_training.storage.atomic import remove_partial_writes, write_text
+from rl_training.storage.file import FORMAT, read_checkpoint
+
+OWN_ENVIRONMENTS = "environment.json"  # the identities of `env=` and `eval_env=`, if any was given
+
+Line = tuple[int, Metrics]  # a step, and what was measured there
+
+
+def folder_name(text: str) -> str:
+    """A user's text as one harmless part of a path."""
+    return re.sub(r"^[.-]|[^\w.-]+", "_", text)[:80] or "_"
+
+
+def task_name(env_id: str | None) -> str:
+    return folder_name((env_id or "env").rpartition(":")[2])
+
+
+@contextlib.contextmanager
+def sole_writer(folder: Path, patience: float = 0) -> Iterator[None]:
+    """The system drops the lock when its holder dies, so a killed process blocks nothing."""
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=patience)
+    except filelock.Timeout:
+        raise InputError(
+            f"{folder} is in use: another process holds its lock and is writing to it."
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
+    try:
+        remove_partial_writes(folder)
+        yield
+    finally:
+        lock.release()
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path = path.absolute()
+        self.config = path / "config.yaml"
+        self.metadata = path / "metadata.json"
+        self.own_environments = path / OWN_ENVIRONMENTS
+        self.metrics = path / "metrics.jsonl"
+        self.baselines = path / "baselines.json"  # the scores of fixed policies, by name
+        self.tensorboard = path / "tensorboard"
+        self.log = path / "log.txt"  # what a study's run would have shown on the terminal
+        self.latest = path / "checkpoints" / "latest.safetensors"
+        self.previous = self.latest.with_stem("previous")
+        self.damaged = self.latest.with_stem("damaged")
+        self.best = self.latest.with_stem("best")
+
+    @classmethod
+    def create_under(cls, config: TrainConfig) -> "RunFolder":
+        now = time.strftime("%Y%m%d-%H%M%S")
+        stem = f"{config.algo}-{task_name(config.env_id)}-seed{config.seed}-{now}"
+        parent = Path(config.output_dir).expanduser()
+        try:
+            parent.mkdir(parents=True, exist_ok=True)
+            for attempt in itertools.count(1):
+                path = parent / (stem if attempt == 1 else f"{stem}-{attempt}")
+                with contextlib.suppress(FileExistsError):
+                    path.mkdir()
+                    break
+        except OSError as error:
+            raise InputError(
+                f"Cannot make a run folder under {parent}: {error.strerror}."
+            ) from None
+        return cls(path)
+
+    @classmethod
+    def around(cls, checkpoint: Path) -> "RunFolder | None":
+        """The run folder whose latest checkpoint, or the one before it, this is."""
+        folder = cls(checkpoint.absolute().parent.parent)
+        return folder if checkpoint.absolute() in (folder.latest, folder.previous) else None
+
+    def holds_a_run(self) -> bool:
+        if self.latest.exists() or self.previous.exists():
+            return True
+        try:
+            return json.loads(self.metadata.read_bytes())["format"] == FORMAT
+        except (OSError, ValueError, LookupError, TypeError):
+            return False
+
+    @contextlib.contextmanager
+    def writing(self, patience: float = 0) -> Iterator[None]:
+        with sole_writer(self.path, patience):
+            self.latest.parent.mkdir(exist_ok=True)
+            remove_partial_writes(self.latest.parent)
+            yield
+
+    def describe(
+        self, config: TrainConfig, metadata: dict[str, Any], own: dict[str, Any] | None = None
+    ) -> None:
+        if own and any(own.values()):
+            write_text(self.own_environments, json.dumps(own, indent=2) + "\n")
+        else:
+            self.own_environments.unlink(missing_ok=True)
+        write_text(self.metadata, json.dumps({"format": FORMAT, **metadata}, indent=2) + "\n")
+        write_text(self.config, to_yaml(config.model_dump(mode="json")))
+
+    def read_baselines(self) -> dict[str, Metrics]:
+        try:
+            named = json.loads(self.baselines.read_bytes()).items()
+            return {name: {key: x + 0 for key, x in scores.items()} for name, scores in named}
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError, TypeError, AttributeError):
+            raise InputError(f"{self.baselines} is damaged. Remove it.") from None
+
+    def add_baselines(self, named: dict[str, Metrics]) -> None:
+        if named:
+            write_text(self.baselines, json.dumps(self.read_baselines() | named, indent=2) + "\n")
+
+    def digest_of(self, path: Path) -> str | None:
+        """Which checkpoint is at `path`, if a readable one is."""
+        with contextlib.suppress(CheckpointError):
+            return read_checkpoint(path).digest
+        return None
+
+    def best_merit(self, config: TrainConfig) -> float | None:
+        """That of the best checkpoint, which may be newer than the latest one."""
+        with contextlib.suppress(CheckpointError, LookupError, TypeError, ValueError):
+            best = read_checkpoint(self.best)
+            best.verify()
+            return float(config.merit(best.tree["run"]["progress"]["metrics"]))  # type: ignore[arg-type]
+        return None
+
+    def cut_metrics(self, step: int, *, is_new: bool = False) -> None:
+        """Drop the lines after `step`, and a half-written one: the run will write them again."""
+        self.metrics.touch()
+        with self.metrics.open("rb+") as file:
+            keep = position = last = 0
+            for line in file:
+                position += len(line)
+                with contextlib.suppress(ValueError, LookupError, TypeError):
+                    if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                        break
+                    keep, last = position, json.loads(line)["step"]
+            if last < step and not is_new:
+                warn(
+                    f"{self.metrics} has lost its lines after step {last:,}, up to the "
+                    f"checkpoint's at step {step:,}. Training is whole, but its curves have a gap."
+                )
+            file.truncate(keep)
+
+    def read_metrics(self) -> list[Line]:
+        """The lines that are whole. The run may be writing more."""
+        lines = []
+        with contextlib.suppress(FileNotFoundError):
+            for text in self.metrics.read_bytes().splitlines():
+                with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+                    line = json.loads(text)
+                    numbers = {name: value + 0 for name, value in line["metrics"].items()}
+                    lines.append((int(line["step"]), numbers))
+        return lines
+
+
+def best_checkpoint(path: str | os.PathLike[str]) -> Path:
+    """The checkpoint itself, or a run folder's best one, or its latest if it has no best."""
+    if not Path(path).is_dir():
+        return Path(path)
+    folder = RunFolder(Path(path))
+    return folder.best if folder.best.exists() else folder.latest
+
+
+class MetricsFile:
+    """Appends to a folder's `metrics.jsonl`. Each line goes to the system at once, and whole."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._file = folder.metrics.open("ab")
+
+    def append(self, step: int, metrics: Metrics) -> None:
+        self._file.write(json.dumps({"step": step, "metrics": metrics}).encode() + b"\n")
+        self._file.flush()
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # a line that could not be written has been reported
+            self._file.close()

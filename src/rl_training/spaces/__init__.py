@@ -1,0 +1,1 @@
+"""Translating between Gymnasium's spaces and the learners' numbers."""
