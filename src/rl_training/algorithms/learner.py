@@ -95,9 +95,9 @@ class Learner(ABC, Generic[AnySettings]):
     noise_size = 0  # normal draws that an update needs for each sample
     layer_noise_size = 0  # numbers that its noisy layers need for one pass
     memory_size = 0  # of its recurrent state
+    window_length = 0  # if above 0, `batch.window` has so many consecutive steps from each sample
     support: Tensor | None = None  # the atoms of a categorical value distribution
     distributional = False  # whether it has a `distribution`
-    assesses_episodes = False  # whether it has an `end_episode`
     reward_scale: Tensor | None = None  # its rewards and values are this times the environment's
     replay_rows: Tensor | None = None  # if it makes this variable, it holds replay's length
 
@@ -115,6 +115,8 @@ class Learner(ABC, Generic[AnySettings]):
         self.loss_fn = self._chosen_form(loss_fn or self.own_loss())
         self.obs = obs if isinstance(obs, ObsLayout) else ObsLayout(obs)
         self.updates = 0
+        # Steps between the agent's calls of `sync_targets`, or 0 for never.
+        self.target_interval: int = getattr(settings, "target_update_interval", 0)
         self.trainables: dict[str, Trainable] = {}
         self.variables: dict[str, Tensor] = {}
         self._moving_atoms: Atoms | None = None
@@ -239,8 +241,17 @@ class Learner(ABC, Generic[AnySettings]):
         return
 
     def end_episode(self, total_reward: float) -> None:
-        """Take note of a training episode's return, if it `assesses_episodes`."""
-        raise NotImplementedError
+        """Take note of a training episode's return."""
+        return
+
+    @property
+    def needs_episode_returns(self) -> bool:
+        """Whether the agent has to call `end_episode`. By default, if a subclass overrides it."""
+        return type(self).end_episode is not Learner.end_episode
+
+    @property
+    def assesses_episodes(self) -> bool:
+        return self.needs_episode_returns
 
     def multiply_adds(self) -> int:
         """Roughly, the work of passing one sample through every network."""

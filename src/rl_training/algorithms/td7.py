@@ -48,8 +48,7 @@ class TD7Learner(Learner[TD7Settings]):
         self.noise_size = action_size if settings.target_noise_std else 0
         if settings.cloning:
             self.cloning = self.variable("cloning", torch.zeros(()))  # its weight now
-        self.assesses_episodes = settings.policy_checkpoints
-        if self.assesses_episodes:
+        if self.settings.policy_checkpoints:
             self.playing, self.checkpoint = (
                 [
                     self.snapshot(f"{role}_actor", self.actor),
@@ -62,7 +61,7 @@ class TD7Learner(Learner[TD7Settings]):
 
     def acting_noise(self, rng: np.random.Generator, rows: int) -> np.ndarray | None:
         """It only tells `outputs` that the agent is exploring, with noise of its own."""
-        return np.zeros((rows, 1), np.float32) if self.assesses_episodes else None
+        return np.zeros((rows, 1), np.float32) if self.settings.policy_checkpoints else None
 
     def outputs(
         self, obs: Inputs, noise: Tensor | None, memory: Tensor | None
@@ -70,7 +69,7 @@ class TD7Learner(Learner[TD7Settings]):
         if noise is not None:
             return _actions(self.playing, obs), None
         actions = self.actor.online(obs, self.embedder.target.state(obs))
-        if self.assesses_episodes:
+        if self.settings.policy_checkpoints:
             actions = torch.where(self.has_checkpoint > 0, _actions(self.checkpoint, obs), actions)
         return actions, None
 
@@ -133,7 +132,7 @@ class TD7Learner(Learner[TD7Settings]):
         """The policy that is greedy now plays first, whether logs or an earlier agent made it."""
         if self.settings.cloning:
             self.cloning.zero_()
-        if self.assesses_episodes:
+        if self.settings.policy_checkpoints:
             if self.has_checkpoint.item() and not self.updates:
                 self._copy(self.checkpoint, self.playing)
             else:
@@ -149,6 +148,10 @@ class TD7Learner(Learner[TD7Settings]):
         for original, copy in zip(source, destination, strict=True):
             copy.params.copy_(original.params)
 
+    @property
+    def needs_episode_returns(self) -> bool:
+        return self.settings.policy_checkpoints
+
     def end_episode(self, total_reward: float) -> None:
         """Episodes of the warm-up are not the policy's."""
         if self.updates:
@@ -161,11 +164,11 @@ class TD7Learner(Learner[TD7Settings]):
         self._play_the_newest()
 
     def state(self) -> Tree:
-        if not self.assesses_episodes:
+        if not self.settings.policy_checkpoints:
             return super().state()
         return super().state() | {"assessment": self.assessment.state()}
 
     def restore(self, state: Tree) -> None:
         super().restore(state)
-        if self.assesses_episodes:
+        if self.settings.policy_checkpoints:
             self.assessment = Assessment.restored(state["assessment"])

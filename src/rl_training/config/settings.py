@@ -33,6 +33,18 @@ Steps = Annotated[int, Field(ge=1, le=10_000), IsWhole]
 Switch = Annotated[bool, SHAPING]
 
 
+def _info_keys(value: Any) -> Any:
+    keys = [value] if isinstance(value, str) else value
+    if not isinstance(keys, list | tuple) or not all(isinstance(key, str) and key for key in keys):
+        raise ValueError("is not a list of keys of info. Write one like [cost, speed]")
+    if len(set(keys)) < len(keys):
+        raise ValueError("names a key twice")
+    return keys
+
+
+InfoKeys = Annotated[tuple[str, ...], Field(max_length=64), BeforeValidator(_info_keys)]
+
+
 class Settings(Section):
     """What every algorithm has."""
 
@@ -67,6 +79,8 @@ class Settings(Section):
     """Transitions in an update, or sequences if recurrent."""
     buffer_capacity: PositiveCount = 100_000
     """Transitions that replay holds."""
+    info_fields: InfoKeys = ()
+    """Keys of `info` that replay keeps. A learner reads `batch.info[key]`."""
     learning_starts: Count = 1_000
     """Steps before the first update."""
     train_frequency: PositiveCount | None = 1
@@ -181,7 +195,8 @@ class Settings(Section):
 
     def active(self) -> dict[str, Any]:
         """Every key that has an effect, as JSON values that give these settings again."""
-        return self.model_dump(mode="json", exclude=set(self._unused()))
+        empty = () if self.info_fields else ("info_fields",)
+        return self.model_dump(mode="json", exclude={*self._unused(), *empty})
 
 
 def _off_as_none(value: Any) -> Any:
