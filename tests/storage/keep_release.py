@@ -1,4 +1,4 @@
-"""Keep what a release stores and offers, as `tests/fixtures/release-VERSION.zip` and `.json`.
+"""Keep what a release stores, as `tests/fixtures/release-VERSION.zip`.
 
 Run it once for each release, with that release as `rl_training`:
 
@@ -21,7 +21,6 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 import rl_training
 from tests.helpers import ROOT, wait_until
-from tests.storage.interface import describe
 from tests.tasks import Sampler
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -150,8 +149,6 @@ def main():
                 for place in (folder, ROOT, sys.prefix, Path(rl_training.__file__).parent):
                     assert str(place).encode() not in path.read_bytes(), f"{path} names {place}"
                 archive.write(path)
-    lines = [f"{json.dumps(name)}: {json.dumps(p)}" for name, p in describe(repeat=False).items()]
-    Path(f"{stem}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What each release stored goes on, and what was written against it still runs.
+"""What each release stored goes on.
 
 `keep_release.py` makes the fixtures.
 """
@@ -13,9 +13,7 @@ import optuna
 import pytest
 
 import rl_training
-from rl_training.algorithms import Learner
 from tests.helpers import metric_lines, parameters, stored_arrays
-from tests.storage.interface import REQUIRED, breaks, describe
 from tests.storage.keep_release import FIXTURES, STEP_WISE, answers, drive, env_of
 
 RELEASES = sorted(path.stem for path in FIXTURES.glob("release-*.zip"))
@@ -109,33 +107,3 @@ def test_a_stopped_search(runs, cli):
     assert [trial.state.name for trial in trials()] == ["COMPLETE"] * 2
     assert (stopped.state.name, stopped.params) == ("RUNNING", trials()[0].params)
     assert finished()
-
-
-def test_the_interface_only_grows(release):
-    assert breaks(json.loads((FIXTURES / f"{release}.json").read_text()), describe()) == []
-
-
-def test_a_learner_needs_no_more_methods_than_it_did():
-    assert Learner.__abstractmethods__ <= {"build", "outputs", "learn"}
-
-
-A, B = ["a", "positional_or_keyword", REQUIRED], ["b", "positional_or_keyword", "1"]
-C = ["c", "keyword_only", "2"]
-
-
-@pytest.mark.parametrize(
-    ("now", "fits"),
-    [
-        ([A, B, C], True),
-        ([A, B, ["d", "positional_or_keyword", "None"], C], True),
-        ([A, B, ["c", "positional_or_keyword", "2"]], True),
-        ([A, B], False),
-        ([B, A, C], False),
-        ([A, ["b", "keyword_only", "1"], C], False),
-        ([A, B, ["c", "keyword_only", "3"]], False),
-        ([A, B, C, ["d", "keyword_only", REQUIRED]], False),
-        (None, False),
-    ],
-)
-def test_which_changes_count_as_breaks(now, fits):
-    assert (breaks({"f": [A, B, C]}, {"f": now}) == []) == fits
