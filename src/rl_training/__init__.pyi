@@ -1,0 +1,30 @@
+from .agents import C51Agent as C51Agent
+from .agents import DDPGAgent as DDPGAgent
+from .agents import DQNAgent as DQNAgent
+from .agents import IQLAgent as IQLAgent
+from .agents import IQNAgent as IQNAgent
+from .agents import QRDQNAgent as QRDQNAgent
+from .agents import SACAgent as SACAgent
+from .agents import TD3Agent as TD3Agent
+from .agents import TD3BCAgent as TD3BCAgent
+from .agents import TD7Agent as TD7Agent
+from .api import C51 as C51
+from .api import DDPG as DDPG
+from .api import DQN as DQN
+from .api import IQL as IQL
+from .api import IQN as IQN
+from .api import QRDQN as QRDQN
+from .api import SAC as SAC
+from .api import TD3 as TD3
+from .api import TD3BC as TD3BC
+from .api import TD7 as TD7
+from .api import Auto as Auto
+from .api import Callback as Callback
+from .api import ManagedAlgorithm as ManagedAlgorithm
+from .api import NStepDQN as NStepDQN
+from .api import Rainbow as Rainbow
+from .api import TrainResult as TrainResult
+from .api import load as load
+from .config import TrainConfig as TrainConfig
+
+__version__: str
