@@ -2,9 +2,9 @@
 
 import torch
 
-from rl_training.algorithms.learner import seeded
 from rl_training.compiler.function import CompiledFunction, RefusedError
 from rl_training.compiler.runtime.program import Workspace
+from rl_training.compiler.torch_state import seeded
 from tests.compiler.compiling import CPU
 
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from rl_training.algorithms.learner import seeded
 from rl_training.compiler.runtime.program import Program, Workspace
+from rl_training.compiler.torch_state import seeded
 from rl_training.compiler.trace.record import Recording, run_recorded
 from rl_training.compiler.trace.scalars import Uses
 

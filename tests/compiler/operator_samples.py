@@ -5,10 +5,10 @@ import warnings
 
 import torch
 
-from rl_training.algorithms.learner import seeded
 from rl_training.compiler.ir.graph import UnsupportedError
 from rl_training.compiler.rounding import roughly
 from rl_training.compiler.runtime.program import Program, Workspace
+from rl_training.compiler.torch_state import seeded
 from rl_training.compiler.trace.record import Recording, run_recorded
 from rl_training.compiler.trace.scalars import Uses, map_leaves
 from tests.compiler.compiling import CPU

@@ -1,30 +1,16 @@
 """The `torch` backend: a learner's methods, called as they are."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from rl_training.algorithms.learner import Learner, seeded
+from rl_training.algorithms.learner import Learner
 from rl_training.backends.acting import Forward
 from rl_training.backends.batches import Batches
+from rl_training.compiler.torch_state import seeded, torch_threads
+
+__all__ = ["Seeded", "TorchBackend", "torch_threads"]
 
 Seeded = Callable[[int | None], Any]  # it takes a seed for torch's draws
-
-
-@contextlib.contextmanager
-def torch_threads(threads: int) -> Iterator[None]:
-    """Torch's thread count is global, so it is put back after each use."""
-    found = torch.get_num_threads()
-    if found == threads:
-        yield
-        return
-    torch.set_num_threads(threads)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(found)
 
 
 class TorchBackend:

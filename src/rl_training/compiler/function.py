@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_training.algorithms.learner import Learner, seeded
-from rl_training.backends.eager import torch_threads
+from rl_training.algorithms.learner import Learner
 from rl_training.compiler.check import DiffersError, Effects, run_checked, run_unrecorded
 from rl_training.compiler.ir.graph import UnsupportedError
 from rl_training.compiler.runtime.pages import return_free_pages
 from rl_training.compiler.runtime.program import Program, Workspace
+from rl_training.compiler.torch_state import seeded, torch_threads
 from rl_training.compiler.trace.calls import READS
 from rl_training.compiler.trace.record import Recording, run_recorded
 from rl_training.compiler.trace.scalars import Guard, Symbolic, Uses
