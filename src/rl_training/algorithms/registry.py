@@ -4,7 +4,7 @@ import dataclasses
 import os
 import pkgutil
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -65,6 +65,10 @@ class AlgorithmSpec:
     def learner_class(self) -> "type[Learner]":
         return pkgutil.resolve_name(self.learner) if isinstance(self.learner, str) else self.learner
 
+    def checked_settings(self, keys: Mapping[str, Any]) -> Settings:
+        """The settings for a new run."""
+        return self.settings(**keys)
+
     def derive(self, name: str, *, loss_fn: Callable[..., Any] | None = None) -> "AlgorithmSpec":
         """The same algorithm under a new name, for `register_algorithm`.
 
@@ -95,6 +99,14 @@ _SPECS = dict(BUILT_IN)
 # Users' programs may have registered any other name before we did, and theirs then counts.
 RESERVED = {"dqn", "n_step_dqn", "c51", "rainbow", "qr_dqn", "td3", "ddpg", "sac"}
 AUTO = "auto"
+
+
+def built_in() -> dict[str, AlgorithmSpec]:
+    return BUILT_IN
+
+
+def spec_of_stored(name: str, learner: str, settings: Mapping[str, Any]) -> AlgorithmSpec:
+    return get_algorithm_spec(name)
 
 
 def register_algorithm(spec: AlgorithmSpec) -> None:
