@@ -67,7 +67,7 @@ def test_each_environment_has_its_own_memory_and_replay_stores_it(logged):
             agent.networks["q"].features(torch.from_numpy(sequence[:, None]), None)[1][0].detach()
         )
 
-    stored = agent.replay.sequences.memory[: len(agent.replay)].reshape(5, -1, 128)
+    stored = agent.replay.links.memory[: len(agent.replay)].reshape(5, -1, 128)
     np.testing.assert_allclose(stored[2, 0], memory_after(obs[:2, 0]), atol=1e-6)
     assert not stored[[0, 3], 0].any()
     np.testing.assert_allclose(stored[4, 0], memory_after(obs[3:4, 0]), atol=1e-6)
@@ -85,7 +85,7 @@ def test_a_sequence_starts_from_stored_memory_which_burn_in_refreshes(burn_in):
     agent.replay.priorities.update(np.arange(3), np.float32([0, 0, 1e30]))
     agent.reset_nets_and_opts()
     network, steps = agent.networks["q"], torch.from_numpy(obs[:3, None])
-    stored = torch.from_numpy(agent.replay.sequences.memory[2:3])
+    stored = torch.from_numpy(agent.replay.links.memory[2:3])
     stale, fresh = (
         network.values(network.features(*inputs)[0])[-1].item()
         for inputs in ((steps[2:], stored), (steps, None))

@@ -32,7 +32,7 @@ def test_samples_are_whole_and_come_from_the_last_transitions(capacity, added):
 
 def test_an_agents_draws_are_uniform_over_the_filled_rows():
     replay = AgentReplay(DQNSettings(buffer_capacity=50), ObsLayout(1), 9, seed=0)
-    replay.added, draw = 7, Sampler(replay, 70_000)
+    replay._added[0], draw = 7, Sampler(replay, 70_000)
     draw.sample()
     np.testing.assert_allclose(np.bincount(draw.indices), [10_000] * 7, rtol=0.04)
 

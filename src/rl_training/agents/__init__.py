@@ -1,33 +1,5 @@
 """Step-wise agents: you own the loop."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from rl_training._lazy import lazy_exports
-
-if TYPE_CHECKING:
-    from rl_training.agents.builtin import (
-        C51Agent,
-        DDPGAgent,
-        DQNAgent,
-        IQLAgent,
-        IQNAgent,
-        QRDQNAgent,
-        SACAgent,
-        TD3Agent,
-        TD3BCAgent,
-        TD7Agent,
-    )
-
-__all__ = [
-    "C51Agent",
-    "DDPGAgent",
-    "DQNAgent",
-    "IQLAgent",
-    "IQNAgent",
-    "QRDQNAgent",
-    "SACAgent",
-    "TD3Agent",
-    "TD3BCAgent",
-    "TD7Agent",
-]
-__getattr__ = lazy_exports(__name__, {".builtin": __all__})
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

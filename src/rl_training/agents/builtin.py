@@ -8,8 +8,9 @@ import gymnasium
 import numpy as np
 
 from rl_training.agents.agent import Agent
-from rl_training.algorithms.registry import BUILT_IN
-from rl_training.config.continuous import TD3Settings
+from rl_training.agents.parts import Parts
+from rl_training.algorithms import TD3Settings
+from rl_training.algorithms.registry import get_algorithm_spec
 from rl_training.config.fields import positive_count
 from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
@@ -36,15 +37,13 @@ def _observations(shape: Any, name: str, actions: Actions, settings: Settings) -
 class _NamedAgent(Agent):
     """An agent of one built-in algorithm."""
 
-    _algo: ClassVar[str]
+    algo: ClassVar[str]
 
     def _create(self, settings: Settings, shape: Shape, actions: Actions, **options: Any) -> None:
         name = "state_dim" if actions.continuous else "state_shape"
         observations = _observations(shape, name, actions, settings)
-        scheduled = settings.scheduled_for(None)
-        Agent.__init__(
-            self, BUILT_IN[self._algo], scheduled, AgentOptions(**options), observations, actions
-        )
+        spec, scheduled = get_algorithm_spec(self.algo), settings.scheduled_for(None)
+        super().__init__(Parts(spec, scheduled, AgentOptions(**options), observations, actions))
         self.replay.open()  # one that cannot fit in memory is refused now
 
 
@@ -62,7 +61,7 @@ class _DiscreteAgent(_NamedAgent):
         **settings: Any,
     ) -> None:
         self._create(
-            BUILT_IN[self._algo].settings(**settings),
+            get_algorithm_spec(self.algo).settings(**settings),
             state_shape,
             DiscreteActions(positive_count(num_actions, "num_actions")),
             seed=seed,
@@ -89,7 +88,7 @@ class _ContinuousAgent(_NamedAgent):
         **settings: Any,
     ) -> None:
         self._create(
-            BUILT_IN[self._algo].settings(**settings),
+            get_algorithm_spec(self.algo).settings(**settings),
             state_dim,
             _box(action_dim, action_low, action_high),
             seed=seed,
@@ -106,55 +105,55 @@ class DQNAgent(_DiscreteAgent):
     `state_shape` may be a Gymnasium space. A bare shape of an image means pixels from 0 to 255.
     """
 
-    _algo = "dqn"
+    algo = "dqn"
 
 
 class C51Agent(_DiscreteAgent):
     """Step-wise C51. `settings` are the `algo_kwargs` of `c51`, Rainbow's among them."""
 
-    _algo = "c51"
+    algo = "c51"
 
 
 class QRDQNAgent(_DiscreteAgent):
     """Step-wise QR-DQN. `settings` are the `algo_kwargs` of `qr_dqn`."""
 
-    _algo = "qr_dqn"
+    algo = "qr_dqn"
 
 
 class IQNAgent(_DiscreteAgent):
     """Step-wise IQN. `settings` are the `algo_kwargs` of `iqn`."""
 
-    _algo = "iqn"
+    algo = "iqn"
 
 
 class DDPGAgent(_ContinuousAgent):
     """Step-wise DDPG. Bounds are as for `TD3Agent`, and `settings` are `ddpg`'s `algo_kwargs`."""
 
-    _algo = "ddpg"
+    algo = "ddpg"
 
 
 class SACAgent(_ContinuousAgent):
     """Step-wise SAC. Bounds are as for `TD3Agent`, and `settings` are `sac`'s `algo_kwargs`."""
 
-    _algo = "sac"
+    algo = "sac"
 
 
 class TD7Agent(_ContinuousAgent):
     """Step-wise TD7. Bounds are as for `TD3Agent`, and `settings` are `td7`'s `algo_kwargs`."""
 
-    _algo = "td7"
+    algo = "td7"
 
 
 class TD3BCAgent(_ContinuousAgent):
     """Step-wise TD3+BC. Give it logs with `add_transitions`, and then call `update`."""
 
-    _algo = "td3_bc"
+    algo = "td3_bc"
 
 
 class IQLAgent(_ContinuousAgent):
     """Step-wise IQL. Give it logs with `add_transitions`, and then call `update`."""
 
-    _algo = "iql"
+    algo = "iql"
 
 
 # `TD3Agent`'s arguments that have another name under `algo_kwargs`.
@@ -194,7 +193,7 @@ class TD3Agent(_NamedAgent):
     `settings` are further `algo_kwargs` of `td3`, such as `n_step`.
     """
 
-    _algo = "td3"
+    algo = "td3"
     _named: set[str]
 
     @_noting_named_arguments
@@ -284,22 +283,9 @@ def _td3_settings(arguments: dict[str, Any], named: set[str], extra: dict[str, A
         raise ConfigError(str(error).replace(".".join(error.key), words.get(key, key), 1)) from None
 
 
-_CLASSES: dict[type, type[Agent]] = {
-    BUILT_IN[name].settings: kind
-    for name, kind in (
-        ("dqn", DQNAgent),
-        ("c51", C51Agent),
-        ("qr_dqn", QRDQNAgent),
-        ("td3", TD3Agent),
-        ("ddpg", DDPGAgent),
-        ("sac", SACAgent),
-        ("td7", TD7Agent),
-        ("iqn", IQNAgent),
-        ("td3_bc", TD3BCAgent),
-        ("iql", IQLAgent),
-    )
-}
-
-
 def agent_class_for(settings: type[Settings]) -> type[Agent]:
-    return next((_CLASSES[kind] for kind in settings.__mro__ if kind in _CLASSES), Agent)
+    """The class of the built-in algorithm that these settings are, or are derived from."""
+    kinds: list[type[_NamedAgent]] = [DQNAgent, C51Agent, QRDQNAgent, IQNAgent, TD3Agent]
+    kinds += [DDPGAgent, SACAgent, TD7Agent, TD3BCAgent, IQLAgent]
+    classes: dict[type, type[Agent]] = {get_algorithm_spec(k.algo).settings: k for k in kinds}
+    return next((classes[kind] for kind in settings.__mro__ if kind in classes), Agent)

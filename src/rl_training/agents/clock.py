@@ -13,13 +13,10 @@ UPDATE, TARGET_COPY, EPISODE_END, RELABELLING, REVIEW = 1, 2, 4, 8, 16
 class Clock:
     """It ticks once for each row, so nothing depends on the number of environments."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, target_interval: int) -> None:
         self.counts = counters(5)
-        self._frequency, self._learning_starts = (
-            settings.train_frequency or 0,
-            settings.learning_starts,
-        )
-        self._target_interval = getattr(settings, "target_update_interval", 0)
+        self._frequency, self._target_interval = settings.train_frequency or 0, target_interval
+        self._learning_starts = settings.learning_starts
 
     def tick(self, replay: AgentReplay) -> None:
         """It is written to be compiled."""

@@ -8,25 +8,26 @@ import numpy as np
 
 from rl_training.agents.clock import DUE, EPISODE_END, EXPERIENCE, RELABELLING, REVIEW, Clock
 from rl_training.agents.exploration import explorer_for
-from rl_training.agents.hindsight import Hindsight
 from rl_training.agents.repeats import Repeats
 from rl_training.agents.scales import Scales
 from rl_training.agents.support import SupportWatch
+from rl_training.algorithms.learner import Learner
 from rl_training.backends.executor import Executor
 from rl_training.compiler.scalar.methods import compiled
 from rl_training.config.settings import Atoms
 from rl_training.envs.steps import Steps
-from rl_training.replay.origins import FIRST_ENVIRONMENT
+from rl_training.replay.hindsight import Hindsight
+from rl_training.replay.links import NONE
+from rl_training.replay.n_step import NStepQueue
+from rl_training.replay.origins import LOGS
 from rl_training.replay.replay import AgentReplay
 from rl_training.replay.returns import ReturnWatch
-from rl_training.replay.sequences import NONE
-from rl_training.replay.trajectories import LONGEST, ROW, TERMINATED, Trajectories
-from rl_training.replay.windows import Windows
+from rl_training.replay.trajectories import Trajectories
 from rl_training.spaces.actions import Actions
 from rl_training.spaces.units import OVERLOAD
 from rl_training.storage.tree import Tree, read_into
 
-_LONGEST_ASSESSED = 5_000  # a longer episode is assessed in pieces of this many steps
+_LONGEST_SCORED = 5_000  # a learner is told of a longer episode in pieces of this many steps
 
 
 class Experience(NamedTuple):
@@ -38,8 +39,29 @@ class Experience(NamedTuple):
     hindsight: Hindsight | None
 
 
+class _Scores:
+    """Each episode's return, for a learner's `end_episode`."""
+
+    def __init__(self, rows: int, clock: Clock, last_return: np.ndarray) -> None:
+        self._clock, self._last_return = clock, last_return
+        self.scores = np.zeros((rows, 2))  # the return and the length so far
+
+    def begin(self, row: int) -> None:
+        self.scores[row] = 0
+
+    def add(self, row: int, reward: float, terminated: bool, ended: bool) -> None:
+        score = self.scores[row]
+        score[0], score[1] = score[0] + reward, score[1] + 1
+        if ended or score[1] >= _LONGEST_SCORED:
+            self._last_return[0], score[:] = score[0], 0
+            self._clock.counts[DUE] |= EPISODE_END
+
+
 class Episodes:
-    """A row for each environment. The methods that take a row are written to be compiled."""
+    """A row for each environment. The methods that take a row are written to be compiled.
+
+    `source` marks the first row's steps in replay.
+    """
 
     def __init__(
         self,
@@ -47,40 +69,43 @@ class Episodes:
         experience: Experience,
         executor: Executor,
         rng: np.random.Generator,
-        source: int = FIRST_ENVIRONMENT,
+        source: int,
     ) -> None:
-        self._replay, scales, self._clock, self._hindsight = experience
+        self.experience, self.rng, self._source = experience, rng, source
+        replay, scales, clock, _ = experience
+        self._replay, self._clock = replay, clock
         self._normalizer, self._reward_sizes = scales.normalizer, scales.rewards
-        self._source = source  # of the first row
-        learner, settings = executor.learner, executor.learner.settings
+        learner, settings = executor.learner, replay.settings
         self.rows, self.arrays = rows, executor.arrays_for(rows)
         self.explorer = explorer_for(settings, self.arrays.outputs, rng)
         self.obs, self.allowed = self.arrays.obs, self.explorer.allowed
         self.actions = self.explorer.actions  # those last chosen
         self.running, self._cutting = np.zeros(rows, bool), np.zeros(rows, bool)
+        self.running_flags = self.running.data  # Python reads these sooner
         self._last_stored = np.full(rows, NONE, np.int64)  # replay's number for the step to `obs`
-        # Sequence replay keeps single steps, and forms n-step targets when it is sampled.
-        n_step = 1 if learner.memory_size else settings.n_step
-        longest = settings.n_step_start or n_step
-        self._windows = Windows(rows, longest, settings.gamma, learner.obs, self.actions.shape[1])
-        self._n_step, self._n_step_interval = n_step, settings.n_step_interval
-        self.support = None
-        if learner.support is not None and isinstance(settings, Atoms):
-            fixed = (settings.v_min, settings.v_max) != ("auto", "auto")
-            self.support = SupportWatch(settings, rows) if fixed else None
-        extremes = self._replay.return_range
-        self.returns = None if extremes is None else ReturnWatch(extremes, settings.gamma, rows)
+        self._n_step = 1 if replay.is_linked else settings.n_step
+        self._n_step_interval = settings.n_step_interval
+        self._queue = NStepQueue(
+            rows, settings.n_step_start or self._n_step, settings.gamma, replay
+        )
+        self._trajectories = Trajectories(rows, replay) if settings.hindsight else None
         self.repeats = None
         if settings.noise_repeat > 1:
             self.repeats = self.explorer.repeats = Repeats(settings.noise_repeat, rows, rng)
             self.arrays.hold = functools.partial(self.repeats.hold, "learner")
-        self._trajectories = None
-        if settings.hindsight:
-            sizes = self.actions.shape[1], self.allowed.shape[1]
-            self._trajectories = Trajectories(rows, learner.obs, *sizes)
-        self._assessed = learner.assesses_episodes
-        self._scores = np.zeros((rows, 2))  # each episode's return and length, if it is assessed
-        self.last_score = np.zeros(1)
+
+        self.support = self.returns = self._scores = None
+        self.last_return = np.zeros(1)
+        if learner.support is not None and isinstance(settings, Atoms):
+            fixed = (settings.v_min, settings.v_max) != ("auto", "auto")
+            self.support = SupportWatch(settings, rows) if fixed else None
+        if replay.return_range is not None:
+            self.returns = ReturnWatch(replay.return_range, settings.gamma, rows)
+        if learner.needs_episode_returns and source != LOGS:
+            self._scores = _Scores(rows, clock, self.last_return)
+        # Each is told of every episode's beginning, and of its rewards.
+        self._watchers = [one for one in (self.support, self.returns, self._scores) if one]
+
         self._has_images = bool(learner.obs.images)
         self._steps: Steps | None = None  # that the code was compiled for
         self._moves = 0
@@ -88,73 +113,54 @@ class Episodes:
     def begin_row(self, row: int, obs: np.ndarray) -> None:
         self.obs[row], self.allowed[row], self.arrays.memory[row] = obs, True, 0
         self.running[row], self._last_stored[row] = True, NONE
-        if self.support is not None:
-            self.support.forget(row)
-        if self.returns is not None:
-            self.returns.begin(row)
+        for watcher in self._watchers:
+            watcher.begin(row)
         if self.repeats is not None:
             self.repeats.left[row] = 0
-        if self._assessed:
-            self._scores[row] = 0
         if self._trajectories is not None:
             self._trajectories.lengths[row] = 0
 
-    def _keep_for_hindsight(self, kept: Trajectories, row: int, steps: Steps, at: int) -> None:
-        kept.allowed[row, kept.lengths[row]] = steps.allowed[at]
-        kept.push(row, self.obs[row], self.actions[row], steps.rewards[at], steps.obs[at])
-        if steps.terminated[at] or steps.ended[at] or kept.lengths[row] == LONGEST:
-            kept.finished[ROW], kept.finished[TERMINATED] = row, steps.terminated[at]
-            self._clock.counts[DUE] |= RELABELLING
-
-    def relabel(self) -> None:
-        """Store the episode that has just finished again, with other goals."""
-        assert self._hindsight is not None
-        kept = self._trajectories
-        assert kept is not None
-        self._hindsight.relabel(kept, kept.finished[ROW], bool(kept.finished[TERMINATED]))
-
     def store_row(self, row: int, steps: Steps, at: int) -> None:
         """Take in what the row's action led to, which is in row `at` of `steps`."""
+        counts, kept, reward = self._clock.counts, self._trajectories, steps.rewards[at]
         if self._normalizer is not None:
             self._normalizer.add(self.obs[row])
-        if self._trajectories is not None:
-            self._keep_for_hindsight(self._trajectories, row, steps, at)
-        self._windows.push(row, self.obs[row], self.actions[row], steps.rewards[at])
+        if kept is not None and kept.push(row, self.obs[row], self.actions[row], steps, at):
+            counts[DUE] |= RELABELLING
+        self._queue.push(row, self.obs[row], self.actions[row], reward, steps.info[at])
         self.obs[row], self.allowed[row] = steps.obs[at], steps.allowed[at]
         terminated, ended = steps.terminated[at], steps.ended[at]
-        self._finish_windows(row, terminated, terminated or ended)
+        self._flush(row, terminated, terminated or ended)
         self.arrays.memory[row] = self.arrays.next_memory[row]
         if ended:
             self.running[row], self.allowed[row] = False, True
-        if self.support is not None:
-            self.support.add(row, steps.rewards[at], terminated, ended)
-        if self.returns is not None:
-            self.returns.add(row, steps.rewards[at], terminated, ended)
-        counts = self._clock.counts
+        for watcher in self._watchers:
+            watcher.add(row, reward, terminated, ended)
         counts[EXPERIENCE] += 1
-        if not counts[EXPERIENCE] & (counts[EXPERIENCE] - 1):  # it has doubled
+        has_doubled = not counts[EXPERIENCE] & (counts[EXPERIENCE] - 1)
+        if self._reward_sizes is not None and self._reward_sizes.add(reward):
             counts[DUE] |= REVIEW
-        if self._reward_sizes is not None and self._reward_sizes.add(steps.rewards[at]):
-            counts[DUE] |= REVIEW
-        if abs(steps.rewards[at]) >= OVERLOAD:
+        if has_doubled or abs(reward) >= OVERLOAD:
             counts[DUE] |= REVIEW
 
-    def _score(self, row: int, steps: Steps) -> None:
-        score = self._scores[row]
-        score[0], score[1] = score[0] + steps.rewards[row], score[1] + 1
-        if steps.ended[row] or score[1] >= _LONGEST_ASSESSED:
-            self.last_score[0], score[:] = score[0], 0
-            self._clock.counts[DUE] |= EPISODE_END
+    def tend(self, due: int, learner: Learner) -> None:
+        """Do what `store_row` has found to be due, and cannot do compiled."""
+        replay, scales, _, hindsight = self.experience
+        if due & RELABELLING and hindsight and self._trajectories:
+            hindsight.relabel(self._trajectories)
+        if due & REVIEW:
+            scales.review(learner, replay)
 
-    def _finish_windows(self, row: int, terminated: bool, all_of_them: bool) -> None:
-        windows, replay = self._windows, self._replay
-        shortened = windows.n_step - self._clock.counts[EXPERIENCE] // self._n_step_interval
-        while windows.lengths[row] >= (1 if all_of_them else max(self._n_step, shortened)):
-            reward, is_last = windows.oldest_reward(row), all_of_them and windows.lengths[row] == 1
-            number = windows.pop(row, replay, self.obs[row], self.allowed[row], terminated)
+    def _flush(self, row: int, terminated: bool, all_of_them: bool) -> None:
+        """Put the row's finished transitions into replay."""
+        queue, replay = self._queue, self._replay
+        shortened = queue.n_step - self._clock.counts[EXPERIENCE] // self._n_step_interval
+        while queue.lengths[row] >= (1 if all_of_them else max(self._n_step, shortened)):
+            reward, is_last = queue.oldest_reward(row), all_of_them and queue.lengths[row] == 1
+            number = queue.pop(row, self.obs[row], self.allowed[row], terminated)
             replay.origins.put(number % replay.capacity, self._source + row, reward, is_last)
-            if replay.sequences is not None:
-                replay.sequences.add(number, self._last_stored[row], self.arrays.memory[row])
+            if replay.links is not None:
+                replay.links.add(number, self._last_stored[row], self.arrays.memory[row])
                 self._last_stored[row] = number
         if all_of_them:
             self._last_stored[row] = NONE
@@ -162,12 +168,12 @@ class Episodes:
     def _cut(self, rows: np.ndarray) -> None:
         for row in range(self.rows):
             if rows[row]:
-                self._finish_windows(row, False, True)
+                self._flush(row, False, True)
 
     def _begin(self, steps: Steps) -> bool:
         """It does nothing, and says so, if steps of an unfinished episode are in the way."""
         for row in range(self.rows):
-            if steps.first[row] and self._windows.lengths[row]:
+            if steps.first[row] and self._queue.lengths[row]:
                 return False
         for row in range(self.rows):
             if steps.first[row]:
@@ -181,8 +187,6 @@ class Episodes:
             if steps.taken[row] and self.running[row]:
                 self.store_row(row, steps, row)
                 clock.tick(self._replay)
-                if self._assessed:
-                    self._score(row, steps)
             row += 1
         if self._normalizer is not None:
             self._normalizer.refresh()
@@ -191,7 +195,7 @@ class Episodes:
     def reserve(self, steps: int) -> None:
         """Make sure that replay can take this many more steps, and all that wait."""
         self._replay.open()
-        self._replay.reserve(2 * steps + int(self._windows.lengths.sum()))
+        self._replay.reserve(2 * steps + int(self._queue.lengths.sum()))
 
     def _prepare(self, steps: Steps) -> None:
         assert steps.rows == self.rows
@@ -205,7 +209,7 @@ class Episodes:
     def cut(self, steps: Steps, rows: np.ndarray | bool = True) -> None:
         """End episodes as truncated at their last stored steps."""
         self._cutting[:] = rows
-        if self._windows.lengths[self._cutting].any():
+        if self._queue.lengths[self._cutting].any():
             self._prepare(steps)
             self._cut_rows = self._cut_rows or compiled(self._cut, self._cutting)
             self._cut_rows()
@@ -233,10 +237,10 @@ class Episodes:
             "memory": self.arrays.memory,
             "next_memory": self.arrays.next_memory,
             "last_stored": self._last_stored,
-        } | ({"scores": self._scores} if self._assessed else {})
+        } | ({"scores": self._scores.scores} if self._scores else {})
 
     def _parts(self) -> dict[str, Any]:
-        parts: dict[str, Any] = {"windows": self._windows, "returns": self.returns}
+        parts: dict[str, Any] = {"windows": self._queue, "returns": self.returns}
         parts |= {"repeats": self.repeats, "trajectories": self._trajectories}
         return {name: part for name, part in parts.items() if part is not None}
 

@@ -5,15 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from rl_training.agents.clock import DUE, RELABELLING, REVIEW
-from rl_training.agents.episodes import Episodes, Experience
+from rl_training.agents.clock import DUE
+from rl_training.agents.episodes import Episodes
 from rl_training.algorithms.learner import Learner
 from rl_training.backends.executor import Executor
 from rl_training.compiler.scalar.methods import compiled
 from rl_training.envs.steps import Steps
 from rl_training.errors import InputError
-from rl_training.spaces.actions import Actions
-from rl_training.spaces.observations import Observations
 from rl_training.spaces.units import OVERLOAD
 from rl_training.spaces.values import flags_of, rewards_of
 
@@ -23,13 +21,10 @@ _CHUNK = 256  # steps
 class LoggedSteps:
     """They go through an episode of their own, so they become what live steps would."""
 
-    def __init__(
-        self, episode: Episodes, experience: Experience, spaces: tuple[Observations, Actions]
-    ) -> None:
-        self.episode, (self._replay, self._scales, self._clock, _) = episode, experience
-        self._normalizer = self._scales.normalizer
-        self._observations, self._actions = spaces
-        self._steps = Steps(*spaces, _CHUNK)
+    def __init__(self, episode: Episodes, new_steps: Callable[[int], Steps]) -> None:
+        self.episode, (self._replay, scales, self._clock, _) = episode, episode.experience
+        self._normalizer, self._steps = scales.normalizer, new_steps(_CHUNK)
+        self._observations, self._actions = self._steps.observations, self._steps.actions
         self._before = self._observations.layout.zeros(_CHUNK)
         self._taken = np.zeros((_CHUNK, self._actions.width), np.float32)
         self._unlearned = self._updates = 0  # transitions added since that number of updates
@@ -48,7 +43,9 @@ class LoggedSteps:
             self._normalizer.refresh()
         return at
 
-    def add(self, executor: Executor, columns: tuple[Any, ...], action_mask: Any) -> None:
+    def add(
+        self, executor: Executor, columns: tuple[Any, ...], action_mask: Any, info: Any
+    ) -> None:
         """`columns` are the arguments of `add_transitions`."""
         obs, actions, rewards, next_obs, terminated, truncated = columns
         steps, before = self._steps, self._observations.encode_batch(obs, "obs")
@@ -64,7 +61,10 @@ class LoggedSteps:
                 f"A logged reward is {rewards[sizes.argmax()]:g}, like an instrument's code for an "
                 "overload. Beside it, no other reward could be learned. Remove that step."
             )
+        kept = np.zeros((rows, steps.info_fields.width), np.float32)
+        steps.info_fields.read_batch(info, np.ones(rows, bool), kept)
         pairs = [
+            (steps.info, kept),
             (self._before, before),
             (self._taken, self._actions.encode_batch(actions, rows, "actions")),
             (steps.rewards, rewards),
@@ -103,10 +103,7 @@ class LoggedSteps:
             self._compiled = self._replay.moves, compiled(self._store)
         at = self._compiled[1](at, stop)
         due, self._clock.counts[DUE] = self._clock.counts[DUE], 0
-        if due & RELABELLING:
-            self.episode.relabel()
-        if due & REVIEW:
-            self._scales.review(learner, self._replay)
+        self.episode.tend(due, learner)
         return at
 
     def _add_chunk(self, executor: Executor, count: int) -> None:

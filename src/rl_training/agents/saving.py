@@ -5,8 +5,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from rl_training.algorithms.registry import BUILT_IN, AlgorithmSpec, get_algorithm_spec
+from rl_training.algorithms.registry import AlgorithmSpec, built_in, spec_of_stored
 from rl_training.backends.choice import Placement, device_problem
+from rl_training.backends.executor import Executor
 from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
 from rl_training.errors import CheckpointError, InputError
@@ -33,15 +34,14 @@ def surroundings(placement: Placement) -> dict[str, Any]:
     return {"cpu": cpu_name(), **where, **versions()}
 
 
-def changes_since(saved: Tree, placement: Placement) -> str:
+def changes_since(saved: Tree, executor: Executor) -> str:
     """Why training will not go on bit for bit, if it will not."""
-    changes = [
-        f"{name} {saved.get(name)} is now {now}"
-        for name, now in surroundings(placement).items()
-        if saved.get(name) != now
-    ]
-    if placement.device != "cpu":
-        changes.append(f"some of torch's kernels on {placement.device} sum in no fixed order")
+    now = surroundings(executor.placement)
+    if executor.is_all_compiled():  # no sum is split among threads
+        del now["threads"]
+    changes = [f"{k} {saved.get(k)} is now {x}" for k, x in now.items() if saved.get(k) != x]
+    if now["device"] != "cpu":
+        changes.append(f"some of torch's kernels on {now['device']} sum in no fixed order")
     return "; ".join(changes)
 
 
@@ -52,7 +52,7 @@ def require_same_shape(
     if (
         saved["settings"].keys() - kind.model_fields.keys()
         or saved["learner"] != spec.learner_class().__name__
-        or BUILT_IN.get(saved["algo"], spec).settings.title != kind.title
+        or built_in().get(saved["algo"], spec).settings.title != kind.title
     ):
         raise CheckpointError(f"{path} holds a {saved['algo']} agent, but this one is {spec.name}.")
     architecture = kind(**saved["settings"]).architecture()
@@ -69,16 +69,20 @@ def require_same_shape(
 
 def saved_spec(checkpoint: Checkpoint) -> AlgorithmSpec:
     with checkpoint_errors(checkpoint.path):
-        return get_algorithm_spec(checkpoint.tree["agent"]["algo"])
+        saved = checkpoint.tree["agent"]
+        return spec_of_stored(saved["algo"], saved["learner"], saved["settings"])
 
 
-def saved_options(checkpoint: Checkpoint, device: str | None, backend: str | None) -> AgentOptions:
+def saved_options(
+    checkpoint: Checkpoint, device: str | None, backend: str | None, threads: int | None = None
+) -> AgentOptions:
     """How the saved agent ran, as far as this machine allows, unless the caller asks otherwise."""
     with checkpoint_errors(checkpoint.path):
         saved = checkpoint.tree["agent"]
-        # The same thread count gives the same numbers, even where there are fewer cores now.
-        threads = saved["core"]["surroundings"]["threads"]
-        options = AgentOptions(**saved["options"] | {"threads": threads})
+        # On torch, only the same thread count gives the same numbers, even with fewer cores now.
+        used = saved["core"]["surroundings"]["threads"]
+        options = AgentOptions(**saved["options"] | {"threads": used})
     if device is None and device_problem(options.device):
         device = "auto"
-    return options.replace(device=device or options.device, backend=backend or options.backend)
+    asked = {"device": device, "backend": backend, "threads": threads}
+    return options.replace(**{key: value for key, value in asked.items() if value is not None})

@@ -4,7 +4,6 @@
 three parts, `compute` runs on the learner's device, and `inputs` and `keep` on the host.
 """
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -13,15 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_training.algorithms.learner import Batch, Learner, SequenceBatch
+from rl_training.algorithms.batch import Batch, Info, SequenceBatch, Window
+from rl_training.algorithms.learner import Learner
 from rl_training.networks.encoders import Inputs
 from rl_training.replay.replay import MASK_BITS
 from rl_training.replay.sampler import Sampler
+from rl_training.replay.windows import Arrays
 from rl_training.spaces.normalizer import LIMIT, SCALE, SHIFT
 
 
 def map_tensors(tree: Any, function: Callable[[Tensor], Any]) -> Any:
-    """`tree` is a tensor, None, or a list, tuple or named tuple of such trees."""
+    """`tree` is a tensor, None, or a dict, list, tuple or named tuple of such trees."""
+    if isinstance(tree, dict):
+        return type(tree)({key: map_tensors(item, function) for key, item in tree.items()})
     if not isinstance(tree, list | tuple):
         return None if tree is None else function(tree)
     items = [map_tensors(item, function) for item in tree]
@@ -58,9 +61,10 @@ class Batches(ABC):
 
     def __init__(self, learner: Learner, sampler: Sampler, scaling: np.ndarray | None) -> None:
         self._learner, self._sampler, self._replay = learner, sampler, sampler.replay
-        self._layout = self._replay.layout
+        self._field = self._replay.schema.field
         arrays = (self._replay.rows, sampler.noise, sampler.layer_noise, sampler.losses)
         self._rows, self._noise, self._layer_noise, self._losses = map(torch.from_numpy, arrays)
+        self._replay_size = torch.from_numpy(sampler.replay_size)[0]
         self._scaling = None if scaling is None else torch.from_numpy(scaling)
         extremes = self._replay.return_range
         self._return_range = None if extremes is None else torch.from_numpy(extremes)
@@ -93,154 +97,197 @@ class Batches(ABC):
     def _observations(self, features: Tensor, images: list[Tensor]) -> Inputs:
         return as_inputs([copied(normalized(features, self._scaling)), *images])
 
-    def _with_actions(self, rows: Tensor, last_rows: Tensor, noise: Tensor, **fields: Any) -> Batch:
-        """`rows` begin the samples' n-step windows, and `last_rows` end them."""
-        actions, allowed = rows[:, self._layout.action : self._layout.next_obs], None
+    def _actions(self, rows: Tensor) -> Tensor:
+        actions = self._field(rows, "actions")
+        return copied(actions if self._learner.settings.continuous else actions[..., 0].long())
+
+    def _info(self, values: Tensor) -> Info:
+        return Info({key: copied(x) for key, x in self._replay.info.split(values).items()})
+
+    def _outcomes(self, rows: Tensor) -> dict[str, Any]:
+        """What the rows themselves hold of their steps."""
+        field = self._field
+        return {
+            "rewards": copied(field(rows, "rewards")),
+            "discounts": field(rows, "discounts") * (1 - field(rows, "terminated")),
+            "info": self._info(field(rows, "info")),
+        }
+
+    def _batch(self, rows: Tensor, last_rows: Tensor, noise: Tensor, **fields: Any) -> Batch:
+        """`rows` begin the samples' n-step transitions, and `last_rows` end them."""
+        allowed = None
         if self._replay.masked:
-            bits = last_rows[:, self._layout.mask :, None].long() >> torch.arange(MASK_BITS) & 1
-            allowed = copied(bits.flatten(1)[:, : self._replay.action_size] == 0)
+            words = self._field(last_rows, "forbidden")[..., None].long()
+            bits = words >> torch.arange(MASK_BITS) & 1
+            allowed = copied(bits.flatten(1)[:, : self._replay.choices] == 0)
         noisy = self._layer_noise.numel()
         return Batch(
-            actions=copied(actions if self._learner.settings.continuous else actions[:, 0].long()),
+            actions=self._actions(rows),
             next_allowed=allowed,
             noise=copied(noise.T),
             layer_noise=tuple(copied(self._layer_noise)) if noisy else (None, None),
+            replay_size=copied(self._replay_size),
             **fields,
         )
 
 
 class _Transitions(Batches):
+    """Each drawn row is a whole n-step transition."""
+
     def __init__(self, learner: Learner, sampler: Sampler, scaling: np.ndarray | None) -> None:
         super().__init__(learner, sampler, scaling)
         self._indices, self._weights = map(torch.from_numpy, (sampler.indices, sampler.weights))
-        self._images = [torch.from_numpy(images) for images in sampler.images]
+        shapes = [(2, len(sampler.indices), *image.shape) for image in learner.obs.images]
+        self._pixels = [np.zeros(shape, np.uint8) for shape in shapes]  # of `obs` and `next_obs`
+        self._images = [torch.from_numpy(pixels) for pixels in self._pixels]
         self.gathers = bool(self._images)
         self.batch_axes += [(self._indices, 0), (self._weights, 0), *((x, 1) for x in self._images)]
 
     def gather(self) -> None:
-        self._replay.gather_images(self._sampler.indices, self._sampler.images)
+        self._replay.gather_images(self._sampler.indices, self._pixels)
 
     def batch(self) -> Batch:
-        rows, at = self._rows.index_select(0, self._indices), self._layout
-        following = rows[:, at.next_obs : at.reward]
-        return self._with_actions(
+        rows, images = self._rows.index_select(0, self._indices), self._images
+        return self._batch(
             rows,
             rows,
             self._noise,
-            obs=self._observations(rows[:, : at.action], [x[0] for x in self._images]),
-            next_obs=self._observations(following, [x[1] for x in self._images]),
-            rewards=copied(rows[:, at.reward]),
-            discounts=copied(rows[:, at.discount] * (1 - rows[:, at.done])),
+            obs=self._observations(self._field(rows, "obs"), [x[0] for x in images]),
+            next_obs=self._observations(self._field(rows, "next_obs"), [x[1] for x in images]),
             weights=copied(self._weights),
+            **self._outcomes(rows),
         )
 
 
-@functools.lru_cache(maxsize=8)
-def _repeats(length: int) -> tuple[np.ndarray, np.ndarray]:
-    """For sequences of 1 to `length` steps, each a column: the step in each row, and its share."""
-    counts = np.arange(1, length + 1)
-    time = np.arange(length)[:, None] % counts
-    return time, (1 / (counts * ((length - 1 - time) // counts + 1))).astype(np.float32)
-
-
-class _Sequences(Batches):
-    """The samples are the steps of the drawn sequences, as (steps, sequences) flattened.
-
-    A short sequence fills its column by repeating its steps, which then share their weight.
-    """
+class _Windows(Batches):
+    """Each drawn row is a single step, which begins an n-step transition and a window."""
 
     def __init__(
         self, learner: Learner, sampler: Sampler, scaling: np.ndarray | None, fixed: bool
     ) -> None:
         super().__init__(learner, sampler, scaling)
-        replay = sampler.replay
-        assert replay.sequences is not None
-        self._sequences, self._fixed = replay.sequences, fixed
-        self._memory = torch.from_numpy(replay.sequences.memory)
-        self._arrays: dict[str, np.ndarray] = {}
+        assert sampler.windows is not None
+        self._windows, self._fixed = sampler.windows, fixed
+        self._arrays: Arrays = {}
         self._inputs: dict[str, Tensor] = {}  # the same memory
-        self._columns = np.arange(len(sampler.indices))
-        self._images = range(len(learner.obs.images))
+
+    def _drawn(self) -> Arrays:
+        arrays = self._windows.gather(self._sampler.indices) | {"weights": self._sampler.weights}
+        return arrays | self._pixels("pair", arrays["first_rows"][None], arrays["last_rows"][None])
+
+    def _pixels(self, name: str, rows: np.ndarray, last_rows: np.ndarray) -> Arrays:
+        """For each image, the `obs` of `rows` and then the `next_obs` of `last_rows`."""
+        both = self._replay.images(rows, False), self._replay.images(last_rows, True)
+        pairs = enumerate(zip(*both, strict=True))
+        return {f"{name} image {number}": np.concatenate(pair) for number, pair in pairs}
+
+    def _images(self, name: str) -> list[Tensor]:
+        count = len(self._learner.obs.images)
+        return [self._inputs[f"{name} image {number}"] for number in range(count)]
 
     def gather(self) -> None:
-        sampler, replay, sequences, columns = (
-            self._sampler,
-            self._replay,
-            self._sequences,
-            self._columns,
-        )
-        spans = sequences.spans(sampler.indices, self._fixed)
-        rows, width = spans.rows, len(columns)
-        rewards, dones = (
-            replay.rows[:, at][rows] for at in (replay.layout.reward, replay.layout.done)
-        )
-        targets = sequences.targets(spans, rewards, dones, self._learner.settings.gamma)
-        counts = np.bincount(targets.column)
-        length = sequences.length if self._fixed else int(counts.max())
-        time, shares = (table.take(counts - 1, axis=1) for table in _repeats(length))
-        entries = time + (counts.cumsum() - counts)
-        positions = time * width + columns
-        next_positions = positions + targets.steps[entries] * width
-        arrays = {
-            "rows": rows,
-            "burn_in": spans.burn_in,
-            "burned": spans.burned[None],
-            "first_rows": rows.take(positions),
-            "last_rows": rows.take(next_positions - width),
-            "positions": positions,
-            "next_positions": next_positions,
-            "rewards": targets.rewards[entries],
-            "discounts": targets.discounts[entries],
-            "shares": shares,
-            "weights": shares * (length * sampler.weights),
-        }
-        if self._images:
-            parts = ((rows[:1], False), (rows, True), (spans.burn_in, False))
-            each = zip(*(replay.observations(*part)[1:] for part in parts), strict=True)
-            for number, (first, following, before) in enumerate(each):
-                arrays[f"image{number}"] = np.concatenate([first, following])
-                arrays[f"burn_in_image{number}"] = before
-        self._keep(arrays)
-
-    def _keep(self, arrays: dict[str, np.ndarray]) -> None:
+        arrays = self._drawn()
+        if "window" in arrays:
+            rows = arrays["window"].reshape(len(arrays["window"]), -1)
+            arrays |= self._pixels("window", rows[:1], rows)
         if self._fixed and self._inputs:
             for name, array in arrays.items():
                 self._arrays[name][:] = array
             return
-        self._arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+        self._arrays = {name: np.array(array, order="C") for name, array in arrays.items()}
         self._inputs = {name: torch.from_numpy(array) for name, array in self._arrays.items()}
-        self.batch_axes[:] = [(tensor, 1) for tensor in self._inputs.values()]
+        self.batch_axes[:] = [
+            (x, 1 if " image " in name else x.ndim - 1) for name, x in self._inputs.items()
+        ]
         self.batch_axes += [(self._noise, 1)] * bool(self._learner.noise_size)
 
+    def _features(self, rows: Tensor) -> Tensor:
+        """The T + 1 observations of T consecutive rows."""
+        return torch.cat([self._field(rows[:1], "obs"), self._field(rows, "next_obs")])
+
+    def _window(self) -> Window:
+        rows = self._rows[self._inputs["window"].flatten(1)]
+        features, images = self._features(rows), self._images("window")
+        return Window(
+            obs=self._observations(features[:-1], [copied(x[:-1]) for x in images]),
+            actions=self._actions(rows),
+            next_obs=self._observations(features[1:], [copied(x[1:]) for x in images]),
+            valid=copied(self._inputs["valid"].flatten(1)),
+            **self._outcomes(rows),
+        )
+
+    def _by_sample(self, *names: str) -> dict[str, Any]:
+        return {name: copied(self._inputs[name].flatten()) for name in names}
+
+    def _ends(self) -> list[Tensor]:
+        return [self._rows[self._inputs[name].flatten()] for name in ("first_rows", "last_rows")]
+
+    def _sums(self) -> dict[str, Any]:
+        given = self._inputs
+        return self._by_sample("rewards", "discounts", "weights") | {
+            "info": self._info(given["info"].flatten(1).T) if "info" in given else Info(),
+            "window": self._window() if "window" in given else None,
+        }
+
     def batch(self) -> Batch:
-        given, at, table = self._inputs, self._layout, self._rows
-        rows, before = table[given["rows"]], given["burn_in"]
-        features = torch.cat([rows[:1, :, : at.action], rows[:, :, at.next_obs : at.reward]])
+        (rows, last_rows), images = self._ends(), self._images("pair")
+        return self._batch(
+            rows,
+            last_rows,
+            self._noise,
+            obs=self._observations(self._field(rows, "obs"), [x[0] for x in images]),
+            next_obs=self._observations(self._field(last_rows, "next_obs"), [x[1] for x in images]),
+            **self._sums(),
+        )
+
+
+class _Sequences(_Windows):
+    """The samples are the steps of the drawn rows' sequences, as (steps, sequences) flattened."""
+
+    def __init__(
+        self, learner: Learner, sampler: Sampler, scaling: np.ndarray | None, fixed: bool
+    ) -> None:
+        super().__init__(learner, sampler, scaling, fixed)
+        assert sampler.sequences is not None
+        assert sampler.replay.links is not None
+        self._sequences = sampler.sequences
+        self._memory = torch.from_numpy(sampler.replay.links.memory)
+
+    def _drawn(self) -> Arrays:
+        sampler = self._sampler
+        arrays = self._sequences.gather(
+            sampler.indices, sampler.weights, self._windows, self._fixed
+        )
+        if self._learner.obs.images:
+            rows = arrays["rows"]
+            arrays |= self._pixels("sequence", rows[:1], rows)
+            arrays |= self._pixels("burn_in", arrays["burn_in"], rows[:0])
+        return arrays
+
+    def batch(self) -> Batch:
+        given = self._inputs
+        rows, before = self._rows[given["rows"]], given["burn_in"]
         burn_in = burn_in_memory = None
         if len(before):
-            images = [given[f"burn_in_image{number}"] for number in self._images]
-            burn_in = self._observations(table[:, : at.action][before], images)
+            features = self._field(self._rows, "obs")[before]
+            burn_in = self._observations(features, self._images("burn_in"))
             burn_in_memory = copied(self._memory[before[0]])
-
         noise = self._noise.view(self._learner.noise_size, self._sequences.length, rows.shape[1])
-
-        def by_sample(*names: str) -> dict[str, Any]:
-            return {name: copied(given[name].flatten()) for name in names}
-
-        return self._with_actions(
-            table[given["first_rows"].flatten()],
-            table[given["last_rows"].flatten()],
+        first_rows, last_rows = self._ends()
+        return self._batch(
+            first_rows,
+            last_rows,
             noise[:, : len(given["positions"])].flatten(1),
             obs=(),
             next_obs=(),
-            **by_sample("rewards", "discounts", "weights"),
+            **self._sums(),
             sequences=SequenceBatch(
-                obs=self._observations(features, [given[f"image{n}"] for n in self._images]),
+                obs=self._observations(self._features(rows), self._images("sequence")),
                 memory=copied(self._memory[given["rows"][0]]),
                 burn_in=burn_in,
                 burned=copied(given["burned"][0]),
                 burn_in_memory=burn_in_memory,
-                **by_sample("positions", "next_positions"),
+                **self._by_sample("positions", "next_positions"),
             ),
         )
 
@@ -252,6 +299,7 @@ class _Sequences(Batches):
 def batches_for(
     learner: Learner, sampler: Sampler, scaling: np.ndarray | None, fixed_shapes: bool
 ) -> Batches:
-    if sampler.replay.sequences is None:
+    if sampler.windows is None:
         return _Transitions(learner, sampler, scaling)
-    return _Sequences(learner, sampler, scaling, fixed_shapes)
+    kind = _Windows if sampler.sequences is None else _Sequences
+    return kind(learner, sampler, scaling, fixed_shapes)

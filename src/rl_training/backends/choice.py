@@ -59,7 +59,8 @@ def on_chosen_device(options: AgentOptions, make: Callable[..., Learner]) -> Lea
 
 
 def steps_per_sample(learner: Learner) -> int:
-    return getattr(learner.settings, "sequence_length", 1) if learner.memory_size else 1
+    steps = getattr(learner.settings, "sequence_length", 1) if learner.memory_size else 1
+    return steps * max(1, learner.window_length)
 
 
 def _obstacle(learner: Learner) -> str | None:

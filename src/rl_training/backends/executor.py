@@ -12,13 +12,14 @@ from rl_training.algorithms.registry import AlgorithmSpec
 from rl_training.backends.acting import ActingArrays, Forward
 from rl_training.backends.batches import batches_for
 from rl_training.backends.choice import on_chosen_device, place, steps_per_sample
-from rl_training.backends.eager import Seeded, TorchBackend, torch_threads
+from rl_training.backends.eager import Seeded, TorchBackend
 from rl_training.backends.fused import FusedBackend
 from rl_training.compiler.function import RefusedError
+from rl_training.compiler.torch_state import torch_threads
 from rl_training.compiler.trace.sources import is_users
 from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
-from rl_training.errors import NotCompiledError, TrainingError, warn
+from rl_training.errors import InputError, NotCompiledError, TrainingError, warn
 from rl_training.machine import require_memory
 from rl_training.networks.encoders import Encoder
 from rl_training.replay.replay import AgentReplay
@@ -34,6 +35,7 @@ _BYTES_PER_INPUT = 36  # two observations as they are gathered, scaled and copie
 _BYTES_PER_FEATURE = 28  # a layer's outputs in each pass, and their gradients
 _BYTES_PER_PARAMETER = 44  # with its target and Adam's state, and copies that undo a recording
 _BYTES_PER_CHECKED = 80  # further copies, with which a user's update is compared to torch's
+_LONGEST_WINDOW = 10_000
 _MOST_FORWARDS = 8  # kept, each for one set of arrays
 _LARGEST_COPY_ON_ONE_THREAD = 30_000  # above about this, torch wakes its own threads
 _ADVICE = "Try a lower learning_rate, or scale the rewards and observations down."
@@ -44,6 +46,19 @@ def _acts_with_users_code(learner: Learner) -> bool:
     modules = (module for part in learner.trainables.values() for module in part.online.modules())
     encoders = (module for module in modules if isinstance(module, Encoder))
     return is_users(type(learner).__module__) or not all(one.built_in for one in encoders)
+
+
+def _check_window(learner: Learner) -> None:
+    length, settings = learner.window_length, learner.settings
+    if not isinstance(length, int) or not 0 <= length <= _LONGEST_WINDOW:
+        raise InputError(
+            f"{type(learner).__name__}.window_length is {length!r}, but must be a whole number "
+            f"from 0 to {_LONGEST_WINDOW:,}."
+        )
+    if length and settings.hindsight:
+        raise settings.error("hindsight", "cannot be used with a learner that reads windows.")
+    if length and settings.n_step_start:
+        raise settings.error("n_step_start", "cannot be used with a learner that reads windows.")
 
 
 class Executor:
@@ -69,6 +84,7 @@ class Executor:
             self.learner = on_chosen_device(options, make)
         if getattr(settings, "recurrent", None) and not self.learner.memory_size:
             raise settings.error("recurrent", "would be ignored, as this learner has no memory.")
+        _check_window(self.learner)
         device = self.learner.device
         self.lent = False  # whether the user has been given the modules
         self._users_acting = self._watched = _acts_with_users_code(self.learner)
@@ -114,6 +130,9 @@ class Executor:
         self._forwards: dict[tuple[ActingArrays, bool, bool], tuple[Forward, Seeded]] = {}
         self._replay: AgentReplay | None = None
         self._masked = False
+
+    def is_all_compiled(self) -> bool:
+        return self.placement.backend == "fused" and not self._acts_on_torch
 
     def expect_changes(self) -> None:
         """The user has the modules, so compiled code must look out for hooks and other changes."""
@@ -219,7 +238,7 @@ class Executor:
     def _learn_from(self, replay: AgentReplay) -> None:
         learner = self.learner
         sizes = (learner.settings.batch_size, learner.noise_size, learner.layer_noise_size)
-        self._sampler = Sampler(replay, *sizes)
+        self._sampler = Sampler(replay, *sizes, learner.window_length)
         batches = batches_for(learner, self._sampler, self._scaling, self._backend.fixed_shapes)
         self._gather = batches.gather if batches.gathers else None
         self._update = self._backend.update(batches)

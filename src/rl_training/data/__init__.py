@@ -1,4 +1,4 @@
-"""Experience on its way to the learner."""
+"""Replay's two building blocks in a plain form, for loops that use no agent."""
 
 from rl_training.data.n_step import NStepAccumulator
 from rl_training.data.replay import ReplayBuffer

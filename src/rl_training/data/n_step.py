@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from rl_training.errors import InputError
+from rl_training.replay.n_step import NStepReturn
 
 __all__ = ["NStepAccumulator"]
 
@@ -24,6 +25,18 @@ class NStepAccumulator:
 
     A window never crosses the end of an episode. One that the end cuts to k steps is still
     returned, with the discount `gamma ** k`.
+
+    Args:
+        num_envs: The number of environments.
+        n_step: The most rewards in a transition.
+        gamma: The discount.
+
+    Example:
+        ```python
+        accumulator = NStepAccumulator(num_envs=1, n_step=3, gamma=0.99)
+        for transition in accumulator.add(0, obs, action, reward, next_obs, terminated):
+            replay.add(**transition)
+        ```
     """
 
     def __init__(self, num_envs: int, n_step: int, gamma: float) -> None:
@@ -33,7 +46,7 @@ class NStepAccumulator:
         if not 0 <= gamma <= 1:
             raise InputError(f"gamma must be between 0 and 1, not {gamma!r}.")
         self.num_envs, self.n_step, self.gamma = num_envs, n_step, gamma
-        self._powers = [float(gamma) ** k for k in range(n_step + 1)]
+        self._return = NStepReturn(gamma, n_step)
         # A queued step is (obs, action, reward, next_obs).
         self._queues: list[list[tuple[Any, Any, float, Any]]] = [[] for _ in range(num_envs)]
 
@@ -63,14 +76,13 @@ class NStepAccumulator:
 
     def _pop(self, queue: list[tuple[Any, Any, float, Any]], done: bool) -> Transition:
         steps, next_obs = len(queue), queue[-1][3]
-        obs, action, rewards, _ = queue.pop(0)
-        for k in range(1, steps):
-            rewards += self._powers[k] * queue[k - 1][2]
+        rewards = float(self._return.of([step[2] for step in queue], 0, steps))
+        obs, action, _, _ = queue.pop(0)
         return {
             "obs": obs,
             "actions": action,
             "rewards": rewards,
             "next_obs": next_obs,
             "dones": done,
-            "discounts": self._powers[steps],
+            "discounts": float(self._return.discounts[steps]),
         }

@@ -1,4 +1,4 @@
-"""Whole episodes, as they are played or as replay holds them."""
+"""Whole episodes, kept as they are played."""
 
 import copy
 from collections.abc import Iterator
@@ -7,10 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 from gymnasium.vector.utils import concatenate, create_empty_array
-
-from rl_training.replay.replay import AgentReplay
-from rl_training.spaces.actions import Actions
-from rl_training.spaces.observations import Observations
 
 
 class Trajectory(NamedTuple):
@@ -50,23 +46,7 @@ class Recording:
             yield Trajectory(obs, np.array(actions), np.array(rewards), flags[-1])
 
 
-def in_replay(
-    replay: AgentReplay, single_steps: bool, observations: Observations, actions: Actions
-) -> Iterator[Trajectory]:
-    """Unless rows are `single_steps`, the newest steps of a running episode are not there yet."""
-    at, order = replay.layout, np.arange(replay.added - len(replay), replay.added) % replay.capacity
-    for episode, ended in replay.origins.episodes(order):
-        obs, following = replay.encoded(episode, False), replay.encoded(episode, True)
-        cuts = []
-        if single_steps:  # an episode that was given up has no mark
-            cuts = (np.flatnonzero((obs[1:] != following[:-1]).any(1)) + 1).tolist()
-        for start, stop in zip([0, *cuts], [*cuts, len(episode)], strict=True):
-            whole, rows = single_steps or ended, episode[start:stop]
-            seen = np.concatenate([obs[start:stop], following[stop - 1 : stop - 1 + whole]])
-            if len(rows := rows if whole else rows[:-1]):
-                yield Trajectory(
-                    observations.decode_batch(seen),
-                    actions.decode_batch(replay.rows[rows, at.action : at.next_obs]),
-                    replay.origins.rewards[rows].astype(float),
-                    whole and bool(replay.rows[rows[-1], at.done]),
-                )
+def in_replay(replay: Any, single_steps: bool, *spaces: Any) -> Iterator[Trajectory]:
+    from rl_training.replay.stored import stored_episodes
+
+    return stored_episodes(replay, *spaces)

@@ -60,7 +60,7 @@ class Episode:
         self.last: Any = None  # what `reset` or `step` has just returned
         self.env: Any = None
         self._steps, self._actions, self._row = steps, actions, row
-        self._record, self._atari = record, atari
+        self._record, self._atari, self._keeps_info = record, atari, steps.info.size > 0
         self.obs, self.allowed = steps.obs[row], steps.allowed[row]
         self.seed = 0
         self.log: bytearray | None = bytearray()  # the learner's actions, as float32
@@ -131,6 +131,8 @@ class Episode:
         except (TypeError, ValueError):
             raise bad_data("step") from None
         try:
+            if self._keeps_info:
+                self._steps.info_fields.read(info, self._steps.info[self._row])
             if info and isinstance(info, dict):
                 reward = self._put_with_info(obs, reward, terminated, truncated, info)
             else:

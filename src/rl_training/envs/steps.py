@@ -11,21 +11,27 @@ from typing import Any
 import numpy as np
 
 from rl_training.compiler.scalar.methods import compiled, vector_in
+from rl_training.envs.info import InfoFields
 from rl_training.errors import InputError
 from rl_training.spaces.actions import Actions
 from rl_training.spaces.observations import Observations
 from rl_training.spaces.values import FLOAT32_MAX, flags_of, one_flag, one_reward, rewards_of
 
+_NO_INFO = InfoFields({})
+
 
 class Steps:
     """A row is `terminated` but not `ended` when a life is lost and the game goes on."""
 
-    def __init__(self, observations: Observations, actions: Actions, rows: int) -> None:
-        self._observations, self._actions, self.rows = observations, actions, rows
+    def __init__(
+        self, observations: Observations, actions: Actions, rows: int, info: InfoFields = _NO_INFO
+    ) -> None:
+        self.observations, self.actions, self.rows = observations, actions, rows
         self._mask_in_obs = observations.has_mask and not actions.continuous
         self.obs = observations.layout.zeros(rows)
         self.allowed = np.ones((rows, 0 if actions.continuous else actions.size), bool)
         self.rewards = np.zeros(rows)
+        self.info_fields, self.info = info, np.zeros((rows, info.width), np.float32)
         self.terminated, self.ended = np.zeros(rows, bool), np.zeros(rows, bool)
         self.taken = np.ones(rows, bool)  # false where there was no step, as in a reset
         self.first = np.zeros(rows, bool)  # where `obs` begins an episode. The agent clears it
@@ -37,12 +43,12 @@ class Steps:
 
     def _mask(self, obs: Any, given: Any) -> Any:
         """The action mask that was given, or else the one inside a Dict observation, or None."""
-        return obs[self._observations.mask_key] if given is None and self._mask_in_obs else given
+        return obs[self.observations.mask_key] if given is None and self._mask_in_obs else given
 
     def put_obs(self, row: int, obs: Any, mask: Any, ended: bool, what: str) -> None:
         if mask is None and not self.masked and self._copy_vector and self._copy_vector(row, obs):
             return
-        encoded = self._observations.encode(obs, what)
+        encoded = self.observations.encode(obs, what)
         if mask is not None or self._mask_in_obs:
             self.allowed[row] = self.allowed_by(obs, mask, ended)
             self.masked = True
@@ -97,17 +103,17 @@ class Steps:
         self, obs: Any, masks: Any, ended: np.ndarray | bool, what: str
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """A batch of observations, encoded, and the actions that each allows, if that is said."""
-        encoded = self._observations.encode_batch(obs, what, self.rows)
+        encoded = self.observations.encode_batch(obs, what, self.rows)
         return encoded, self.allowed_in(obs, masks, np.broadcast_to(ended, self.rows))
 
     def allowed_in(self, obs: Any, masks: Any, ended: np.ndarray) -> np.ndarray | None:
         masks = self._mask(obs, masks)
-        return None if masks is None else self._actions.allowed_batch(masks, ended)
+        return None if masks is None else self.actions.allowed_batch(masks, ended)
 
     def allowed_by(self, obs: Any, mask: Any, ended: bool) -> np.ndarray | None:
         """The same for one observation."""
         mask = self._mask(obs, mask)
-        return None if mask is None else self._actions.allowed(mask, ended)
+        return None if mask is None else self.actions.allowed(mask, ended)
 
     def _write(self, obs: np.ndarray, allowed: np.ndarray | None, rows: Any = ...) -> None:
         self.obs[rows] = obs[rows]
@@ -194,7 +200,7 @@ class Steps:
                 self._resets = (waiting.copy(), None, None) if count else None
                 return
         obs_name, terminated_name, finals_name = names
-        encoded = self._observations.encode_batch(obs, obs_name, self.rows)
+        encoded = self.observations.encode_batch(obs, obs_name, self.rows)
         taken = ~waiting
         terminated = flags_of(terminated, self.rows, terminated_name) & taken
         ended = terminated | flags_of(truncated, self.rows, "truncated") & taken
@@ -225,7 +231,7 @@ class Steps:
         obs, allowed = obs.copy(), None if allowed is None else allowed.copy()
         for row in np.flatnonzero(ended).tolist():
             if (final := None if finals is None else finals[row]) is not None:
-                obs[row] = self._observations.encode(final, f"{what}[{row}]")
+                obs[row] = self.observations.encode(final, f"{what}[{row}]")
                 mask = self.allowed_by(final, None if masks is None else masks[row], True)
                 if mask is not None and allowed is None:
                     allowed = np.ones_like(self.allowed)

@@ -228,6 +228,8 @@ class VectorEnvs(EnvBatch):
         if self._mode is AutoresetMode.SAME_STEP:
             finals = self._finals_in(info)
         try:
+            if steps.info.size:
+                steps.info_fields.read_batch(info, ~self._waiting, steps.info)
             steps.put_batch(tuple(result[:4]), self._masks_in(info), self._waiting, finals, _NAMES)
             if info or self.measures.any:
                 self._measure(info, finals is not None)

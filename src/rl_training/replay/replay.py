@@ -1,22 +1,23 @@
-"""An agent's replay: the plain rows, joined by frames, priorities and sequences as needed."""
+"""An agent's replay: a ring of rows, with their frames, priorities and links as needed."""
 
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from rl_training.config.settings import Memory, Settings
-from rl_training.data.replay import ReplayBuffer
-from rl_training.errors import warn
+from rl_training.compiler.scalar.methods import counters
+from rl_training.config.settings import Settings
+from rl_training.errors import InputError, warn
 from rl_training.machine import memory_limit, require_memory
 from rl_training.replay.frames import FrameStore
+from rl_training.replay.links import Links
 from rl_training.replay.origins import Origins
 from rl_training.replay.priorities import Priorities
-from rl_training.replay.sequences import Sequences
+from rl_training.replay.schema import Schema
 from rl_training.spaces.layout import ObsLayout
 from rl_training.storage.tree import Tree, checkpoint_errors, count, read_into
 
-# A row ends with the actions forbidden at its `next_obs`, as the bits of whole numbers.
 MASK_BITS = 24  # all that a float32 holds exactly
 
 
@@ -26,10 +27,28 @@ def rows_that_fit(obs: ObsLayout) -> int:
     return int(min(memory_limit(), 2.0**62) / 2 / (8 * obs.features + frames + 128))
 
 
-class AgentReplay(ReplayBuffer):
+def transition_schema(features: int, actions: int, choices: int, info: int) -> Schema:
+    """Checkpoints hold whole rows, so a new field goes last, and is empty by default."""
+    return Schema(
+        {
+            "obs": (features,),
+            "actions": (actions,),
+            "next_obs": (features,),
+            "rewards": (),
+            "discounts": (),
+            "terminated": (),
+            "forbidden": (-(-choices // MASK_BITS),),  # a bit for each action, at `next_obs`
+            "info": (info,),
+        }
+    )
+
+
+class AgentReplay:
     """It trusts what `put` is given, and learners read its rows in place.
 
-    It takes no memory, and reads no checkpoint, until `open`: acting alone needs neither.
+    It takes no memory, and reads no checkpoint, until `open`: acting alone needs neither. A row is
+    an n-step transition, unless a learner needs `consecutive` steps or has a memory. Then it is a
+    single step, and n-step transitions are formed as they are drawn.
     """
 
     def __init__(
@@ -39,42 +58,65 @@ class AgentReplay(ReplayBuffer):
         action_size: int,
         memory_size: int = 0,
         seed: int | np.random.Generator | None = None,
+        consecutive: bool = False,
     ) -> None:
-        self._settings, self.obs_layout = settings, obs
-        self.action_size, self._memory_size = action_size, memory_size
-        self._mask_words = 0 if settings.continuous else -(-action_size // MASK_BITS)
+        self.settings, self.obs_layout, self.capacity = settings, obs, settings.buffer_capacity
+        self.action_width = action_size if settings.continuous else 1
+        self.choices = 0 if settings.continuous else action_size
+        self.is_linked, self._memory_size = consecutive or memory_size > 0, memory_size
+        self.info = Schema(
+            settings.info_shapes()
+            if hasattr(settings, "info_shapes")
+            else dict.fromkeys(settings.info_fields, ())
+        )  # of the field `info`
+        self.schema = transition_schema(
+            obs.features, self.action_width, self.choices, self.info.width
+        )
         self._features_end = 4 * obs.features if obs.images else obs.features
+        self._added, self.rng = counters(1), np.random.default_rng(seed)
         self.masked = False  # whether any row has ever had a mask
         # The lowest and the highest discounted return so far. Kernels read it in place.
         self.return_range = np.zeros(2, np.float32) if settings.follows_returns() else None
         self._is_open = False
         self.moves = 0  # times that its arrays have moved, after which compiled code is outdated
         self._saved: tuple[Tree | None, Path, str] | None = None
-        action_shape = (action_size,) if settings.continuous else ()
-        super().__init__(settings.buffer_capacity, obs.features, action_shape, seed=seed)
 
-    def _allocate(self) -> None:
-        """`open` does."""
+    @property
+    def added(self) -> int:
+        """Transitions in all, counting those that have been overwritten."""
+        return self._added[0]
+
+    def __len__(self) -> int:
+        return min(self._added[0], self.capacity)
 
     def open(self) -> None:
         if self._is_open:
             return
-        settings, capacity, obs = self._settings, self.capacity, self.obs_layout
-        floats = self.layout.mask + self._mask_words + 16 * settings.prioritized
-        floats += self._memory_size and self._memory_size + 10
+        settings, capacity, obs = self.settings, self.capacity, self.obs_layout
+        floats = self.schema.width + 16 * settings.prioritized
+        floats += self.is_linked * (self._memory_size + 10)
         size = 4 * floats * capacity + sum(FrameStore.bytes_for(capacity, i) for i in obs.images)
         what, remedy = f"A replay of {capacity:,} transitions", "Lower buffer_capacity."
         require_memory(size, what, remedy)
         require_memory(size + capacity * Origins.ROW_BYTES, f"{what}, with their origins,", remedy)
-        super()._allocate()
+        self.rows = np.zeros((capacity, self.schema.width), np.float32)
+        self.fields = SimpleNamespace(**self.schema.split(self.rows))
+        self.columns = SimpleNamespace(**self.schema.columns(self.rows))
         self._stores = [
             FrameStore(capacity, *pair) for pair in zip(obs.images, obs.starts, strict=True)
         ]
+        f, at = self.fields, self.schema._columns  # noqa: SLF001
+        self._obs, self._dones, self._actions = f.obs, f.terminated, f.actions
+        self._rewards, self._discounts, self._next_obs = f.rewards, f.discounts, f.next_obs
+        if not settings.continuous:
+            self._actions = f.actions[:, 0]
+        self.layout = SimpleNamespace(
+            action=at["actions"].start, reward=at["rewards"].start, mask=at["forbidden"].start
+        )
+        self.sequences = None
         self.origins = Origins(capacity)
-        self.sequences = self.priorities = None
-        if isinstance(settings, Memory) and settings.recurrent:
-            window = (settings.sequence_length, settings.burn_in, settings.n_step)
-            self.sequences = Sequences(capacity, self._memory_size, *window)
+        self.links = Links(capacity, self._memory_size) if self.is_linked else None
+        self.priorities = None
         if settings.prioritized:
             self.priorities = Priorities(capacity, settings.priority_alpha)
         if self._saved is not None:
@@ -99,17 +141,16 @@ class AgentReplay(ReplayBuffer):
 
         It is written to be compiled.
         """
-        number, at = self._added[0], self.layout
+        number, to = self._added[0], self.columns
         index = number % self.capacity
-        row = self.rows[index]
-        row[: at.action] = obs[: self._features_end].view(np.float32)
-        row[at.action : at.next_obs] = action
-        row[at.next_obs : at.reward] = next_obs[: self._features_end].view(np.float32)
-        row[at.reward], row[at.discount], row[at.done] = reward, discount, terminated
-        row[at.mask :] = 0
+        to.obs[index] = obs[: self._features_end].view(np.float32)
+        to.actions[index] = action
+        to.next_obs[index] = next_obs[: self._features_end].view(np.float32)
+        to.rewards[index, 0], to.discounts[index, 0] = reward, discount
+        to.terminated[index, 0], to.forbidden[index] = terminated, 0
         for choice in range(len(allowed)):
             if not allowed[choice]:
-                row[at.mask + choice // MASK_BITS] += 1 << choice % MASK_BITS
+                to.forbidden[index, choice // MASK_BITS] += 1 << choice % MASK_BITS
         for store in self._stores:
             store.put(index, 0, obs, number >= self.capacity)
             store.put(index, 1, next_obs, number >= self.capacity)
@@ -118,28 +159,28 @@ class AgentReplay(ReplayBuffer):
         self._added[0] += 1
         return number
 
-    def add(self, *args: Any, **kwargs: Any) -> None:
-        raise TypeError("An agent's replay is filled through the agent. Use add_transitions.")
-
-    def observations(self, rows: np.ndarray, following: bool) -> list[np.ndarray]:
-        """The features and each image of the rows' `obs`, or of their `next_obs`."""
-        features = (self._next_obs if following else self._obs)[rows]
-        return [features, *(store.get(rows, following) for store in self._stores)]
+    def images(self, rows: np.ndarray, following: bool) -> list[np.ndarray]:
+        """Each image of the rows' `obs`, or of their `next_obs`."""
+        return [store.get(rows, following) for store in self._stores]
 
     def encoded(self, rows: np.ndarray, following: bool) -> np.ndarray:
-        """The same, as the agent was given them."""
-        features, *images = self.observations(rows, following)
-        return self.obs_layout.join(features, images)
+        """The rows' `obs`, or their `next_obs`, as the agent was given them."""
+        features = self.fields.next_obs if following else self.fields.obs
+        return self.obs_layout.join(features[rows], self.images(rows, following))
 
     def gather_images(self, rows: np.ndarray, out: list[np.ndarray]) -> None:
         for store, images in zip(self._stores, out, strict=True):
             store.get_both(rows, images)
 
-    def _transitions(self, indices: np.ndarray) -> dict[str, Any]:
+    def sample(self, batch_size: int) -> dict[str, Any]:
+        """Copies of random rows by field, to look at. With images, an observation has parts."""
         self.open()
-        batch = super()._transitions(indices)
+        if not self.added:
+            raise InputError("Replay is empty. Add transitions before sampling.")
+        rows = self.rng.integers(len(self), size=batch_size)
+        batch = self.schema.split(self.rows[rows])
         for name in ("obs", "next_obs") if self._stores else ():
-            parts = [part for part in self.observations(indices, name == "next_obs") if part.size]
+            parts = [x for x in (batch[name], *self.images(rows, name == "next_obs")) if x.size]
             batch[name] = parts[0] if len(parts) == 1 else tuple(parts)
         return batch
 
@@ -153,13 +194,13 @@ class AgentReplay(ReplayBuffer):
             "origins": self.origins.state(filled),
             "images": [store.state(filled) for store in self._stores],
             "priorities": self.priorities and self.priorities.state(filled),
-            "sequences": self.sequences and self.sequences.state(filled),
+            "sequences": self.links and self.links.state(filled),
         }
 
     def restore_on_open(self, state: Tree | None, path: Path, changes: str) -> None:
         """Take the counts now. `changes` says why training will not go on bit for bit."""
         if state is not None:
-            self.added, self.masked = count(state["added"]), bool(state["masked"])
+            self._added[0], self.masked = count(state["added"]), bool(state["masked"])
         self._saved = state, path, changes
 
     def _read(self, state: Tree | None, path: Path, changes: str) -> None:
@@ -180,5 +221,5 @@ class AgentReplay(ReplayBuffer):
             store.restore(saved, filled)
         if self.priorities is not None:
             self.priorities.restore(state["priorities"], filled)
-        if self.sequences is not None:
-            self.sequences.restore(state["sequences"], self.added)
+        if self.links is not None:
+            self.links.restore(state["sequences"], self.added)

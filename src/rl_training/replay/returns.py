@@ -1,11 +1,49 @@
 """The range of the discounted returns that training has seen. It always holds 0."""
 
+import math
+
 import numpy as np
 
 from rl_training.storage.tree import Tree, read, read_into
 
 LOWEST, HIGHEST = range(2)
-_WINDOW = 1_000  # a longer episode is summed this many steps at a time
+
+
+class ReturnScan:
+    """Finds the lowest and the highest discounted return in each episode of N environments.
+
+    An episode of more than `longest` steps is scanned in pieces. `add` is written to be compiled.
+    """
+
+    def __init__(self, gamma: float, rows: int, longest: int) -> None:
+        self._gamma, self._longest = float(gamma), longest
+        self.rewards, self.lengths = np.zeros((rows, longest), np.float32), np.zeros(rows, np.int64)
+        self.extremes = np.zeros(2)  # of the last scan
+
+    def add(self, row: int, reward: float, is_last: bool) -> int:
+        """Take in a reward. If that completes a scan, return how many steps it had."""
+        length = self.lengths[row] + 1
+        self.rewards[row, length - 1], self.lengths[row] = reward, length
+        if not is_last and length < self._longest:
+            return 0
+        value, lowest, highest, self.lengths[row] = 0.0, math.inf, -math.inf, 0
+        for back in range(length):
+            value = self.rewards[row, length - 1 - back] + self._gamma * value
+            lowest, highest = min(lowest, value), max(highest, value)
+        self.extremes[LOWEST], self.extremes[HIGHEST] = lowest, highest
+        return length
+
+    def _held(self) -> np.ndarray:
+        return np.arange(self._longest) < self.lengths[:, None]
+
+    def state(self) -> Tree:
+        return {"lengths": self.lengths, "rewards": self.rewards[self._held()]}
+
+    def restore(self, state: Tree) -> None:
+        read_into(self.lengths, state["lengths"])
+        if not ((self.lengths >= 0) & (self.lengths < self._longest)).all():
+            raise ValueError("an episode has too many rewards")
+        self.rewards[self._held()] = read(state["rewards"], (int(self.lengths.sum()),))
 
 
 class ReturnWatch:
@@ -18,47 +56,31 @@ class ReturnWatch:
     def __init__(self, extremes: np.ndarray, gamma: float, rows: int) -> None:
         self._extremes, self._gamma, self._endless = extremes, float(gamma), gamma < 1
         self._sums = np.zeros((rows, 2))  # the lowest and the highest that end at the last step
-        self._rewards = np.zeros((rows, _WINDOW), np.float32)
-        self._lengths = np.zeros(rows, np.int64)
+        self._scan = ReturnScan(gamma, rows, 1_000)
 
-    def _include(self, value: float) -> None:
-        self._extremes[LOWEST] = min(self._extremes[LOWEST], value)
-        self._extremes[HIGHEST] = max(self._extremes[HIGHEST], value)
+    def _include(self, values: np.ndarray) -> None:
+        self._extremes[LOWEST] = min(self._extremes[LOWEST], values[LOWEST])
+        self._extremes[HIGHEST] = max(self._extremes[HIGHEST], values[HIGHEST])
 
     def add(self, row: int, reward: float, terminated: bool, ended: bool) -> None:
-        sums, length = self._sums[row], self._lengths[row] + 1
+        sums = self._sums[row]
         sums[LOWEST] = min(0.0, reward + self._gamma * sums[LOWEST])
         sums[HIGHEST] = max(0.0, reward + self._gamma * sums[HIGHEST])
-        self._include(sums[LOWEST])
-        self._include(sums[HIGHEST])
+        self._include(sums)
         if terminated or (ended and not self._endless):
             sums[:] = 0
-        self._rewards[row, length - 1], self._lengths[row] = reward, length
-        if terminated or ended or length == _WINDOW:
-            value, self._lengths[row] = 0.0, 0
-            for back in range(length):
-                value = self._rewards[row, length - 1 - back] + self._gamma * value
-                self._include(value)
+        if self._scan.add(row, reward, terminated or ended):
+            self._include(self._scan.extremes)
 
     def begin(self, row: int) -> None:
-        self._lengths[row] = 0
+        self._scan.lengths[row] = 0
 
     def clear(self) -> None:
-        self._sums[:] = self._lengths[:] = 0
-
-    def _held(self) -> np.ndarray:
-        return np.arange(_WINDOW) < self._lengths[:, None]
+        self._sums[:] = self._scan.lengths[:] = 0
 
     def state(self) -> Tree:
-        return {
-            "sums": self._sums,
-            "lengths": self._lengths,
-            "rewards": self._rewards[self._held()],
-        }
+        return {"sums": self._sums} | self._scan.state()
 
     def restore(self, state: Tree) -> None:
         read_into(self._sums, state["sums"])
-        read_into(self._lengths, state["lengths"])
-        if not ((self._lengths >= 0) & (self._lengths < _WINDOW)).all():
-            raise ValueError("an episode has too many rewards")
-        self._rewards[self._held()] = read(state["rewards"], (int(self._lengths.sum()),))
+        self._scan.restore(state)

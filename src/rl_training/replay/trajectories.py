@@ -3,8 +3,9 @@
 import numpy as np
 
 from rl_training.compiler.scalar.methods import counters
+from rl_training.envs.steps import Steps
 from rl_training.machine import require_memory
-from rl_training.spaces.layout import ObsLayout
+from rl_training.replay.replay import AgentReplay
 from rl_training.storage.tree import Tree, read, read_into
 
 LONGEST = 1_000  # a longer episode is relabelled in pieces of this many steps
@@ -14,26 +15,33 @@ ROW, TERMINATED = range(2)
 class Trajectories:
     """`obs` has the observation after the last step too. `push` is written to be compiled."""
 
-    def __init__(self, rows: int, obs: ObsLayout, width: int, choices: int) -> None:
-        size = rows * LONGEST * (obs.size * np.dtype(obs.dtype).itemsize + 4 * width + choices)
-        require_memory(size, f"Hindsight for {rows:,} environments", "Lower num_envs.")
-        self.obs: np.ndarray = np.zeros((rows, LONGEST + 1, obs.size), obs.dtype)
-        self.actions = np.zeros((rows, LONGEST + 1, width), np.float32)
-        self.rewards = np.zeros((rows, LONGEST + 1))
-        self.allowed = np.zeros((rows, LONGEST + 1, choices), bool)  # after each step
+    def __init__(self, rows: int, replay: AgentReplay) -> None:
+        obs, shape = replay.obs_layout, (rows, LONGEST + 1)
+        step = obs.size * np.dtype(obs.dtype).itemsize + replay.choices
+        step += 4 * (replay.action_width + replay.info.width)
+        what = f"Hindsight for {rows:,} environments"
+        require_memory(rows * LONGEST * step, what, "Lower num_envs.")
+        self.obs: np.ndarray = np.zeros((*shape, obs.size), obs.dtype)
+        self.actions = np.zeros((*shape, replay.action_width), np.float32)
+        self.rewards = np.zeros(shape)
+        self.allowed = np.zeros((*shape, replay.choices), bool)  # after each step
+        self.info = np.zeros((*shape, replay.info.width), np.float32)
         self.lengths = np.zeros(rows, np.int64)
-        self.finished = counters(2)  # the last one that was, and how
+        self.finished = counters(2)  # the row of the last step, and whether that terminated
 
-    def push(
-        self, row: int, obs: np.ndarray, action: np.ndarray, reward: float, following: np.ndarray
-    ) -> None:
-        at = self.lengths[row]
-        self.obs[row, at], self.actions[row, at], self.rewards[row, at] = obs, action, reward
-        self.obs[row, at + 1], self.lengths[row] = following, at + 1
+    def push(self, row: int, obs: np.ndarray, action: np.ndarray, steps: Steps, at: int) -> bool:
+        """Add the step in row `at` of `steps`, and say whether that finishes a trajectory."""
+        time = self.lengths[row]
+        self.obs[row, time], self.obs[row, time + 1] = obs, steps.obs[at]
+        self.actions[row, time], self.rewards[row, time] = action, steps.rewards[at]
+        self.allowed[row, time], self.info[row, time] = steps.allowed[at], steps.info[at]
+        self.lengths[row] = time + 1
+        self.finished[ROW], self.finished[TERMINATED] = row, steps.terminated[at]
+        return steps.terminated[at] or steps.ended[at] or time + 1 == LONGEST
 
     def _arrays(self) -> dict[str, np.ndarray]:
         """A step's `obs` is written again with the next one, so the last need not be saved."""
-        names = ("obs", "actions", "rewards", "allowed")
+        names = ("obs", "actions", "rewards", "allowed", *["info"] * bool(self.info.size))
         return {name: getattr(self, name) for name in names}
 
     def _held(self) -> np.ndarray:

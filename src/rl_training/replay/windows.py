@@ -1,60 +1,70 @@
-"""The steps of N running episodes that wait to become n-step transitions."""
+"""Windows of consecutive steps, over a replay that holds single steps and their links."""
 
 import numpy as np
 
-from rl_training.machine import require_memory
+from rl_training.compiler.scalar.methods import compiled
+from rl_training.replay.n_step import NStepReturn
 from rl_training.replay.replay import AgentReplay
-from rl_training.spaces.layout import ObsLayout
-from rl_training.storage.tree import Tree, read
+
+Arrays = dict[str, np.ndarray]
 
 
 class Windows:
-    """`NStepAccumulator` in arrays, with a ring for each row. `push` and `pop` are compiled."""
+    """From each of up to `samples` rows, the next `length` steps and the n-step transition.
 
-    def __init__(self, rows: int, n_step: int, gamma: float, obs: ObsLayout, width: int) -> None:
-        size = rows * n_step * (obs.size * np.dtype(obs.dtype).itemsize + 4 * width + 8)
-        require_memory(size, f"Keeping {n_step:,} steps of {rows:,} environments", "Lower n_step.")
-        self.n_step, self._powers = n_step, np.array([float(gamma) ** k for k in range(n_step + 1)])
-        self._obs: np.ndarray = np.zeros((rows, n_step, obs.size), obs.dtype)
-        self._actions = np.zeros((rows, n_step, width), np.float32)
-        self._rewards = np.zeros((rows, n_step))
-        self._oldest, self.lengths = np.zeros(rows, np.int64), np.zeros(rows, np.int64)
+    Both stop at the end of the episode, or at its newest step if it is still running.
+    """
 
-    def push(self, row: int, obs: np.ndarray, action: np.ndarray, reward: float) -> None:
-        at = (self._oldest[row] + self.lengths[row]) % self.n_step
-        self._obs[row, at], self._actions[row, at], self._rewards[row, at] = obs, action, reward
-        self.lengths[row] += 1
+    def __init__(self, replay: AgentReplay, samples: int, length: int) -> None:
+        assert replay.links is not None
+        self._after, self._columns = replay.links.after, replay.columns
+        self._n_step, self._length = replay.settings.n_step, length
+        self._return = NStepReturn(replay.settings.gamma, self._n_step)
+        self._rows = np.zeros((max(length, self._n_step), samples), np.int64)
+        self._valid = np.ones(self._rows.shape, np.float32)
+        self._last_rows, self._steps = np.zeros((2, samples), np.int64)
+        self._rewards, self._discounts = np.zeros((2, samples), np.float32)
+        self._info = np.zeros((replay.info.width, samples), np.float32)
+        self._values = np.zeros(self._n_step)
+        self._fill = compiled(self._fill_samples)
 
-    def oldest_reward(self, row: int) -> float:
-        return self._rewards[row, self._oldest[row]]
+    def _sum(self, field: np.ndarray, column: int, sample: int) -> float:
+        for k in range(self._steps[sample]):
+            self._values[k] = field[self._rows[k, sample], column]
+        return self._return.of(self._values, 0, self._steps[sample])
 
-    def pop(
-        self, row: int, replay: AgentReplay, obs: np.ndarray, allowed: np.ndarray, terminated: bool
-    ) -> int:
-        """Put the transition from the oldest step to `obs` into replay, and return its number."""
-        at, steps, total = self._oldest[row], self.lengths[row], 0.0
-        for k in range(steps):
-            total += self._powers[k] * self._rewards[row, (at + k) % self.n_step]
-        self._oldest[row], self.lengths[row] = (at + 1) % self.n_step, steps - 1
-        first, action, discount = self._obs[row, at], self._actions[row, at], self._powers[steps]
-        return replay.put(first, action, total, obs, allowed, terminated, discount)
+    def _fill_samples(self, count: int) -> None:
+        rows, columns = self._rows, self._columns
+        for sample in range(count):
+            length = 1
+            for time in range(1, len(rows)):
+                rows[time, sample] = self._after[rows[time - 1, sample]]
+                is_real = rows[time, sample] != rows[time - 1, sample]
+                self._valid[time, sample], length = is_real, length + is_real
+            self._steps[sample] = steps = min(length, self._n_step)
+            self._last_rows[sample] = last = rows[steps - 1, sample]
+            going_on = 1 - columns.terminated[last, 0]
+            self._discounts[sample] = self._return.discounts[steps] * going_on
+            self._rewards[sample] = self._sum(columns.rewards, 0, sample)
+            for column in range(len(self._info)):
+                self._info[column, sample] = self._sum(columns.info, column, sample)
 
-    def _places(self) -> tuple[np.ndarray, np.ndarray]:
-        """Of all waiting steps, a row at a time and the oldest first."""
-        rows, ages = np.nonzero(np.arange(self.n_step) < self.lengths[:, None])
-        return rows, (self._oldest[rows] + ages) % self.n_step
-
-    def _arrays(self) -> dict[str, np.ndarray]:
-        return {"obs": self._obs, "actions": self._actions, "rewards": self._rewards}
-
-    def state(self) -> Tree:
-        places = self._places()
-        return {"lengths": self.lengths} | {name: a[places] for name, a in self._arrays().items()}
-
-    def restore(self, state: Tree) -> None:
-        self.lengths[:] = read(state["lengths"], self.lengths.shape, np.int64)
-        if not ((self.lengths >= 0) & (self.lengths < self.n_step)).all():
-            raise ValueError("an n-step window has too many steps")
-        places = self._places()
-        for name, array in self._arrays().items() if self.lengths.any() else ():
-            array[places] = read(state[name], (len(places[0]), *array.shape[2:]), array.dtype)
+    def gather(self, first_rows: np.ndarray) -> Arrays:
+        """Arrays whose last axes have the shape of `first_rows`. The next call reuses them."""
+        count = first_rows.size
+        self._rows[0, :count] = first_rows.ravel()
+        self._fill(count)
+        arrays: Arrays = {
+            "last_rows": self._last_rows,
+            "steps": self._steps,
+            "rewards": self._rewards,
+            "discounts": self._discounts,
+        }
+        if self._info.size:
+            arrays["info"] = self._info
+        if self._length:
+            arrays |= {"window": self._rows[: self._length], "valid": self._valid[: self._length]}
+        return {"first_rows": first_rows} | {
+            name: array[..., :count].reshape(array.shape[:-1] + first_rows.shape)
+            for name, array in arrays.items()
+        }

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 
 from rl_training.compiler.scalar.methods import compiled
-from rl_training.config.settings import Settings
 from rl_training.envs.goals import Goals
+from rl_training.replay.n_step import NStepReturn
 from rl_training.replay.origins import NO_SOURCE
 from rl_training.replay.replay import AgentReplay
-from rl_training.replay.trajectories import Trajectories
+from rl_training.replay.trajectories import LONGEST, ROW, TERMINATED, Trajectories
 from rl_training.spaces.normalizer import Normalizer
 
 _CHUNK = 256  # transitions
@@ -24,35 +24,42 @@ class Hindsight:
 
     def __init__(
         self,
-        settings: Settings,
         goals: Goals,
         replay: AgentReplay,
         normalizer: Normalizer | None,
         rng: np.random.Generator,
     ) -> None:
-        self._settings, self._goals, self._rng = settings, goals, rng
+        settings = self._settings = replay.settings
+        self._goals, self._rng = goals, rng
         self._replay, self._normalizer = replay, normalizer
         self.ends_at_goal = False  # whether an episode has been seen to terminate at its goal
-        layout, size = replay.obs_layout, replay.action_size
+        layout, longest = replay.obs_layout, min(settings.n_step, LONGEST)
+        self._return = NStepReturn(settings.gamma, longest)
         self._obs, self._next_obs = layout.zeros(_CHUNK), layout.zeros(_CHUNK)
-        self._actions = np.zeros((_CHUNK, size if settings.continuous else 1), np.float32)
-        self._allowed = np.zeros((_CHUNK, 0 if settings.continuous else size), bool)
-        self._rewards, self._discounts = np.zeros(_CHUNK), np.zeros(_CHUNK)
-        self._dones = np.zeros(_CHUNK, bool)
+        self._actions = np.zeros((_CHUNK, replay.action_width), np.float32)
+        self._allowed = np.zeros((_CHUNK, replay.choices), bool)
+        self._rewards, self._totals = np.zeros((_CHUNK, longest)), np.zeros(_CHUNK)
+        self._info = np.zeros((_CHUNK, replay.info.width, longest), np.float32)
+        self._steps, self._terminated = np.zeros(_CHUNK, np.int64), np.zeros(_CHUNK, bool)
         self._compiled: tuple[int, Callable[[int], int]] | None = None
 
     def _put_rows(self, count: int) -> None:
         replay = self._replay
         for at in range(count):
+            steps = self._steps[at]
+            self._totals[at] = self._return.of(self._rewards[at], 0, steps)
             number = replay.put(
                 self._obs[at],
                 self._actions[at],
-                self._rewards[at],
+                self._totals[at],
                 self._next_obs[at],
                 self._allowed[at],
-                self._dones[at],
-                self._discounts[at],
+                self._terminated[at],
+                self._return.discounts[steps],
             )
+            for column in range(len(self._info[at])):
+                total = self._return.of(self._info[at, column], 0, steps)
+                replay.columns.info[number % replay.capacity, column] = total
             replay.origins.put(number % replay.capacity, NO_SOURCE, 0.0, False)
             if self._normalizer is not None:
                 self._normalizer.add(self._obs[at])
@@ -64,15 +71,16 @@ class Hindsight:
         said = self._goals.terminated(achieved, desired)
         return rewards >= self._goals.rewards(desired, desired) if said is None else said
 
-    def _widen_range(self, rewards: np.ndarray, totals: np.ndarray, ends: np.ndarray) -> None:
+    def _widen_range(self, returns: np.ndarray) -> None:
         """No real episode may have had such returns yet."""
         if (extremes := self._replay.return_range) is not None:
-            horizon = 1 / max(1 - self._settings.gamma, 1e-3)
-            values = np.concatenate([extremes, totals, horizon * rewards[~ends]])
+            values = np.concatenate([extremes, returns])
             extremes[:] = values.min(), values.max()
 
-    def relabel(self, episodes: Trajectories, row: int, terminated: bool) -> None:
+    def relabel(self, episodes: Trajectories) -> None:
+        """Store the trajectory that has just finished again, with other goals."""
         settings, goals, layout = self._settings, self._goals, self._replay.obs_layout
+        row, terminated = episodes.finished[ROW], bool(episodes.finished[TERMINATED])
         length, episodes.lengths[row] = int(episodes.lengths[row]), 0
         obs = episodes.obs[row, : length + 1]
         features = layout.split(obs.copy())[0]
@@ -98,11 +106,10 @@ class Hindsight:
         )
         ends = ends.reshape(steps.shape) | (steps == length - 1) & (terminated and not at_goal)
         inside = (window < length) & (ends.cumsum(1) - ends == 0)
-        counts = inside.sum(1)
-        totals = (rewards * inside * settings.gamma ** np.arange(steps.shape[1])).sum(1)
-        self._widen_range(rewards[inside], totals, ends[inside])
+        counts, terminates = inside.sum(1), (ends & inside).any(1)
+        horizon = 1 / max(1 - settings.gamma, 1e-3)
+        self._widen_range(horizon * rewards[inside & ~ends])
 
-        dones = (ends & inside).any(1)
         for start in range(0, len(firsts), _CHUNK):
             part = slice(start, start + _CHUNK)
             here, there, size = firsts[part], firsts[part] + counts[part], len(firsts[part])
@@ -111,9 +118,11 @@ class Hindsight:
                 layout.split(chunk)[0][:size, goals.desired] = chosen[part]
             self._actions[:size] = episodes.actions[row, here]
             self._allowed[:size] = episodes.allowed[row, there - 1]
-            self._rewards[:size], self._dones[:size] = totals[part], dones[part]
-            self._discounts[:size] = settings.gamma ** counts[part]
+            self._rewards[:size, : steps.shape[1]] = rewards[part]
+            self._info[:size, :, : steps.shape[1]] = episodes.info[row, steps[part]].swapaxes(1, 2)
+            self._steps[:size], self._terminated[:size] = counts[part], terminates[part]
             self._put(size)
+            self._widen_range(self._totals[:size])
 
     def _put(self, count: int) -> None:
         self._replay.reserve(2 * count)

@@ -1,0 +1,10 @@
+from .builtin import C51Agent as C51Agent
+from .builtin import DDPGAgent as DDPGAgent
+from .builtin import DQNAgent as DQNAgent
+from .builtin import IQLAgent as IQLAgent
+from .builtin import IQNAgent as IQNAgent
+from .builtin import QRDQNAgent as QRDQNAgent
+from .builtin import SACAgent as SACAgent
+from .builtin import TD3Agent as TD3Agent
+from .builtin import TD3BCAgent as TD3BCAgent
+from .builtin import TD7Agent as TD7Agent
