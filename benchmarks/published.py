@@ -1,6 +1,6 @@
 """Keep studies' evaluation curves in benchmarks/results, and make the results page's tables.
 
-python -m benchmarks.published runs/td3_paper    keeps that study, then makes the table
+python -m benchmarks.published runs/auto_mujoco  keeps that study, then makes the table
 python -m benchmarks.published                   makes the table
 """
 
@@ -35,10 +35,10 @@ PUBLISHED = {
     "MountainCar-v0": "Zoo: -101 at 120,000",
     "LunarLander-v3": "Zoo: 154 at 100,000",
     "Pendulum-v1": "Zoo: -152 at 20,000",
-    "PongNoFrameskip-v4": "DI-engine: 20.6 at 10M",
+    "PongNoFrameskip-v4": "DI-engine: 20.6",
     "BreakoutNoFrameskip-v4": "Rainbow with Impala: 249 at 2.5M",
-    "QbertNoFrameskip-v4": "DI-engine: 20,006 at 10M. Tianshou: 16,245",
-    "SpaceInvadersNoFrameskip-v4": "DI-engine: 2,766 at 10M. Tianshou: 988.5",
+    "QbertNoFrameskip-v4": "DI-engine: 20,006 near 16M. Tianshou: 16,245",
+    "SpaceInvadersNoFrameskip-v4": "DI-engine: 2,766 near 11M. Tianshou: 988.5",
 }
 PUBLISHED_STEPS = (1_000_000, 2_500_000, 5_000_000, 10_000_000)
 CURVE_STEPS = sorted((500_000, 1_500_000, 2_000_000, *PUBLISHED_STEPS))
@@ -59,7 +59,14 @@ PUBLISHED_CURVES = {  # Dopamine's
         "Rainbow with Impala": (699, 1_187, 3_191, 9_708),
     },
 }
-PARTIAL = {"c51_atari_1m"}  # they lack seeds, or end long before learning does
+CPUS = {  # by how a run's metadata ends
+    "(family 6, model 85)": "Skylake",
+    "(family 6, model 106)": "Ice Lake",
+    "(family 6, model 207)": "Emerald Rapids",
+    "(family 25, model 1)": "Zen 3",
+    "(family 25, model 17)": "Zen 4",
+    "(family 26, model 2)": "Zen 5",
+}
 _TABLE = re.compile(r"(<!-- (studies|variants|curves|seeds) (.*?) -->\n).*?(<!-- end -->)", re.S)
 
 Run = dict[str, Any]
@@ -104,32 +111,33 @@ def _span(values: list[float]) -> str:
     return " to ".join(dict.fromkeys(ends))
 
 
-def _row(study: str, env_id: str, runs: list[Run]) -> list[str]:
+def _cpu(run: Run) -> str:
+    name = next((name for end, name in CPUS.items() if run["cpu"].endswith(end)), run["cpu"])
+    return name if run["threads"] == 1 else f"{name}, {run['threads']} threads"
+
+
+def _row(env_id: str, runs: list[Run]) -> list[str]:
     scores = [run["score"] for run in runs]
     return [
-        f"[{study}](../benchmarks/studies/{study}.yaml)",
         env_id,
         _span([run["steps"][-1] for run in runs]),
-        f"**{number(statistics.fmean(scores))}**" + " (partial)" * (study in PARTIAL),
+        f"**{number(statistics.fmean(scores))}**",
         "; ".join(map(number, scores)),
         PUBLISHED.get(env_id, ""),
         _span([run["seconds"][-1] / 60 for run in runs]),
-        "; ".join(sorted({f"{run['threads']} of {run['cpu']}" for run in runs})),
+        ", ".join(sorted(set(map(_cpu, runs)))),
     ]
 
 
-def _table(studies: str) -> str:
-    header = ["Study", "Task", "Steps", "Score", "Each seed", "Published", "Minutes a run", "Cores"]
-    rows = [
-        _row(study, env_id, list(group))
-        for study in studies.split()
-        for env_id, group in itertools.groupby(_runs(study), lambda run: run["env_id"])
-    ]
-    return _markdown(header, rows)
+def _table(study: str) -> str:
+    tasks = itertools.groupby(_runs(study), lambda run: run["env_id"])
+    header = ["Task", "Steps", "Score", "Each seed", "Published", "Minutes", "CPU"]
+    return _markdown(header, [_row(env_id, list(runs)) for env_id, runs in tasks])
 
 
 def _markdown(header: list[str], rows: list[list[str]]) -> str:
-    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+    first, *others = (f"| {' | '.join(row)} |\n" for row in (header, *rows))
+    return first + "|---" * len(header) + "|\n" + "".join(others)
 
 
 def _curves_table(study: str) -> str:
@@ -155,11 +163,11 @@ def _seeds_table(study: str) -> str:
         shared = [env_id, f"**{mean}**", PUBLISHED.get(env_id, "")]
         for run in runs:
             own = [str(run["seed"]), number(run["score"]), f"{run['steps'][-1]:,}"]
-            own += [_span([run["seconds"][-1] / 60]), str(run["gigabytes"] or ""), run["cpu"]]
+            own += [_span([run["seconds"][-1] / 60]), str(run["gigabytes"] or ""), _cpu(run)]
             rows.append([*shared, *own])
             shared = [""] * len(shared)
     header = ["Task", "Mean", "Published", "Seed", "Score", "Steps", "Minutes", "Peak GB"]
-    return _markdown([*header, "One core of"], rows)
+    return _markdown([*header, "CPU"], rows)
 
 
 def _variants_table(study: str) -> str:
@@ -175,7 +183,7 @@ def _variants_table(study: str) -> str:
     planned = read_config(STUDIES / f"{study}.yaml").values
     envs = list(planned["envs"])
     rows = [[name, *(cell(means[name, env]) for env in envs)] for name in planned["variants"]]
-    return _markdown([f"[{study}](../benchmarks/studies/{study}.yaml)", *envs], rows)
+    return _markdown([f"`{study}`", *envs], rows)
 
 
 def filled(page: str) -> str:
@@ -183,8 +191,8 @@ def filled(page: str) -> str:
     tables |= {"curves": _curves_table, "seeds": _seeds_table}
 
     def table(match: re.Match[str]) -> str:
-        opening, kind, names, closing = match.groups()
-        return opening + tables[kind](names) + closing
+        opening, kind, study, closing = match.groups()
+        return f"{opening}\n{tables[kind](study)}\n{closing}"
 
     return _TABLE.sub(table, page)
 

@@ -1,4 +1,4 @@
-"""The manual's examples run, its commands and configs are valid, and its links lead somewhere."""
+"""The manual's examples run, its commands, configs and links are valid, and its API is complete."""
 
 import re
 import shlex
@@ -19,7 +19,8 @@ from rl_training.studies.planning import plan_study
 from rl_training.studies.space import Space
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / f"{name}.md" for name in ("README", "CONTRIBUTING", "CHANGELOG")]
+PAGES += sorted(ROOT.glob("docs/**/*.md"))
 
 
 def text_of(page):
@@ -40,8 +41,12 @@ def pages_with(language):
 def test_python_examples_run(page, monkeypatch):
     monkeypatch.setattr(encoders, "_REGISTERED", {})
     monkeypatch.syspath_prepend(ROOT / "examples")
-    exec("\n".join(blocks(page, "python")), {"__name__": "__main__"})
-    assert any(Path("runs").glob("*/checkpoints/latest.safetensors"))
+    names = {"__name__": "__main__"}
+    exec("\n".join(blocks(page, "python")), names)
+    if "agent" in names:
+        assert names["agent"].total_steps
+    else:
+        assert any(Path("runs").glob("*/checkpoints/latest.safetensors"))
 
 
 @pages_with("yaml")
