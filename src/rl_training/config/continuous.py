@@ -32,19 +32,19 @@ class ContinuousSettings(Settings):
     n_critics: ClassVar[int] = 2
 
     batch_size: PositiveCount = 256
-    """Transitions in an update. If recurrent it counts sequences, and defaults to 256 steps."""
+    """Transitions in each update. If recurrent, sequences: by default, enough for 256 steps."""
     buffer_capacity: PositiveCount = 1_000_000
     hidden_sizes: Annotated[Sizes, SHAPING] = (256, 256)
     critic_hidden_sizes: Annotated[Sizes | None, SHAPING] = None
-    """By default, `hidden_sizes`."""
+    """The widths of the critics' hidden layers. By default, `hidden_sizes`."""
     critic_activation: Annotated[Literal["relu", "elu"], IsName, SHAPING] = "relu"
-    """`elu` gives the actor a smoother slope to climb."""
+    """The critics' activation: `relu`, or `elu`, which gives the actor smoother gradients."""
     actor_lr: Positive | None = None
-    """By default, `learning_rate`."""
+    """The actor's learning rate. By default, `learning_rate`."""
     critic_lr: Positive | None = None
-    """By default, `learning_rate`."""
+    """The critics' learning rate. By default, `learning_rate`."""
     initial_range: Annotated[tuple[tuple[Share, Share], ...] | None, SHAPING] = None
-    """Each action's first range, within -1 and 1. `init_from` sets it after narrower logs."""
+    """The part of -1 to 1 that each action starts in. `init_from` sets it after narrow logs."""
 
     def _unused(self) -> dict[str, str]:
         unused = super()._unused()
@@ -72,11 +72,11 @@ class ActorCriticSettings(ContinuousSettings, Atoms, Memory):
     """What TD3, DDPG and SAC share."""
 
     embedding_size: Annotated[Count, SHAPING] = 0
-    """The width of the critics' learned embeddings. With 0 there are none."""
+    """The width of the learned embeddings that the critics see. 0 turns them off."""
     tau: Annotated[float, Field(gt=0, le=1), IsReal] = 0.005
-    """How far the targets move towards the networks each time."""
+    """The rate of the soft (Polyak) update of the target networks."""
     critic: Annotated[Literal["scalar", "categorical"], IsName, SHAPING] = "scalar"
-    """Or `categorical`, which takes `n_atom`, `v_min` and `v_max`."""
+    """`scalar`, or `categorical` for critics that learn a return distribution."""
 
     def _unused(self) -> dict[str, str]:
         if self.critic == "categorical":
@@ -97,13 +97,13 @@ class ActorCriticSettings(ContinuousSettings, Atoms, Memory):
 
 class _DelayedAndSmoothed(ContinuousSettings):
     noise_std: NonNegative = 0.1
-    """Of the exploration noise."""
+    """The standard deviation of exploration noise, in units of half the action range."""
     policy_delay: PositiveCount = 2
-    """Updates for each step of the actor and the targets."""
+    """The actor and the target networks are updated once in this many critic updates."""
     target_noise_std: NonNegative = 0.2
-    """Of the noise on the target's action."""
+    """The standard deviation of the noise added to the target action (policy smoothing)."""
     target_noise_clip: NonNegative = 0.5
-    """That noise's limit."""
+    """The noise on the target action is clipped to this size."""
 
 
 class TD3Settings(_DelayedAndSmoothed, ActorCriticSettings):
@@ -120,9 +120,9 @@ class TD3BCSettings(TD3Settings):
     learning_rate: Positive = 3e-4
     normalize_obs: Annotated[FlagOrAuto, SHAPING] = True
     alpha: NonNegative = 2.5
-    """The weight of value against closeness to the logged actions. With 0 it only imitates."""
+    """The weight of the Q-value against behaviour cloning. With 0, the actor only imitates."""
     follow_evidence: bool = False
-    """Imitates another well-logged action where the logs prove it better than the usual one."""
+    """Imitates a rarer action where the logs prove that it is better than the usual one."""
 
 
 class IQLSettings(ActorCriticSettings):
@@ -133,11 +133,11 @@ class IQLSettings(ActorCriticSettings):
     learning_rate: Positive = 3e-4
     normalize_obs: Annotated[FlagOrAuto, SHAPING] = True
     noise_std: NonNegative = 0.1
-    """Of the exploration noise."""
+    """The standard deviation of exploration noise, in units of half the action range."""
     expectile: Annotated[float, Field(gt=0, lt=1), IsReal] = 0.7
-    """Of the logged actions' values, that a state is worth. 0.5 is their mean."""
+    """The expectile of the logged actions' Q-values that V learns. 0.5 is their mean."""
     beta: NonNegative = 3.0
-    """An action is imitated with the weight exp(beta x its advantage), up to 100."""
+    """The inverse temperature: an action's weight is exp(beta * advantage), at most 100."""
 
     def _check(self) -> None:
         super()._check()
@@ -156,19 +156,19 @@ class TD7Settings(_DelayedAndSmoothed):
     critic_activation: Annotated[Literal["relu", "elu"], IsName, SHAPING] = "elu"
     prioritized: bool = True
     priority_alpha: Fraction = 0.4
-    """The power of the larger TD error, which counts as at least 1."""
+    """The priority is the larger TD error of the two critics, at least 1, to this power."""
     embedding_size: Annotated[PositiveCount, SHAPING] = 256
     """The width of the learned embeddings."""
     target_update_interval: PositiveCount = 250
-    """Steps between copies into the targets and the fixed embeddings."""
+    """Steps between copies into the target networks and the fixed embeddings."""
     policy_checkpoints: Annotated[bool, SHAPING] = True
     """Greedy actions come from the policy whose worst training episode was best."""
     assessment_episodes: PositiveCount = 20
-    """Episodes that a policy is judged on, after `long_assessment_from`. Until then, one."""
+    """Episodes that each policy is assessed on after `long_assessment_from`. Before it, one."""
     long_assessment_from: Count = 750_000
-    """In updates."""
+    """The number of updates after which assessments take `assessment_episodes` episodes."""
     cloning: NonNegative = 0.1
-    """The weight of closeness to the logged actions, until the first episode begins."""
+    """The weight of behaviour cloning on logs. It applies until the first episode begins."""
 
     def _unused(self) -> dict[str, str]:
         unused = super()._unused() | {"priority_beta": "TD7 has no importance weights"}
@@ -201,7 +201,7 @@ class DDPGSettings(ActorCriticSettings):
     target_noise_clip: ClassVar[float] = 0.0
 
     noise_std: NonNegative = 0.1
-    """Of the exploration noise, in units of half the action range."""
+    """The standard deviation of exploration noise, in units of half the action range."""
 
 
 class SACSettings(ActorCriticSettings):
@@ -210,13 +210,13 @@ class SACSettings(ActorCriticSettings):
     title = "SAC"
 
     policy_delay: PositiveCount = 1
-    """Updates for each step of the actor, the temperature and the targets."""
+    """The actor, temperature and targets are updated once in this many critic updates."""
     initial_temperature: Positive = 1.0
-    """The first weight of entropy."""
+    """The initial temperature, which is the weight of the entropy term."""
     learn_temperature: bool = True
-    """Moves the temperature until the entropy meets its target."""
+    """Adjusts the temperature so that the policy's entropy reaches `target_entropy`."""
     target_entropy: Real | None = None
-    """By default, minus the length of an action."""
+    """The entropy to aim for. By default, minus the number of action dimensions."""
 
     def _unused(self) -> dict[str, str]:
         fixed = {} if self.learn_temperature else {"target_entropy": "learn_temperature is false"}

@@ -26,37 +26,37 @@ class DQNSettings(Memory):
     target_update_interval: PositiveCount = 250
     """Steps between copies into the target network."""
     double: bool = False
-    """The online network chooses the next action."""
+    """Double Q-learning: the online network chooses the next action."""
     dueling: Switch = False
-    """A dueling head."""
+    """Uses a dueling head, with separate outputs for the state's value and the advantages."""
     noisy: Switch = False
-    """Noisy layers."""
+    """Explores with noisy layers (NoisyNet)."""
     exploration: Annotated[Literal["epsilon_greedy", "multinomial"], IsName] = "epsilon_greedy"
-    """Or `multinomial`, which draws from the softmax of the values over `temperature`."""
+    """`epsilon_greedy`, or `multinomial` to sample from the softmax of the Q-values."""
     epsilon_start: Fraction = 1.0
-    """The first chance of a random action, drawn for each environment."""
+    """The initial probability of a random action."""
     epsilon_end: Fraction = 0.05
-    """The last one."""
+    """The final probability of a random action."""
     epsilon_schedule: Annotated[Literal["linear", "exponential"], IsName] = "linear"
-    """Or `exponential`."""
+    """How epsilon decays: `linear` or `exponential`."""
     exploration_steps: Count = 10_000
-    """How long epsilon falls for, or its time constant if exponential."""
+    """Steps over which epsilon decays. For exponential decay, its time constant."""
     exploration_fraction: Fraction | None = None
-    """The same, as a share of the total."""
+    """Gives `exploration_steps` as a fraction of the run's total steps."""
     temperature: Positive = 1.0
-    """For `multinomial`."""
+    """The softmax temperature of `multinomial` exploration."""
     obey_mask: bool | None = None
     """Whether the key `mask` of a Dict observation marks the allowed actions."""
     munchausen: bool = False
-    """Soft targets, and the log-policy of the action taken added to its reward."""
+    """Munchausen RL: soft targets, with the action's log-probability added to the reward."""
     munchausen_temperature: Positive = 0.03
-    """Of that policy, in the learner's units of reward."""
+    """The temperature of Munchausen's softmax policy, in units of scaled reward."""
     munchausen_scale: Fraction = 0.9
-    """The weight of the log-policy."""
+    """The weight of Munchausen's log-probability term."""
     conservative: NonNegative = 0.0
-    """The weight of CQL's penalty, which holds down the values of actions that logs lack."""
+    """The weight of the CQL penalty, which lowers the values of actions that the logs lack."""
     follow_evidence: bool = False
-    """Lifts that penalty from a rare action where the logs prove it better than the usual one."""
+    """Exempts a rare action from the CQL penalty where the logs prove that it is better."""
 
     def _unused(self) -> dict[str, str]:
         unused = super()._unused()
@@ -106,7 +106,7 @@ class C51Settings(DQNSettings, Atoms):
     title = "C51"
 
     priority_alpha: Fraction = 0.5
-    """The power of the loss, for priorities."""
+    """The priority is the loss to this power."""
 
     def _unused(self) -> dict[str, str]:
         return super()._unused() | {"loss": "C51's loss is a cross-entropy"}
@@ -118,11 +118,11 @@ class QRDQNSettings(DQNSettings):
     title = "QR-DQN"
 
     priority_alpha: Fraction = 0.5
-    """The power of the loss, for priorities."""
+    """The priority is the loss to this power."""
     n_quantiles: Annotated[int, Field(ge=1, le=1024), IsWhole, SHAPING] = 32
-    """Quantiles for each action."""
+    """The number of quantiles for each action."""
     kappa: NonNegative = 1.0
-    """Errors below this are squared."""
+    """The Huber threshold. With 0, the loss is plain quantile regression."""
 
     def _unused(self) -> dict[str, str]:
         return super()._unused() | {"loss": "kappa shapes the quantile loss"}
@@ -134,7 +134,7 @@ class IQNSettings(QRDQNSettings):
     title = "IQN"
 
     n_quantiles: Annotated[int, Field(ge=1, le=1024), IsWhole] = 16
-    """Levels that are drawn for each sample and its target, and that an action is judged on."""
+    """The number of quantile levels for each sample, for its target, and for acting."""
 
     def _check(self) -> None:
         super()._check()

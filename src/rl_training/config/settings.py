@@ -54,31 +54,31 @@ class Settings(Section):
     for_logs: ClassVar[bool] = False  # messages name these last, or only with a dataset
 
     gamma: Fraction = 0.99
-    """The discount."""
+    """The discount factor."""
     n_step: Steps = 1
-    """Rewards in each target."""
+    """The number of rewards summed in each target (n-step returns)."""
     n_step_start: Steps | None = None
-    """Rewards in the first targets. Later ones get shorter, down to `n_step`."""
+    """A larger n to start with. It falls by one at a time until it reaches `n_step`."""
     n_step_interval: PositiveCount = 10_000
-    """Each time that so many steps have been stored, new targets get one reward shorter."""
+    """With `n_step_start`, the number of stored steps after which n falls by one."""
     learning_rate: Positive = 1e-3
-    """Adam's."""
+    """Adam's learning rate."""
     adam_eps: Positive = 1e-8
-    """What Adam adds to its denominator."""
+    """Adam's epsilon, which is added to its denominator."""
     weight_decay: NonNegative = 0.0
-    """Each step shrinks the networks' parameters by this times the learning rate, as in AdamW."""
+    """Decoupled weight decay, as in AdamW."""
     weight_averaging: Annotated[Count, Field(le=100_000)] = 0
-    """Greedy actions and values use a moving average of the weights, over about so many updates."""
+    """Evaluate with a moving average of the weights. This is its time constant, in updates."""
     loss: Annotated[Literal["squared", "huber"], IsName] = "squared"
-    """Of the TD error. `huber` is linear past 1, so rare large errors count for less."""
+    """The loss on the TD error: `squared`, or `huber` with a threshold of 1."""
     lr_schedule: Annotated[Literal["constant", "linear"], IsName] = "constant"
-    """`linear` lowers every rate over `schedule_steps`."""
+    """`constant`, or `linear` to lower every learning rate over `schedule_steps`."""
     lr_final_fraction: Fraction = 0.1
-    """The share of each rate that is then left. Above 0, an extended run still learns."""
+    """The fraction of the learning rate that is left when the linear schedule ends."""
     batch_size: PositiveCount = 64
-    """Transitions in an update, or sequences if recurrent."""
+    """Transitions in each update. For a recurrent agent, it counts sequences."""
     buffer_capacity: PositiveCount = 100_000
-    """Transitions that replay holds."""
+    """The size of the replay buffer, in transitions."""
     info_fields: InfoKeys = ()
     """Keys of `info` that replay keeps. A learner reads `batch.info[key]`."""
     learning_starts: Count = 1_000
@@ -88,37 +88,37 @@ class Settings(Section):
     gradient_steps: PositiveCount = 1
     """Updates in each round."""
     hidden_sizes: Annotated[Sizes, SHAPING] = (64, 64)
-    """The hidden layers after the encoder."""
+    """The widths of the hidden layers that follow the encoder."""
     layer_norm: Switch = False
-    """Normalises each hidden layer before its activation."""
+    """Applies layer normalisation to each hidden layer, before its activation."""
     residual: Switch = False
-    """Normalised residual blocks: `hidden_sizes` is their width, then each one's inner width."""
+    """Uses residual blocks. `hidden_sizes` gives their width, then each block's inner width."""
     encoder: Annotated[str, IsName, SHAPING] = "auto"
     """`auto`, `nature`, `small`, `wide`, `impala`, `motion`, `flatten`, or a registered name."""
     encoder_width: Annotated[Positive, Field(le=64), SHAPING] = 1.0
-    """Multiplies the 16, 32 and 32 channels of `impala` and `motion`."""
+    """Multiplies the number of channels in the `impala` and `motion` encoders."""
     normalize_obs: Annotated[FlagOrAuto, SHAPING] = "auto"
-    """Standardises features as they come. `auto` does so unless they are near unit size."""
+    """Standardises features with running statistics. `auto` does so if far from unit size."""
     normalize_tails: Switch = False
-    """Scales heavy-tailed features, such as contact forces, by the size of their spikes."""
+    """Scales down heavy-tailed features, such as contact forces, so that spikes stay small."""
     normalize_reward: FlagOrAuto = "auto"
-    """`true` scales returns into -5 to 5. `auto` brings large or small rewards to unit size."""
+    """`true` scales returns into -5 to 5. `auto` rescales only very large or small rewards."""
     noise_repeat: Steps = 1
-    """Each draw of exploration noise lasts k steps, up to this, with a chance that goes as 1/k²."""
+    """Holds exploration noise for k steps, up to this many. The chance of k falls as 1/k²."""
     hindsight: bool = False
-    """Also stores each step with goals that its episode went on to achieve."""
+    """Hindsight experience replay (HER), for tasks with goals."""
     hindsight_goals: Annotated[int, Field(ge=1, le=64), IsWhole] = 4
-    """Such goals for each step. Each takes a place in replay."""
+    """Relabelled copies of each step. Each one takes a place in the replay buffer."""
     max_grad_norm: Positive | None = None
     """Clips each network's gradient to this norm."""
     prioritized: bool = False
-    """Draws transitions by their loss."""
+    """Prioritized replay: transitions with a larger loss are sampled more often."""
     priority_alpha: Fraction = 0.3
-    """The power of the loss. 0.3 of a squared error is 0.6 of the error."""
+    """The priority is the loss to this power. For a squared loss, 0.3 is the usual 0.6."""
     priority_beta: Fraction = 0.4
-    """The importance weights' first exponent. It rises to 1."""
+    """The initial exponent of the importance weights. It rises to 1 over `schedule_steps`."""
     schedule_steps: PositiveCount | None = None
-    """How long the learning rate and beta change for. By default, the total."""
+    """Steps in the learning rate and `priority_beta` schedules. By default, the whole run."""
 
     def _unused(self) -> dict[str, str]:
         """The keys that have no effect beside the others, each with the reason."""
@@ -209,11 +209,11 @@ class Memory(Settings):
     recurrent: Annotated[
         Literal["lstm", "gru"] | None, IsName, BeforeValidator(_off_as_none), SHAPING
     ] = None
-    """`lstm` or `gru`."""
+    """Adds a recurrent layer: `lstm` or `gru`."""
     sequence_length: Steps = 16
-    """Steps in a recurrent agent's sequences."""
+    """Steps in each sequence that a recurrent agent learns from."""
     burn_in: Annotated[int, Field(ge=0, le=10_000), IsWhole] = 8
-    """Steps before a sequence that refresh its memory."""
+    """Steps replayed before each sequence to refresh the hidden state, with no gradient."""
 
     def _unused(self) -> dict[str, str]:
         unused = super()._unused()
@@ -237,11 +237,11 @@ class Atoms(Settings):
     """The support of a categorical value distribution."""
 
     n_atom: Annotated[int, Field(ge=2), IsWhole, SHAPING] = 51
-    """Atoms of the return distribution."""
+    """The number of atoms in the return distribution."""
     v_min: RealOrAuto = "auto"
     """The lowest atom, in the environment's units. `auto` follows the returns seen so far."""
     v_max: RealOrAuto = "auto"
-    """The highest atom, or `auto`."""
+    """The highest atom, in the environment's units, or `auto`."""
 
     def follows_returns(self) -> bool:
         moves = "auto" in (self.v_min, self.v_max) and "v_min" not in self._unused()
