@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from rl_training.algorithms import Batch, TD7Learner, TD7Settings
-from rl_training.algorithms.assessment import Assessment
-from rl_training.networks.embeddings import avg_l1_norm
+from rl_training.algorithms.embeddings import avg_l1_norm
+from rl_training.algorithms.td7 import Assessment
 
 
 @pytest.fixture

@@ -20,10 +20,10 @@ def critic_values(model, states):
     learner, obs = model.agent.executor.learner, torch.tensor(states, dtype=torch.float32)
     actions = learner.outputs(obs, None, None)[0]
     if model.config.algo == "td7":
-        inputs = obs, actions, *learner.embedder.target(obs, actions)
+        q = learner.critics.online(obs, actions, *learner.embedder.target(obs, actions))
     else:
-        inputs = learner.critic_inputs(obs, actions)
-    return learner.unscaled(learner.critics.online(*inputs)).detach().numpy().T
+        q = learner.online_q(obs, actions)
+    return learner.unscaled(q).detach().numpy().T
 
 
 def learned(algo, backend, env, steps, num_envs=1, **kwargs):

@@ -8,14 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from rl_training.algorithms.actor_critic import ActorCriticLearner
-from rl_training.algorithms.c51 import C51Learner
 from rl_training.backends.executor import Executor
 from rl_training.replay.replay import AgentReplay
 
 _ROWS, _ROWS_OF_IMAGES = 256, 64
 _RELUS = (nn.functional.relu, torch.relu, Tensor.relu)
-_CATEGORICAL = (C51Learner.distribution, ActorCriticLearner.distribution)
 
 
 class _Activity(TorchFunctionMode):
@@ -57,6 +54,6 @@ def diagnostics(executor: Executor, replay: AgentReplay) -> dict[str, float]:
         executor.act(executor.holding(replay.encoded(rows, False), None), None, once=True)
     if activity.alive:
         found["dead_units"] = 1 - torch.cat(activity.alive).float().mean().item()
-    if learner.support is not None and type(learner).distribution in _CATEGORICAL:
+    if learner.distributional and learner.support is not None:
         found["clipped_targets"] = _clipped_share(executor, rows, replay)
     return found

@@ -9,7 +9,7 @@ import numpy as np
 
 from rl_training.agents.repeats import Repeats
 from rl_training.compiler.scalar.methods import compiled
-from rl_training.config.discrete import DQNSettings
+from rl_training.config.groups import DiscreteExploration
 from rl_training.config.settings import Settings
 
 _GREEDY, _EPSILON, _UNIFORM = range(3)
@@ -44,11 +44,8 @@ class Explorer(ABC):
 
 
 class _Discrete(Explorer):
-    def __init__(
-        self, settings: DQNSettings, outputs: np.ndarray, rng: np.random.Generator
-    ) -> None:
+    def __init__(self, outputs: np.ndarray, rng: np.random.Generator) -> None:
         super().__init__(outputs, False, rng)
-        self._settings = settings
         self._points = np.zeros((len(outputs), 2), np.float32)  # whether to explore, and how
 
     def _point(self, row: int, which: int) -> float:
@@ -87,23 +84,18 @@ class _Discrete(Explorer):
 
 class EpsilonGreedy(_Discrete):
     def __init__(
-        self, settings: DQNSettings, outputs: np.ndarray, rng: np.random.Generator
+        self, settings: DiscreteExploration, outputs: np.ndarray, rng: np.random.Generator
     ) -> None:
-        super().__init__(settings, outputs, rng)
+        super().__init__(outputs, rng)
         self._end, self._fall = settings.epsilon_end, settings.epsilon_start - settings.epsilon_end
-        self._steps, self._linear = (
-            settings.exploration_steps,
-            settings.epsilon_schedule == "linear",
-        )
+        self._steps = settings.exploration_steps
+        self._linear = settings.epsilon_schedule == "linear"
 
     def epsilon(self, step: int) -> float:
-        if self._linear:
-            return (
-                self._end + self._fall * (1 - step / self._steps)
-                if step < self._steps
-                else self._end
-            )
-        return self._end + self._fall * math.exp(-step / self._steps) if self._steps else self._end
+        if not self._steps or (self._linear and step >= self._steps):
+            return self._end
+        left = 1 - step / self._steps if self._linear else math.exp(-step / self._steps)
+        return self._end + self._fall * left
 
     def explore(self, step: int) -> None:
         if self.repeats:
@@ -115,17 +107,21 @@ class EpsilonGreedy(_Discrete):
 
 
 class Multinomial(_Discrete):
+    def __init__(self, settings: Settings, outputs: np.ndarray, rng: np.random.Generator) -> None:
+        super().__init__(outputs, rng)
+        self._temperature = settings.temperature if isinstance(settings, DiscreteExploration) else 1
+
     def explore(self, step: int) -> None:
         """The largest value after adding Gumbel noise is a draw from the values' softmax."""
         noise = self._held("gumbel", self._rng.gumbel(size=self.outputs.shape))
-        self.outputs += self._settings.temperature * noise
+        self.outputs += self._temperature * noise
         self.greedy()
 
 
 class GaussianNoise(Explorer):
-    def __init__(self, std: float, outputs: np.ndarray, rng: np.random.Generator) -> None:
+    def __init__(self, settings: Settings, outputs: np.ndarray, rng: np.random.Generator) -> None:
         super().__init__(outputs, True, rng)
-        self._std = float(std)
+        self._std = float(getattr(settings, "noise_std", 0.0))  # none if the policy draws its own
 
     def greedy(self) -> None:
         self.actions[:] = self.outputs
@@ -153,9 +149,12 @@ class GaussianNoise(Explorer):
         self.actions[:] = 2 * self._held("points", points) - 1
 
 
+_EXPLORERS: dict[str, Callable[..., Explorer]] = {
+    "epsilon_greedy": EpsilonGreedy,
+    "multinomial": Multinomial,
+    "gaussian": GaussianNoise,
+}
+
+
 def explorer_for(settings: Settings, outputs: np.ndarray, rng: np.random.Generator) -> Explorer:
-    if settings.continuous:  # a policy that draws its own actions has no `noise_std`
-        return GaussianNoise(getattr(settings, "noise_std", 0.0), outputs, rng)
-    assert isinstance(settings, DQNSettings)
-    kind = Multinomial if settings.exploration == "multinomial" else EpsilonGreedy
-    return kind(settings, outputs, rng)
+    return _EXPLORERS[settings.explorer()](settings, outputs, rng)

@@ -3,20 +3,31 @@
 import torch
 from torch import Tensor
 
-from rl_training.algorithms.learner import Batch
-from rl_training.algorithms.value import ValueLearner
-from rl_training.config.discrete import C51Settings
+from rl_training.algorithms.batch import Batch
+from rl_training.algorithms.dqn import DQNLearner, QLearningSettings
+from rl_training.algorithms.registry import AlgorithmSpec
+from rl_training.algorithms.support import CategoricalLearner
+from rl_training.config.fields import Fraction
+from rl_training.config.settings import Atoms
 from rl_training.errors import InputError
 from rl_training.networks.encoders import Inputs
+from rl_training.networks.q import QNetwork
 from rl_training.spaces.layout import ObsLayout
 
-__all__ = ["C51Learner", "c51_loss", "project_distribution"]
+
+class C51Settings(QLearningSettings, Atoms):
+    """Settings of `c51`. It has the paper's 51 atoms, and their range follows the returns."""
+
+    title = "C51"
+
+    priority_alpha: Fraction = 0.5
+    """The priority is the loss to this power."""
 
 
 def project_distribution(
     next_probs: Tensor, rewards: Tensor, discounts: Tensor, support: Tensor
 ) -> Tensor:
-    """The paper's projection of `reward + discount * Z` onto the evenly spaced `support`.
+    """C51's projection of `reward + discount * Z` onto the evenly spaced `support`.
 
     Shapes: (B, N), (B,), (B,) and (N,) to (B, N). Each moved atom is clipped to the support and
     splits its mass between its two neighbours, the nearer one getting more.
@@ -37,7 +48,7 @@ def project_distribution(
 def c51_loss(
     logits: Tensor, rewards: Tensor, discounts: Tensor, next_probs: Tensor, support: Tensor
 ) -> Tensor:
-    """Each sample's cross-entropy from the projected target: (B,).
+    """Each sample's cross-entropy from the projected target (Bellemare et al., 2017): (B,).
 
     `logits` (B, N) are those of the action taken, and `next_probs` (B, N) the target network's
     probabilities for the best next action.
@@ -46,16 +57,31 @@ def c51_loss(
     return -(target * logits.log_softmax(1)).sum(1)
 
 
-class C51Learner(ValueLearner[C51Settings]):
-    default_loss = c51_loss
-    support: Tensor
+class C51Learner(DQNLearner, CategoricalLearner[QLearningSettings]):
+    """Moves Z(s, a) towards r + discount * Z_target(s', a*), where a* has the highest mean."""
+
+    settings: C51Settings
+    support: Tensor  # (N,): `n_atom` evenly spaced returns from `v_min` to `v_max`
+    default_loss = c51_loss  # type: ignore[assignment]
+
+    def q_network(self, obs: ObsLayout, action_size: int) -> QNetwork:
+        return QNetwork(self.settings, obs, action_size, self.settings.n_atom)  # logits (B, A, N)
 
     def build(self, obs: ObsLayout, action_size: int) -> None:
-        self.build_q(obs, action_size, self.settings.n_atom)
+        super().build(obs, action_size)
         self.use_atoms(self.settings)
 
     def expected(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(-1) @ self.support
+
+    def learn(self, batch: Batch) -> Tensor:
+        online, target = self.networks_on(batch)
+        logits, penalties = self.taken_and_penalties(batch, online)
+        rewards, next_logits = self.rewards_and_best_next(batch, online, target)
+        next_probs = next_logits.softmax(-1)
+        losses = self.loss_fn(logits, rewards, batch.discounts, next_probs, self.support)
+        self.minimize(losses, penalties, batch, logits)
+        return losses
 
     def distribution(self, obs: Inputs, memory: Tensor | None) -> tuple[Tensor, Tensor]:
         return self.support, self.raw_outputs(obs, None, memory)[0].softmax(-1)
@@ -63,8 +89,5 @@ class C51Learner(ValueLearner[C51Settings]):
     def mixed(self, outputs: Tensor, policy: Tensor) -> Tensor:
         return super().mixed(outputs.softmax(-1), policy).clamp(min=1e-30).log()
 
-    def learn(self, batch: Batch) -> Tensor:
-        logits, rewards, next_logits, penalties = self.terms(batch)
-        next_probs = next_logits.softmax(-1)
-        losses = self.loss_fn(logits, rewards, batch.discounts, next_probs, self.support)
-        return self.descend(losses, batch, logits, penalties)
+
+SPECS = [AlgorithmSpec("c51", C51Settings, C51Learner, "Categorical (distributional) DQN")]

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rl_training.algorithms.learner import Batch, Learner
+from rl_training.algorithms.batch import Batch
+from rl_training.algorithms.learner import Learner
 from rl_training.algorithms.trainable import Trainable
 from rl_training.networks.mlp import Mlp
 

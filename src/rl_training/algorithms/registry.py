@@ -1,6 +1,8 @@
-"""Algorithms by name. Importing this file does not import torch."""
+"""Algorithms by name. The built-in ones, and with them torch, are imported on first use."""
 
 import dataclasses
+import functools
+import importlib
 import os
 import pkgutil
 import re
@@ -8,30 +10,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from rl_training.config.continuous import (
-    DDPGSettings,
-    IQLSettings,
-    SACSettings,
-    TD3BCSettings,
-    TD3Settings,
-    TD7Settings,
-)
-from rl_training.config.discrete import (
-    C51Settings,
-    DQNSettings,
-    IQNSettings,
-    NStepDQNSettings,
-    QRDQNSettings,
-    RainbowSettings,
-)
+from rl_training.algorithms.unread_keys import unread_keys
 from rl_training.config.settings import Settings
 from rl_training.config.train import TrainConfig
-from rl_training.errors import ConfigError, InputError, suggest
+from rl_training.errors import CheckpointError, ConfigError, InputError, suggest
 
 if TYPE_CHECKING:
     from rl_training.algorithms.learner import Learner
 
-# A spec's own functions are entry points of the managed classes, found by name as learners are.
+AUTO = "auto"
+# Each of these files of this package lists its algorithms in `SPECS`.
+_FILES = ("dqn", "c51", "rainbow", "qr_dqn", "td3", "ddpg", "sac", "td7", "iqn", "td3_bc", "iql")
+# A spec's default functions belong to a higher layer, so they are found by name.
 _ENTRY_POINTS = "rl_training.api.entry_points"
 
 
@@ -51,14 +41,30 @@ def predict(checkpoint: str | os.PathLike[str], obs: Any) -> Any:
 
 @dataclass(frozen=True)
 class AlgorithmSpec:
-    """An algorithm: its name, settings class and learner, and the functions that run it."""
+    """What the registry knows of an algorithm.
+
+    Attributes:
+        name: Its name in configs, in checkpoints and on the command line.
+        settings: The class that checks its `algo_kwargs`.
+        learner: Its `Learner` class, or `module:Name` to import that late.
+        description: A line for `rl-training list`.
+        loss_fn: Replaces the learner's `default_loss`.
+        train_fn: Runs a `TrainConfig`, and returns a `TrainResult`.
+        evaluate_fn: From a checkpoint and a number of episodes to metrics.
+        predict_fn: From a checkpoint and an observation to an action.
+
+    Example:
+        ```python
+        register_algorithm(AlgorithmSpec("mine", MySettings, MyLearner))
+        ```
+    """
 
     name: str
     settings: type[Settings]
-    learner: "type[Learner] | str"  # the class, or its `module:Name` for importing it late
+    learner: "type[Learner] | str"
     description: str = ""
-    loss_fn: Callable[..., Any] | None = None  # in place of the learner's per-sample loss
-    train_fn: Callable[[TrainConfig], Any] = train  # it returns a `TrainResult`
+    loss_fn: Callable[..., Any] | None = None
+    train_fn: Callable[[TrainConfig], Any] = train
     evaluate_fn: Callable[..., dict[str, float]] = evaluate
     predict_fn: Callable[..., Any] = predict
 
@@ -66,59 +72,52 @@ class AlgorithmSpec:
         return pkgutil.resolve_name(self.learner) if isinstance(self.learner, str) else self.learner
 
     def checked_settings(self, keys: Mapping[str, Any]) -> Settings:
-        """The settings for a new run."""
-        return self.settings(**keys)
+        """The settings for a new run. It refuses inherited keys that the learner cannot read."""
+        settings = self.settings(**keys)
+        if self.name not in built_in():
+            for key in unread_keys(settings, self.learner_class(), self.loss_fn):
+                raise settings.error(
+                    key,
+                    f"would be ignored, because the learner of {self.name} never reads it. Remove "
+                    f"it, or if other code reads it, declare it in your own settings class.",
+                )
+        return settings
 
     def derive(self, name: str, *, loss_fn: Callable[..., Any] | None = None) -> "AlgorithmSpec":
         """The same algorithm under a new name, for `register_algorithm`.
 
-        `loss_fn` has the signature of the algorithm's own loss in `rl_training.algorithms`, and
-        returns one loss per sample. It is compiled with the rest of the update.
+        Args:
+            name: The new name.
+            loss_fn: It has the signature of the algorithm's own loss in `rl_training.algorithms`,
+                and returns one loss per sample. It is compiled with the rest of the update.
         """
         return dataclasses.replace(self, name=name, loss_fn=loss_fn or self.loss_fn)
 
 
-BUILT_IN = {
-    name: AlgorithmSpec(name, settings, f"rl_training.algorithms:{learner}", description)
-    for name, settings, learner, description in (
-        ("dqn", DQNSettings, "DQNLearner", "Deep Q-learning"),
-        ("n_step_dqn", NStepDQNSettings, "DQNLearner", "DQN with multi-step returns"),
-        ("c51", C51Settings, "C51Learner", "Categorical (distributional) DQN"),
-        ("rainbow", RainbowSettings, "C51Learner", "C51 with all its extensions on"),
-        ("qr_dqn", QRDQNSettings, "QRDQNLearner", "Quantile regression DQN"),
-        ("td3", TD3Settings, "TD3Learner", "Twin delayed deterministic policy gradient"),
-        ("ddpg", DDPGSettings, "DDPGLearner", "Deep deterministic policy gradient"),
-        ("sac", SACSettings, "SACLearner", "Soft actor-critic"),
-        ("td7", TD7Settings, "TD7Learner", "TD3 with embeddings, priorities and checkpoints"),
-        ("iqn", IQNSettings, "IQNLearner", "Implicit quantile networks"),
-        ("td3_bc", TD3BCSettings, "TD3BCLearner", "TD3 with behaviour cloning, for logs"),
-        ("iql", IQLSettings, "IQLLearner", "Implicit Q-learning, for logs"),
-    )
-}
-_SPECS = dict(BUILT_IN)
-# Users' programs may have registered any other name before we did, and theirs then counts.
-RESERVED = {"dqn", "n_step_dqn", "c51", "rainbow", "qr_dqn", "td3", "ddpg", "sac"}
-AUTO = "auto"
+_SPECS: dict[str, AlgorithmSpec] = {}  # the users'
 
 
+@functools.cache
 def built_in() -> dict[str, AlgorithmSpec]:
-    return BUILT_IN
-
-
-def spec_of_stored(name: str, learner: str, settings: Mapping[str, Any]) -> AlgorithmSpec:
-    return get_algorithm_spec(name)
+    files = [importlib.import_module(f"rl_training.algorithms.{name}") for name in _FILES]
+    return {spec.name: spec for file in files for spec in file.SPECS}
 
 
 def register_algorithm(spec: AlgorithmSpec) -> None:
-    """Make `spec.name` work in configs, checkpoints and on the command line."""
+    """Make `spec.name`, a new name, work in configs, checkpoints and on the command line."""
     if not isinstance(spec, AlgorithmSpec):
         raise InputError(f"register_algorithm takes an AlgorithmSpec, not {spec!r}.")
     if not re.fullmatch(r"[a-z][a-z0-9_]*", spec.name):
         raise InputError(
             f"An algorithm's name has lower-case letters, digits and _, not {spec.name!r}."
         )
-    if spec.name not in RESERVED and _SPECS.get(spec.name) is BUILT_IN.get(spec.name):
-        _SPECS[spec.name] = spec
+    if not hasattr(spec.settings, "continuous"):
+        raise InputError(
+            f"The settings of {spec.name} need a group for its actions: DiscreteActions, "
+            "DiscreteExploration, ContinuousActions or ActionNoise."
+        )
+    if spec.name == AUTO or spec.name in built_in():
+        raise InputError(f"{spec.name!r} is a built-in algorithm already. Use another name.")
     if _SPECS.setdefault(spec.name, spec) != spec:
         raise InputError(f"An algorithm named {spec.name!r} is registered already.")
 
@@ -129,7 +128,7 @@ def _spelled(name: str) -> str:
 
 def is_auto(name: str) -> bool:
     """`auto` has no spec: a run replaces it with an algorithm once it has seen the spaces."""
-    return _spelled(name) == AUTO and AUTO not in _SPECS
+    return _spelled(name) == AUTO
 
 
 def own_train_fn(name: str) -> Callable[[TrainConfig], Any] | None:
@@ -138,12 +137,14 @@ def own_train_fn(name: str) -> Callable[[TrainConfig], Any] | None:
 
 
 def get_algorithm_spec(name: str) -> AlgorithmSpec:
+    """The built-in or registered algorithm of this name."""
     if is_auto(name):
         raise ConfigError("algo: auto stands for whichever algorithm a run chooses.", ("algo",))
-    spec = _SPECS.get(_spelled(name))
+    spec = built_in().get(_spelled(name)) or _SPECS.get(_spelled(name))
     if spec is None:
+        advice = suggest(str(name), [*list_algorithms(), AUTO])
         raise ConfigError(
-            f"algo: there is no algorithm {name!r}. {suggest(str(name), [*_SPECS, AUTO])} "
+            f"algo: there is no algorithm {name!r}. {advice} "
             "If a module of yours registers it, add --import MODULE.",
             ("algo",),
         )
@@ -151,4 +152,30 @@ def get_algorithm_spec(name: str) -> AlgorithmSpec:
 
 
 def list_algorithms() -> list[str]:
-    return sorted(_SPECS)
+    """The sorted names of the built-in and the registered algorithms."""
+    return sorted(built_in() | _SPECS)
+
+
+def spec_of_stored(name: str, learner: str, settings: Mapping[str, Any]) -> AlgorithmSpec:
+    """The algorithm of a checkpoint, given the name of its learner's class and its settings."""
+    spec = built_in().get(name)
+    if name == AUTO or (
+        spec
+        and (
+            learner != spec.learner_class().__name__ or settings.keys() - spec.settings.model_fields
+        )
+    ):
+        raise CheckpointError(
+            f"it was trained by your own {learner} under the name {name!r}, which is now a "
+            "built-in algorithm. Open it with the version of rl-training that wrote it."
+        )
+    return get_algorithm_spec(name)
+
+
+RESERVED = {"dqn", "n_step_dqn", "c51", "rainbow", "qr_dqn", "td3", "ddpg", "sac"}
+
+
+def __getattr__(name: str) -> Any:
+    if name != "BUILT_IN":
+        raise AttributeError(name)
+    return built_in()

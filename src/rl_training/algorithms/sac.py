@@ -1,21 +1,56 @@
 """SAC with a learned temperature (Haarnoja et al., 2018). Actions are in units of [-1, 1]."""
 
 import math
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_training.algorithms.actor_critic import ActorCriticLearner, critic_loss
-from rl_training.algorithms.learner import Batch
-from rl_training.config.continuous import SACSettings
+from rl_training.algorithms.actor_critic import (
+    ActorCriticLearner,
+    ActorCriticSettings,
+    huber_critic_loss,
+)
+from rl_training.algorithms.batch import Batch
+from rl_training.algorithms.registry import AlgorithmSpec
+from rl_training.config.fields import Positive, PositiveCount, Real
+from rl_training.config.groups import ContinuousActions
 from rl_training.networks.actor_critic import GaussianActor
 from rl_training.networks.encoders import Inputs
 from rl_training.spaces.layout import ObsLayout
 
-__all__ = ["SACLearner"]
 
-sac_loss = critic_loss  # it is passed rewards with the entropy in them
+class Entropy(ContinuousActions):
+    """A stochastic policy over continuous actions, and the temperature of its entropy bonus."""
+
+    initial_temperature: Positive = 1.0
+    """The initial temperature, which is the weight of the entropy term."""
+    learn_temperature: bool = True
+    """Adjusts the temperature so that the policy's entropy reaches `target_entropy`."""
+    target_entropy: Real | None = None
+    """The entropy to aim for. By default, minus the number of action dimensions."""
+
+    def _unused(self) -> dict[str, str]:
+        fixed = {} if self.learn_temperature else {"target_entropy": "learn_temperature is false"}
+        return super()._unused() | fixed
+
+
+class SACSettings(ActorCriticSettings, Entropy):
+    """Settings of `sac`."""
+
+    title = "SAC"
+
+    policy_delay: PositiveCount = 1
+    """The actor, temperature and targets are updated once in this many critic updates."""
+
+
+def sac_loss(q: Tensor, rewards: Tensor, discounts: Tensor, next_q: Tensor) -> Tensor:
+    """Each sample's soft Bellman error (Haarnoja et al., 2018), summed over the critics.
+
+    `rewards` include the entropy term. Shapes: (critics, B), (B,), (B,) and (critics, B) to (B,).
+    """
+    return ((q - (rewards + discounts * next_q.amin(0))) ** 2).sum(0)
 
 
 def sample(policy: tuple[Tensor, Tensor], noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -28,14 +63,17 @@ def sample(policy: tuple[Tensor, Tensor], noise: Tensor) -> tuple[Tensor, Tensor
 
 
 class SACLearner(ActorCriticLearner[SACSettings]):
+    """Each update moves the critics, the actor, the temperature and the target critics in turn."""
+
     stat_names = (*ActorCriticLearner.stat_names, "entropy", "temperature")
+    default_loss = sac_loss
+    huber_losses: ClassVar = {sac_loss: huber_critic_loss}
 
     def build(self, obs: ObsLayout, action_size: int) -> None:
-        settings, obs = self.settings, self.build_history(obs)
-        self.build_with(GaussianActor(settings, obs, action_size), obs, action_size)
+        settings = self.settings
+        self.build_actor_and_critics(GaussianActor, obs, action_size)
         logarithm = nn.ParameterDict({"log": torch.tensor([settings.initial_temperature]).log()})
-        self.temperature = self.trainable("temperature", logarithm, settings.actor_lr)
-        self.temperature.weight_decay = 0.0
+        self.temperature = self.trainable("temperature", logarithm, settings.actor_lr, decay=False)
         given = settings.target_entropy
         self.target_entropy = float(-action_size if given is None else given)
         self._action_size, self.noise_size = action_size, 2 * action_size
@@ -46,7 +84,7 @@ class SACLearner(ActorCriticLearner[SACSettings]):
     def outputs(
         self, obs: Inputs, noise: Tensor | None, memory: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        obs, memory = self.recalled(obs, memory)
+        obs, memory = self.encode_history(obs, memory)
         policy = self.actor.online(obs)
         return policy[0].tanh() if noise is None else sample(policy, noise)[0], memory
 
@@ -57,16 +95,13 @@ class SACLearner(ActorCriticLearner[SACSettings]):
             temperature = log_temperature.exp()
             next_actions, next_log_probs = sample(self.actor.online(batch.next_obs), next_noise)
             soft_rewards = batch.rewards - batch.discounts * temperature * next_log_probs
-        losses = self.fit_critics(batch, soft_rewards, next_actions)
+            next_q = self.target_q(batch.next_obs, next_actions)
+        losses = self.fit_critics(batch, soft_rewards, next_q)  # a step on `sac_loss`
 
         if self.updates % settings.policy_delay == 0:
             step = self.updates // settings.policy_delay
             actions, log_probs = sample(self.actor.online(batch.obs), noise)
-            q = (
-                self.expected(self.critics.online(*self.critic_inputs(batch.obs, actions)))
-                .min(0)
-                .values
-            )
+            q = self.expected(self.online_q(batch.obs, actions)).min(0).values
             actor_loss, entropy = (temperature * log_probs - q).mean(), -log_probs.detach().mean()
             self.actor.descend(actor_loss, step)
             if settings.learn_temperature:
@@ -74,3 +109,6 @@ class SACLearner(ActorCriticLearner[SACSettings]):
             self.critics.move_target(settings.tau)
             self.stats[2:] = torch.stack([actor_loss.detach(), entropy, temperature])
         return losses
+
+
+SPECS = [AlgorithmSpec("sac", SACSettings, SACLearner, "Soft actor-critic")]

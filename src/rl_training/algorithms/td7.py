@@ -1,26 +1,151 @@
 """TD7 (Fujimoto et al., 2023): TD3 with learned embeddings, priorities and policy checkpoints."""
 
-from typing import ClassVar
+import math
+import statistics
+from dataclasses import dataclass, field
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from rl_training.algorithms.actor_critic import critic_loss, huber_critic_loss
-from rl_training.algorithms.assessment import Assessment
-from rl_training.algorithms.embeddings import whole_windows
-from rl_training.algorithms.learner import Batch, Learner
-from rl_training.algorithms.td3 import smoothed
+from rl_training.algorithms.batch import Batch
+from rl_training.algorithms.embeddings import (
+    PairEmbedding,
+    StateEmbedding,
+    avg_l1_norm,
+    next_embedding_errors,
+)
+from rl_training.algorithms.learner import Learner
+from rl_training.algorithms.registry import AlgorithmSpec
+from rl_training.algorithms.td3 import DelayAndSmoothing, smoothed, td3_loss
 from rl_training.algorithms.trainable import Snapshot
-from rl_training.config.continuous import TD7Settings
-from rl_training.networks.encoders import Inputs
-from rl_training.networks.td7 import EmbeddedActor, EmbeddedCritics, Embedder
+from rl_training.config.fields import (
+    Count,
+    Fraction,
+    IsName,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    Sizes,
+)
+from rl_training.config.groups import ActorCriticNetworks, HardTargets, TDLoss
+from rl_training.config.settings import SHAPING
+from rl_training.networks.action_range import Narrowing, Widening
+from rl_training.networks.encoders import Encoder, Inputs
+from rl_training.networks.mlp import mlp_for
 from rl_training.spaces.layout import ObsLayout
-from rl_training.storage.tree import Tree
-
-__all__ = ["TD7Learner"]
+from rl_training.storage.tree import Tree, read
 
 _UNSEEN = 1e30
+_RELIEF = 0.1  # the share that the record loses when one episode gives way to the worst of many
+_RECENT = 10  # episodes
+
+
+class TD7Settings(DelayAndSmoothing, HardTargets, TDLoss, ActorCriticNetworks):
+    """Settings of `td7`. The defaults are the paper's."""
+
+    title = "TD7"
+
+    batch_size: PositiveCount = 256
+    buffer_capacity: PositiveCount = 1_000_000
+    hidden_sizes: Annotated[Sizes, SHAPING] = (256, 256)
+    learning_rate: Positive = 3e-4
+    loss: Annotated[Literal["squared", "huber"], IsName] = "huber"
+    learning_starts: Count = 25_000
+    critic_activation: Annotated[Literal["relu", "elu"], IsName, SHAPING] = "elu"
+    prioritized: bool = True
+    priority_alpha: Fraction = 0.4
+    """The priority is the larger TD error of the two critics, at least 1, to this power."""
+    embedding_size: Annotated[PositiveCount, SHAPING] = 256
+    """The width of the learned embeddings."""
+    policy_checkpoints: Annotated[bool, SHAPING] = True
+    """Greedy actions come from the policy whose worst training episode was best."""
+    assessment_episodes: PositiveCount = 20
+    """Episodes that each policy is assessed on after `long_assessment_from`. Before it, one."""
+    long_assessment_from: Count = 750_000
+    """The number of updates after which assessments take `assessment_episodes` episodes."""
+    cloning: NonNegative = 0.1
+    """The weight of behaviour cloning on logs. It applies until the first episode begins."""
+
+    def _unused(self) -> dict[str, str]:
+        unused = super()._unused() | {"priority_beta": "TD7 has no importance weights"}
+        if self.lr_schedule == "constant":
+            unused["schedule_steps"] = "lr_schedule is constant"
+        if self.policy_checkpoints:
+            unused["weight_averaging"] = "policy_checkpoints is true"
+        else:
+            keys = ("assessment_episodes", "long_assessment_from")
+            unused |= dict.fromkeys(keys, "policy_checkpoints is false")
+        return unused
+
+    def _check(self) -> None:
+        super()._check()
+        if not (self.hidden_sizes and self.critic_sizes()):
+            name = "critic_hidden_sizes" if self.hidden_sizes else "hidden_sizes"
+            raise self.error(name, "is empty, but its first entry sizes TD7's input layer.")
+
+    def beta_at(self, step: int) -> float:
+        return 0.0
+
+
+class Embedder(nn.Module):
+    """Observations and actions to the embeddings of the state, and of the pair."""
+
+    def __init__(self, settings: TD7Settings, obs: ObsLayout, action_size: int) -> None:
+        super().__init__()
+        self.state = StateEmbedding(settings, obs, settings.embedding_size)
+        self.pair = PairEmbedding(settings, action_size, settings.embedding_size)
+
+    def forward(self, obs: Inputs, actions: Tensor) -> tuple[Tensor, Tensor]:
+        states = self.state(obs)
+        return states, self.pair(states, actions)
+
+
+class EmbeddedActor(nn.Module):
+    def __init__(self, settings: TD7Settings, obs: ObsLayout, action_size: int) -> None:
+        super().__init__()
+        hidden = settings.hidden_sizes
+        self.encoder = Encoder(obs, settings.encoder, settings.encoder_width)
+        self.first = nn.Linear(self.encoder.size, hidden[0])
+        self.head = mlp_for(settings, [hidden[0] + settings.embedding_size, *hidden, action_size])
+        self.widening = Widening.of(settings, action_size)
+
+    def forward(self, obs: Inputs, states: Tensor) -> Tensor:
+        x = avg_l1_norm(self.first(self.encoder(obs)))
+        return self.widening(self.head(torch.cat([x, states], dim=-1))).tanh()
+
+
+class EmbeddedCritics(nn.Module):
+    """To values (critics, B)."""
+
+    def __init__(self, settings: TD7Settings, obs: ObsLayout, action_size: int) -> None:
+        super().__init__()
+        hidden, members = settings.critic_sizes(), range(settings.n_critics)
+        sizes = [hidden[0] + 2 * settings.embedding_size, *hidden, 1]
+        elu = settings.critic_activation == "elu"
+        self.encoder = Encoder(obs, settings.encoder, settings.encoder_width)
+        inputs = self.encoder.size + action_size
+        self.firsts = nn.ModuleList(nn.Linear(inputs, hidden[0]) for _ in members)
+        self.members = nn.ModuleList(mlp_for(settings, sizes, elu=elu) for _ in members)
+        self.narrowing = Narrowing.of(settings, action_size)
+
+    def forward(self, obs: Inputs, actions: Tensor, states: Tensor, pairs: Tensor) -> Tensor:
+        x = torch.cat([self.encoder(obs), self.narrowing(actions)], dim=-1)
+        values = [
+            member(torch.cat([avg_l1_norm(first(x)), states, pairs], dim=-1))
+            for first, member in zip(self.firsts, self.members, strict=True)
+        ]
+        return torch.stack(values)[..., 0]
+
+
+def td7_loss(q: Tensor, rewards: Tensor, discounts: Tensor, next_q: Tensor) -> Tensor:
+    """Each sample's Huber loss against the lower target critic (Fujimoto et al., 2023).
+
+    It is summed over the critics. Shapes: (critics, B), (B,), (B,) and (critics, B) to (B,).
+    """
+    targets = (rewards + discounts * next_q.amin(0)).expand_as(q)
+    return nn.functional.smooth_l1_loss(q, targets, reduction="none").sum(0)
 
 
 def _actions(policy: list[Snapshot], obs: Inputs) -> Tensor:
@@ -32,8 +157,8 @@ class TD7Learner(Learner[TD7Settings]):
     """The actor and the critics see `embedder.target`, and their targets the copy before that."""
 
     stat_names = ("critic_loss", "q_mean", "embedding_loss", "actor_loss")
-    default_loss = critic_loss
-    huber_losses: ClassVar = {critic_loss: huber_critic_loss}
+    default_loss = td3_loss  # for `loss: squared`
+    huber_losses: ClassVar = {td3_loss: td7_loss}
 
     def build(self, obs: ObsLayout, action_size: int) -> None:
         settings = self.settings
@@ -73,14 +198,6 @@ class TD7Learner(Learner[TD7Settings]):
             actions = torch.where(self.has_checkpoint > 0, _actions(self.checkpoint, obs), actions)
         return actions, None
 
-    def _fit_embedder(self, batch: Batch) -> Tensor:
-        with torch.no_grad():
-            following = self.embedder.online.state(batch.next_obs)
-        errors = self.embedder.online(batch.obs, batch.actions)[1] - following
-        loss = (whole_windows(batch, self.settings) * errors.square().mean(-1)).mean()
-        self.embedder.descend(loss, self.updates)
-        return loss
-
     def _next_values(self, batch: Batch) -> Tensor:
         """The target critics', (critics, B), clipped to the range of earlier targets."""
         embedder = self.older_embedder.network
@@ -93,7 +210,10 @@ class TD7Learner(Learner[TD7Settings]):
     def learn(self, batch: Batch) -> Tensor:
         """It returns each sample's larger TD error, or 1 if that is more."""
         obs, fixed, delay = batch.obs, self.embedder.target, self.settings.policy_delay
-        embedding_loss = self._fit_embedder(batch)
+        live = self.embedder.online
+        embedding_loss = next_embedding_errors(live.state, live.pair, batch, self.settings).mean()
+        self.embedder.descend(embedding_loss, self.updates)
+
         with torch.no_grad():
             next_q = self._next_values(batch)
             targets = batch.rewards + batch.discounts * next_q.amin(0)
@@ -172,3 +292,52 @@ class TD7Learner(Learner[TD7Settings]):
         super().restore(state)
         if self.settings.policy_checkpoints:
             self.assessment = Assessment.restored(state["assessment"])
+
+
+@dataclass
+class Assessment:
+    """Chooses the checkpoint as the paper does: the policy whose worst episode was best.
+
+    A poor policy can set a record by luck, which no later one beats. So here a record also lapses
+    once every recent episode is better than the mean of those that were recent when it was set.
+    """
+
+    record: float = -math.inf  # the checkpoint's worst return
+    worst: float = math.inf  # that of the policy which is playing
+    episodes: int = 0  # that it has played
+    is_long: bool = False
+    mean_at_record: float = math.inf
+    recent: list[float] = field(default_factory=list)
+
+    def verdict(
+        self, total_reward: float, updates: int, settings: TD7Settings
+    ) -> Literal["undecided", "worse", "better"]:
+        """Count an episode. A policy is dropped at its first one under the record."""
+        self.recent = [*self.recent, total_reward][-_RECENT:]
+        if len(self.recent) == _RECENT and min(self.recent) > self.mean_at_record:
+            self.record, self.mean_at_record = -math.inf, math.inf
+        self.episodes, self.worst = self.episodes + 1, min(self.worst, total_reward)
+        better = self.worst >= self.record
+        if better and self.is_long and self.episodes < settings.assessment_episodes:
+            return "undecided"
+        if better:
+            self.record, self.mean_at_record = self.worst, statistics.fmean(self.recent)
+        self.worst, self.episodes = math.inf, 0
+        if not self.is_long and updates >= settings.long_assessment_from:
+            self.record, self.is_long = self.record - _RELIEF * abs(self.record), True
+        return "better" if better else "worse"
+
+    def state(self) -> np.ndarray:
+        fixed = self.record, self.worst, self.episodes, self.is_long, self.mean_at_record
+        return np.array([*fixed, *self.recent], np.float64)
+
+    @classmethod
+    def restored(cls, state: np.ndarray) -> "Assessment":
+        values = read(state, state.shape, np.float64).tolist()
+        record, worst, episodes, is_long, mean, *recent = values
+        return cls(record, worst, int(episodes), bool(is_long), mean, recent)
+
+
+SPECS = [
+    AlgorithmSpec("td7", TD7Settings, TD7Learner, "TD3 with embeddings, priorities and checkpoints")
+]

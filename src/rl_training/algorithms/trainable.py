@@ -36,7 +36,12 @@ def _keep_weights_in_place(network: nn.Module) -> None:
 
 
 class Trainable:
-    """The parameters of `online` and `target` are views of `params` and `target_params`."""
+    """A network with a target copy and an Adam optimizer. `Learner.trainable` makes one.
+
+    Attributes:
+        online: The module. Its parameters are views of the flat tensor `params`.
+        target: Its copy, in eval mode and without gradients. Its flat tensor is `target_params`.
+    """
 
     def __init__(
         self,
@@ -126,8 +131,13 @@ class Trainable:
         self._attach()
 
     def descend(self, loss: Tensor, step: int) -> None:
-        """Take Adam's `step`-th step, counted from 1."""
-        self.step(gradients(loss, self)[0], step)
+        """Take one Adam step on this network alone, in place of `backward` and an optimizer.
+
+        Args:
+            loss: A scalar.
+            step: The number of this network's step, counted from 1.
+        """
+        descend_together(loss, step, self)
 
     def step(self, grads: list[Tensor], step: int) -> None:
         with torch.no_grad():
@@ -186,11 +196,12 @@ class Trainable:
         self.learning_rate[0] = fraction * self._full_rate
 
     def move_target(self, tau: float) -> None:
-        """Buffers, such as batch norm's statistics, are copied: they are averages already."""
+        """Move the target's weights by `tau` of the way to the network's, and copy buffers."""
         self.target_params.lerp_(self.params, tau)
         self._copy_fixed()
 
     def copy_to_target(self) -> None:
+        """Copy the parameters and buffers, such as batch norm's statistics, into the target."""
         self.target_params.copy_(self.params)
         self._copy_fixed()
 
@@ -258,11 +269,10 @@ class Snapshot:
             named[name].data = view
 
 
-def gradients(loss: Tensor, *parts: Trainable) -> list[list[Tensor]]:
-    """For each part, the gradient of each of its parameters, which is 0 for a frozen one."""
+def descend_together(loss: Tensor, step: int, *parts: Trainable) -> None:
+    """One backward pass, and an Adam step for each part. A frozen parameter's gradient is 0."""
     learning = [p for part in parts for p in part.parameters if p.requires_grad]
     grads = iter(torch.autograd.grad(loss, learning, materialize_grads=True) if learning else ())
-    return [
-        [next(grads) if p.requires_grad else torch.zeros_like(p) for p in part.parameters]
-        for part in parts
-    ]
+    for part in parts:
+        own = [next(grads) if p.requires_grad else torch.zeros_like(p) for p in part.parameters]
+        part.step(own, step)

@@ -1,6 +1,5 @@
 """What a run is asked to do, and how that is read from a file."""
 
-from rl_training.config import continuous, discrete  # noqa: F401 (so that errors know their keys)
 from rl_training.config.train import TrainConfig
 
 __all__ = ["TrainConfig"]

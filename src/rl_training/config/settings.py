@@ -1,5 +1,10 @@
-"""The keys under `algo_kwargs` that algorithms share. Intervals count environment steps."""
+"""The keys under `algo_kwargs` that the agent obeys. Intervals count environment steps.
 
+Settings are composed of groups, which are mixins. Those that a learner reads are in groups.py.
+"""
+
+import pkgutil
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field
@@ -15,7 +20,7 @@ from rl_training.config.fields import (
     PositiveCount,
     RealOrAuto,
     Section,
-    Sizes,
+    positive_count,
 )
 from rl_training.errors import ConfigError, IgnoredKeyError, suggest
 
@@ -33,25 +38,38 @@ Steps = Annotated[int, Field(ge=1, le=10_000), IsWhole]
 Switch = Annotated[bool, SHAPING]
 
 
-def _info_keys(value: Any) -> Any:
+def _info_fields(value: Any) -> Any:
     keys = [value] if isinstance(value, str) else value
-    if not isinstance(keys, list | tuple) or not all(isinstance(key, str) and key for key in keys):
-        raise ValueError("is not a list of keys of info. Write one like [cost, speed]")
-    if len(set(keys)) < len(keys):
-        raise ValueError("names a key twice")
-    return keys
+    if not (isinstance(keys, list | tuple | Mapping) and all(isinstance(k, str) for k in keys)):
+        raise ValueError("is not a list of keys like [cost], or keys with sizes like {position: 3}")
+    if len(keys) > 64 or len(set(keys)) < len(keys) or "" in keys:
+        raise ValueError("must name at most 64 keys, each once")
+    if not isinstance(keys, Mapping):
+        return keys
+    sizes = {
+        key: positive_count(size, f"algo_kwargs.info_fields.{key}") for key, size in keys.items()
+    }
+    if max(sizes.values(), default=1) > 65_536:
+        raise ValueError("has a size above 65,536")
+    return sizes
 
 
-InfoKeys = Annotated[tuple[str, ...], Field(max_length=64), BeforeValidator(_info_keys)]
-
-
-class Settings(Section):
-    """What every algorithm has."""
-
+class _Group(Section):
     prefix = ("algo_kwargs",)
-    continuous: ClassVar[bool]  # whether its actions are a Box, not Discrete
-    title: ClassVar[str] = ""  # the algorithm's name in messages
-    for_logs: ClassVar[bool] = False  # messages name these last, or only with a dataset
+
+    def _unused(self) -> dict[str, str]:
+        """The keys that have no effect beside the others, each with the reason."""
+        return {}
+
+    def _check(self) -> None:
+        for name, reason in self._unused().items():
+            if name in self.model_fields_set and getattr(self, name) is not None:
+                error = self.error(name, f"would be ignored, because {reason}. Remove it.")
+                raise IgnoredKeyError(str(error), error.key)
+
+
+class Replay(_Group):
+    """What replay stores, and how it is sampled."""
 
     gamma: Fraction = 0.99
     """The discount factor."""
@@ -61,101 +79,123 @@ class Settings(Section):
     """A larger n to start with. It falls by one at a time until it reaches `n_step`."""
     n_step_interval: PositiveCount = 10_000
     """With `n_step_start`, the number of stored steps after which n falls by one."""
-    learning_rate: Positive = 1e-3
-    """Adam's learning rate."""
-    adam_eps: Positive = 1e-8
-    """Adam's epsilon, which is added to its denominator."""
-    weight_decay: NonNegative = 0.0
-    """Decoupled weight decay, as in AdamW."""
-    weight_averaging: Annotated[Count, Field(le=100_000)] = 0
-    """Evaluate with a moving average of the weights. This is its time constant, in updates."""
-    loss: Annotated[Literal["squared", "huber"], IsName] = "squared"
-    """The loss on the TD error: `squared`, or `huber` with a threshold of 1."""
-    lr_schedule: Annotated[Literal["constant", "linear"], IsName] = "constant"
-    """`constant`, or `linear` to lower every learning rate over `schedule_steps`."""
-    lr_final_fraction: Fraction = 0.1
-    """The fraction of the learning rate that is left when the linear schedule ends."""
     batch_size: PositiveCount = 64
     """Transitions in each update. For a recurrent agent, it counts sequences."""
     buffer_capacity: PositiveCount = 100_000
     """The size of the replay buffer, in transitions."""
-    info_fields: InfoKeys = ()
-    """Keys of `info` that replay keeps. A learner reads `batch.info[key]`."""
-    learning_starts: Count = 1_000
-    """Steps before the first update."""
-    train_frequency: PositiveCount | None = 1
-    """Steps between rounds of updates."""
-    gradient_steps: PositiveCount = 1
-    """Updates in each round."""
-    hidden_sizes: Annotated[Sizes, SHAPING] = (64, 64)
-    """The widths of the hidden layers that follow the encoder."""
-    layer_norm: Switch = False
-    """Applies layer normalisation to each hidden layer, before its activation."""
-    residual: Switch = False
-    """Uses residual blocks. `hidden_sizes` gives their width, then each block's inner width."""
-    encoder: Annotated[str, IsName, SHAPING] = "auto"
-    """`auto`, `nature`, `small`, `wide`, `impala`, `motion`, `flatten`, or a registered name."""
-    encoder_width: Annotated[Positive, Field(le=64), SHAPING] = 1.0
-    """Multiplies the number of channels in the `impala` and `motion` encoders."""
-    normalize_obs: Annotated[FlagOrAuto, SHAPING] = "auto"
-    """Standardises features with running statistics. `auto` does so if far from unit size."""
-    normalize_tails: Switch = False
-    """Scales down heavy-tailed features, such as contact forces, so that spikes stay small."""
-    normalize_reward: FlagOrAuto = "auto"
-    """`true` scales returns into -5 to 5. `auto` rescales only very large or small rewards."""
-    noise_repeat: Steps = 1
-    """Holds exploration noise for k steps, up to this many. The chance of k falls as 1/k²."""
+    info_fields: Annotated[tuple[str, ...] | dict[str, int], BeforeValidator(_info_fields)] = ()
+    """Keys of `info` that replay keeps. A learner reads `batch.info[key]`. Arrays need a size."""
     hindsight: bool = False
     """Hindsight experience replay (HER), for tasks with goals."""
     hindsight_goals: Annotated[int, Field(ge=1, le=64), IsWhole] = 4
     """Relabelled copies of each step. Each one takes a place in the replay buffer."""
-    max_grad_norm: Positive | None = None
-    """Clips each network's gradient to this norm."""
     prioritized: bool = False
     """Prioritized replay: transitions with a larger loss are sampled more often."""
     priority_alpha: Fraction = 0.3
     """The priority is the loss to this power. For a squared loss, 0.3 is the usual 0.6."""
     priority_beta: Fraction = 0.4
     """The initial exponent of the importance weights. It rises to 1 over `schedule_steps`."""
+
+    def _unused(self) -> dict[str, str]:
+        unused = super()._unused()
+        if self.n_step_start is None:
+            unused["n_step_interval"] = "n_step_start is not set"
+        if not self.hindsight:
+            unused["hindsight_goals"] = "hindsight is false"
+        if not self.prioritized:
+            unused |= dict.fromkeys(("priority_alpha", "priority_beta"), "prioritized is false")
+        return unused
+
+    def _check(self) -> None:
+        super()._check()
+        if self.n_step_start is not None and self.n_step_start <= self.n_step:
+            problem = f"is out of range. It must be above n_step ({self.n_step})."
+            raise self.error("n_step_start", problem)
+
+    def info_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of one step's value, for each key of `info_fields`."""
+        fields = self.info_fields
+        sizes = fields if isinstance(fields, dict) else dict.fromkeys(fields, 1)
+        return {key: (size,) if size > 1 else () for key, size in sizes.items()}
+
+
+class Optimizer(_Group):
+    """When updates are made, and how Adam takes its steps."""
+
+    learning_starts: Count = 1_000
+    """Steps before the first update."""
+    train_frequency: PositiveCount | None = 1
+    """Steps between rounds of updates."""
+    gradient_steps: PositiveCount = 1
+    """Updates in each round."""
+    learning_rate: Positive = 1e-3
+    """Adam's learning rate."""
+    lr_schedule: Annotated[Literal["constant", "linear"], IsName] = "constant"
+    """`constant`, or `linear` to lower every learning rate over `schedule_steps`."""
+    lr_final_fraction: Fraction = 0.1
+    """The fraction of the learning rate that is left when the linear schedule ends."""
+    adam_eps: Positive = 1e-8
+    """Adam's epsilon, which is added to its denominator."""
+    weight_decay: NonNegative = 0.0
+    """Decoupled weight decay, as in AdamW."""
+    max_grad_norm: Positive | None = None
+    """Clips each network's gradient to this norm."""
+    weight_averaging: Annotated[Count, Field(le=100_000)] = 0
+    """Evaluate with a moving average of the weights. This is its time constant, in updates."""
+
+    def _unused(self) -> dict[str, str]:
+        unused = super()._unused()
+        if not self.train_frequency:
+            unused["gradient_steps"] = "train_frequency is null"
+        if self.lr_schedule == "constant":
+            unused["lr_final_fraction"] = "lr_schedule is constant"
+        return unused
+
+
+class Scaling(_Group):
+    """The units in which a learner sees features and rewards."""
+
+    normalize_obs: Annotated[FlagOrAuto, SHAPING] = "auto"
+    """Standardises features with running statistics. `auto` does so if far from unit size."""
+    normalize_tails: Switch = False
+    """Scales down heavy-tailed features, such as contact forces, so that spikes stay small."""
+    normalize_reward: FlagOrAuto = "auto"
+    """`true` scales returns into -5 to 5. `auto` rescales only very large or small rewards."""
+
+    def _unused(self) -> dict[str, str]:
+        if self.normalize_obs is True:
+            return super()._unused()
+        return super()._unused() | {"normalize_tails": "normalize_obs is false or auto"}
+
+
+class Settings(Scaling, Optimizer, Replay):
+    """The keys that the agent obeys for any learner: replay, the optimizer and scaling.
+
+    Every other group extends this class. An algorithm's settings inherit from one group for its
+    actions and from each group that its learner reads, and any other key is refused. If one of
+    the bases is an algorithm's settings, put it first, so that its defaults apply.
+
+    Example:
+        ```python
+        class MySettings(DiscreteExploration, HiddenLayers, HardTargets):
+            sharpness: float = 5.0
+        ```
+    """
+
+    continuous: ClassVar[bool]  # whether its actions are a Box, not Discrete
+    title: ClassVar[str] = ""  # the algorithm's name in messages
+    for_logs: ClassVar[bool] = False  # messages name these last, or only with a dataset
+
+    noise_repeat: Steps = 1
+    """Holds exploration noise for k steps, up to this many. The chance of k falls as 1/k²."""
     schedule_steps: PositiveCount | None = None
     """Steps in the learning rate and `priority_beta` schedules. By default, the whole run."""
 
     def _unused(self) -> dict[str, str]:
-        """The keys that have no effect beside the others, each with the reason."""
-        unused = {} if self.train_frequency else {"gradient_steps": "train_frequency is null"}
-        if self.n_step_start is None:
-            unused["n_step_interval"] = "n_step_start is not set"
-        if self.encoder not in ("impala", "motion"):
-            unused["encoder_width"] = "encoder is not impala or motion"
-        if self.normalize_obs is not True:
-            unused["normalize_tails"] = "normalize_obs is false or auto"
-        if not self.hindsight:
-            unused["hindsight_goals"] = "hindsight is false"
-        if self.residual:
-            unused["layer_norm"] = "residual blocks are normalised already"
-        if not self.prioritized:
-            unused |= dict.fromkeys(("priority_alpha", "priority_beta"), "prioritized is false")
-        if self.lr_schedule == "constant":
-            unused["lr_final_fraction"] = "lr_schedule is constant"
-            if not self.prioritized:
-                unused["schedule_steps"] = "prioritized is false and lr_schedule is constant"
-        return unused
-
-    def _check(self) -> None:
-        for name, reason in self._unused().items():
-            if name in self.model_fields_set and getattr(self, name) is not None:
-                error = self.error(name, f"would be ignored, because {reason}. Remove it.")
-                raise IgnoredKeyError(str(error), error.key)
-        if self.n_step_start is not None and self.n_step_start <= self.n_step:
-            problem = f"is out of range. It must be above n_step ({self.n_step})."
-            raise self.error("n_step_start", problem)
-        if self.layer_norm and not any(self._hidden_layers()):
-            raise self.error("layer_norm", "would be ignored, because there are no hidden layers.")
-        if self.residual and len(self.hidden_sizes) < 2:
-            raise self.error("residual", "needs two or more hidden_sizes, such as [64, 64].")
-
-    def _hidden_layers(self) -> tuple[int, ...]:
-        return self.hidden_sizes
+        if self.prioritized or self.lr_schedule == "linear":
+            return super()._unused()
+        reason = "prioritized is false and lr_schedule is constant"
+        return super()._unused() | {"schedule_steps": reason}
 
     def _advice_for(self, unknown_key: str) -> str:
         titles = {(kind.for_logs, kind.title) for kind in owners_of(unknown_key) if kind.title}
@@ -168,6 +208,10 @@ class Settings(Section):
         if self.schedule_steps is None and "schedule_steps" not in self._unused():
             return self.replace(schedule_steps=total_timesteps or _STEP_WISE_SCHEDULE)
         return self
+
+    def explorer(self) -> str:
+        """The name of the way in which the agent explores. The group for the actions gives it."""
+        raise NotImplementedError
 
     def follows_returns(self) -> bool:
         """Whether the learner needs the range of the returns that have been seen."""
@@ -204,7 +248,7 @@ def _off_as_none(value: Any) -> Any:
 
 
 class Memory(Settings):
-    """A recurrent core, and the sequences that it learns from."""
+    """A recurrent layer. Replay then gives sequences, and the learner sets `memory_size`."""
 
     recurrent: Annotated[
         Literal["lstm", "gru"] | None, IsName, BeforeValidator(_off_as_none), SHAPING
@@ -227,10 +271,6 @@ class Memory(Settings):
         super()._check()
         if self.recurrent and self.hindsight:
             raise self.error("hindsight", "cannot be used with recurrent.")
-        if self.recurrent and not self.hidden_sizes:
-            raise self.error(
-                "hidden_sizes", "is empty, but its last entry sizes the recurrent core."
-            )
 
 
 class Atoms(Settings):
@@ -267,6 +307,7 @@ def fixed_setting(what: str) -> ConfigError:
 
 def owners_of(key: str) -> list[type[Settings]]:
     """The settings classes that have this key."""
+    pkgutil.resolve_name("rl_training.algorithms.registry:built_in")()  # defines their classes
     kinds = [Settings]
     for kind in kinds:
         kinds += kind.__subclasses__()

@@ -1,1 +1,1 @@
-"""Where the registry was first released. It lives in `rl_training.algorithms.registry`."""
+"""The public home of the registry of algorithms."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from rl_training.config.continuous import ContinuousSettings
+from rl_training.config.groups import ActorCriticNetworks
 
 _EDGE = 1 - 1e-6  # where the inverse of tanh is still finite
 
@@ -25,7 +25,7 @@ class _Range(nn.Module):
         self.register_buffer("radius", (high - low) / 2)
 
     @classmethod
-    def of(cls, settings: ContinuousSettings, action_size: int) -> Callable[[Tensor], Tensor]:
+    def of(cls, settings: ActorCriticNetworks, action_size: int) -> Callable[[Tensor], Tensor]:
         """Without an `initial_range` there is no module."""
         if settings.initial_range is None:
             return _unchanged

@@ -5,21 +5,25 @@ import itertools
 import torch
 from torch import Tensor, nn
 
-from rl_training.config.continuous import LOG_STD_RANGE, ActorCriticSettings
+from rl_training.config.groups import ActorCriticNetworks
+from rl_training.config.settings import Memory
 from rl_training.networks.action_range import Narrowing, Widening
 from rl_training.networks.encoders import Encoder, Inputs
 from rl_training.networks.mlp import mlp_for
 from rl_training.spaces.layout import ObsLayout
 
+_LOG_STD_RANGE = (-20.0, 2.0)
 
-def _encoder(settings: ActorCriticSettings, obs: ObsLayout) -> Encoder:
+
+def _encoder(settings: ActorCriticNetworks, obs: ObsLayout) -> Encoder:
     """A recurrent agent's networks are given features that its `History` has encoded."""
-    return Encoder(obs, "auto" if settings.recurrent else settings.encoder, settings.encoder_width)
+    encoded = isinstance(settings, Memory) and settings.recurrent
+    return Encoder(obs, "auto" if encoded else settings.encoder, settings.encoder_width)
 
 
 class _Policy(nn.Module):
     def __init__(
-        self, settings: ActorCriticSettings, obs: ObsLayout, action_size: int, outputs: int = 1
+        self, settings: ActorCriticNetworks, obs: ObsLayout, action_size: int, outputs: int = 1
     ) -> None:
         """It has so many `outputs` for each action."""
         super().__init__()
@@ -40,18 +44,18 @@ class Actor(_Policy):
 class GaussianActor(_Policy):
     """Observations to the mean and the log standard deviation of actions, before their tanh."""
 
-    def __init__(self, settings: ActorCriticSettings, obs: ObsLayout, action_size: int) -> None:
+    def __init__(self, settings: ActorCriticNetworks, obs: ObsLayout, action_size: int) -> None:
         super().__init__(settings, obs, action_size, 2)
 
     def forward(self, obs: Inputs) -> tuple[Tensor, Tensor]:
         mean, log_std = self.head(self.encoder(obs)).unflatten(-1, (2, -1)).unbind(-2)
-        return self.widening(mean), log_std.clamp(*LOG_STD_RANGE)
+        return self.widening(mean), log_std.clamp(*_LOG_STD_RANGE)
 
 
 class StateValue(nn.Module):
     """Observations to values (B,)."""
 
-    def __init__(self, settings: ActorCriticSettings, obs: ObsLayout) -> None:
+    def __init__(self, settings: ActorCriticNetworks, obs: ObsLayout) -> None:
         super().__init__()
         self.encoder = _encoder(settings, obs)
         sizes = [self.encoder.size, *settings.critic_sizes(), 1]
@@ -62,16 +66,19 @@ class StateValue(nn.Module):
 
 
 class Critics(nn.Module):
-    """Observations and actions to values (members, B), or to logits (members, B, n_atom)."""
+    """Observations, actions and `embedded` more inputs to (members, B) or (members, B, atoms)."""
 
-    def __init__(self, settings: ActorCriticSettings, obs: ObsLayout, action_size: int) -> None:
+    def __init__(
+        self,
+        settings: ActorCriticNetworks,
+        obs: ObsLayout,
+        action_size: int,
+        embedded: int,
+        atoms: int,
+    ) -> None:
         super().__init__()
         self.encoder = _encoder(settings, obs)
-        sizes = [
-            self.encoder.size + action_size + 2 * settings.embedding_size,
-            *settings.critic_sizes(),
-            settings.n_atom if settings.critic == "categorical" else 1,
-        ]
+        sizes = [self.encoder.size + action_size + embedded, *settings.critic_sizes(), atoms or 1]
         elu = settings.critic_activation == "elu"
         self.members = nn.ModuleList(
             mlp_for(settings, sizes, elu=elu) for _ in range(settings.n_critics)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_training.errors import InputError
-from rl_training.networks.encoders import NATURE_KERNELS, NATURE_SMALLEST_SIDE, convolutions
+from rl_training.networks.images import NATURE_KERNELS, NATURE_SMALLEST_SIDE, convolutions
 from rl_training.networks.mlp import Mlp
 
 
@@ -26,8 +26,18 @@ def _image_encoder(shape: tuple[int, ...], sizes: Sequence[int]) -> nn.Sequentia
 class C51DQN(nn.Module):
     """A return distribution for each action, from vectors or channels-first images.
 
-    For images, the first three of `encoder_hidden_size_list` are the channels of the convolutions,
-    and uint8 pixels are scaled to [0, 1].
+    Args:
+        obs_shape: `(features,)` or `(channels, height, width)`. uint8 pixels are scaled to [0, 1].
+        action_shape: The number of actions.
+        encoder_hidden_size_list: The layers' widths. For images, the first three are channels.
+        v_min: The lowest atom.
+        v_max: The highest atom.
+        n_atom: The number of atoms.
+
+    Example:
+        ```python
+        values = C51DQN(obs_shape=4, action_shape=2)(torch.zeros(1, 4))["logit"]
+        ```
     """
 
     support: Tensor

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from rl_training.config.settings import Settings
+from rl_training.config.groups import Network
 from rl_training.machine import require_memory
 
 # Parameters, target, two Adam moments, gradient, and room for a step: six float32 in all.
@@ -92,7 +92,7 @@ class ResidualMlp(nn.Module):
 
 
 def mlp_for(
-    settings: Settings, sizes: Sequence[int], noisy_layers: int = 0, elu: bool = False
+    settings: Network, sizes: Sequence[int], noisy_layers: int = 0, elu: bool = False
 ) -> Mlp | ResidualMlp:
     if settings.residual:
         return ResidualMlp(sizes, elu)

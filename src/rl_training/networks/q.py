@@ -1,17 +1,13 @@
 """The action-value network: an encoder, an optional recurrent core and a head."""
 
-import math
-
-import torch
 from torch import Tensor, nn
 
-from rl_training.config.discrete import DQNSettings, IQNSettings
+from rl_training.config.groups import QHead
+from rl_training.config.settings import Memory
 from rl_training.networks.encoders import Encoder, Inputs
 from rl_training.networks.mlp import mlp_for
 from rl_training.networks.recurrent import Recurrent
 from rl_training.spaces.layout import ObsLayout
-
-_COSINES = 64
 
 
 class QNetwork(nn.Module):
@@ -21,19 +17,19 @@ class QNetwork(nn.Module):
     it each action's advantage over their mean.
     """
 
-    def __init__(self, settings: DQNSettings, obs: ObsLayout, actions: int, atoms: int = 0) -> None:
+    def __init__(self, settings: QHead, obs: ObsLayout, actions: int, atoms: int = 0) -> None:
         super().__init__()
         self._atoms, self._rows, self._dueling = atoms, actions + settings.dueling, settings.dueling
         self.encoder = Encoder(obs, settings.encoder, settings.encoder_width)
         sizes, self.core = [self.encoder.size, *settings.hidden_sizes], None
-        if settings.recurrent:
+        if isinstance(settings, Memory) and settings.recurrent:
             self.core = Recurrent(settings.recurrent, self.encoder.size, settings.hidden_sizes)
             sizes = [sizes[-1]] * (3 if settings.residual else 2)
         sizes = self._before_head(settings, sizes)
         noisy_layers = min(2, len(sizes)) if settings.noisy else 0
         self.head = mlp_for(settings, [*sizes, self._rows * max(1, atoms)], noisy_layers)
 
-    def _before_head(self, settings: DQNSettings, sizes: list[int]) -> list[int]:
+    def _before_head(self, settings: QHead, sizes: list[int]) -> list[int]:
         """Make the layers that come before the head, and return the sizes that are left to it."""
         return sizes
 
@@ -52,23 +48,3 @@ class QNetwork(nn.Module):
     def forward(self, obs: Inputs, noise: Tensor | None = None, *levels: Tensor) -> Tensor:
         """A recurrent network starts from an empty memory."""
         return self.values(self.features(obs, None)[0], noise, *levels)
-
-
-class ImplicitQNetwork(QNetwork):
-    """To quantiles (B, actions, N) at `levels` (B, N), by default evenly spaced ones."""
-
-    def _before_head(self, settings: DQNSettings, sizes: list[int]) -> list[int]:
-        assert isinstance(settings, IQNSettings)
-        self._count, width = settings.n_quantiles, sizes[1]
-        self.state = nn.Sequential(nn.Linear(sizes[0], width))
-        self.state.extend([nn.LayerNorm(width)] * settings.layer_norm)
-        self.level = nn.Linear(_COSINES, width)
-        return [width] * settings.residual + sizes[1:]
-
-    def values(self, features: Tensor, noise: Tensor | None = None, *given: Tensor) -> Tensor:
-        device = features.device
-        middles = (torch.arange(self._count, device=device)[:, None] + 0.5) / self._count
-        levels = given[0].T if given else middles
-        cosines = (levels[..., None] * (torch.arange(_COSINES, device=device) * math.pi)).cos()
-        joined = self.state(features).relu() * self.level(cosines).relu()
-        return super().values(joined, noise).movedim(0, -1)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from rl_training.config.settings import Memory
+from rl_training.config.groups import Network
 from rl_training.networks.encoders import Encoder, Inputs
 from rl_training.networks.mlp import Mlp, require_trainable
 from rl_training.spaces.layout import ObsLayout
@@ -39,12 +39,11 @@ class Recurrent(nn.Module):
 class History(nn.Module):
     """An encoded observation beside a recurrent core's summary of the episode so far."""
 
-    def __init__(self, settings: Memory, obs: ObsLayout) -> None:
+    def __init__(self, kind: str, settings: Network, obs: ObsLayout) -> None:
         super().__init__()
-        assert settings.recurrent
         width = settings.hidden_sizes[-1]
         self.encoder = Encoder(obs, settings.encoder, settings.encoder_width)
-        self.core = Recurrent(settings.recurrent, self.encoder.size, (width, width))
+        self.core = Recurrent(kind, self.encoder.size, (width, width))
         self.size = self.encoder.size + width
 
     def forward(self, obs: Inputs, memory: Tensor | None) -> tuple[Tensor, Tensor]:
