@@ -1,14 +1,10 @@
-import ctypes
 import gc
 import threading
 
 import numpy as np
-import torch
 
 from rl_training import DQNAgent, TD3Agent
-from rl_training.compiler.runtime import runner
 from rl_training.compiler.runtime import threads as pool
-from tests.compiler.compiling import check
 from tests.helpers import parameters
 
 
@@ -26,19 +22,6 @@ def test_results_depend_neither_on_the_threads_nor_on_which_does_a_task(monkeypa
     for threads, cores in ((2, 2), (3, 1), (3, 3)):
         monkeypatch.setattr(pool, "usable_cores", lambda cores=cores: cores)
         assert parameters(trained(threads)) == expected
-
-
-def test_a_worker_does_a_whole_program_that_the_submiter_has_only_opened():
-    x, result = torch.randn(64, 80), torch.zeros(80)
-    program = check(lambda x: result.copy_(x.exp().sum(0)), x, threads=2)
-    tasks, stages = program._run.args
-    queue = np.zeros((runner.CLAIMED + 2, runner.ROW), np.int64)
-    rows = [runner.THREADS, runner.TASKS, runner.OPENED, runner.POLL_LIMIT]
-    queue[rows, 0] = 2, tasks, stages, 10
-    x.zero_()
-    serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(runner.runner().serve)
-    serve(queue.ctypes.data, 1)
-    assert (queue[runner.FINISHED, 0], result.tolist()) == (2 * stages, [64] * 80)
 
 
 def test_worker_threads_end_with_their_agent(monkeypatch):

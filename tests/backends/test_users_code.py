@@ -453,3 +453,33 @@ def test_a_counter_in_acting_moves_only_acting_to_torch(small):
         actions = [agent.predict(obs) for _ in range(5)]
     assert len(set(actions)) == 1
     assert (Counting.calls, agent.backend) == (5, "fused")
+
+
+SCHEDULES = {
+    "total_steps": lambda model: model.total_steps > 60,
+    "__len__": lambda model: len(model.agent.replay) > 50,
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_loss_that_reads_the_runs_progress_learns_what_torch_does(small, name):
+    def loss(*arguments):
+        return dqn_loss(*arguments) * (1.0 if SCHEDULES[name](model) else 0.0)
+
+    register_algorithm(get_algorithm_spec("dqn").derive("late", loss_fn=loss))
+    model = small("late", backend="torch")
+    before = parameters(model)["q"]
+    model.learn()
+    expected, model = parameters(model)["q"], small("late")
+    with pytest.warns(TrainingWarning, match=r"test_users_code.py:\d+ reads \w+, which changes"):
+        model.learn()
+    assert expected != before
+    found = np.frombuffer(parameters(model)["q"], np.float32)
+    np.testing.assert_allclose(found, np.frombuffer(expected, np.float32), atol=2e-5)
+
+
+def test_a_hook_that_draws_on_a_built_in_network_draws_anew_each_time(small):
+    agent = small("dqn").agent
+    agent.networks["q"].head.register_forward_hook(lambda _, __, y: y + torch.randn_like(y))
+    obs = np.zeros(agent.replay._obs.shape[1:])
+    assert len({agent.q_values(obs).tobytes() for _ in range(6)}) == 6

@@ -2,12 +2,8 @@
 
 import torch
 
-from rl_training.compiler.runtime.program import Program, Workspace
+from rl_training.compiler import LoadedProgram, build, host_target, record
 from rl_training.compiler.torch_state import seeded
-from rl_training.compiler.trace.record import Recording, run_recorded
-from rl_training.compiler.trace.scalars import Uses
-
-CPU = torch.device("cpu")
 
 
 def with_gradients(function, inputs, parameters):
@@ -24,7 +20,7 @@ def with_gradients(function, inputs, parameters):
     return [x.detach() for x in (*results, *gradients)]
 
 
-def check(function, *inputs, modules=(), threads=1, batched=True, tolerance=2e-5):
+def check(function, *inputs, modules=(), threads=1, batched=True, tolerance=2e-5, target=None):
     """It is recorded on other numbers than it is compared on. Axis 0 of an input holds samples."""
     parameters = [p for module in modules for p in module.parameters()]
     state = [x for module in modules for x in module.buffers()] + list(inputs)
@@ -34,7 +30,7 @@ def check(function, *inputs, modules=(), threads=1, batched=True, tolerance=2e-5
         for tensor, value in zip(state, values, strict=True):
             tensor.data.copy_(value)
 
-    with seeded(7, CPU):
+    with seeded(7):
         expected = [x.clone() for x in with_gradients(function, inputs, parameters)]
     expected += [x.detach().clone() for x in state]
     found = [torch.empty_like(x) for x in expected[: len(expected) - len(state)]]
@@ -44,12 +40,11 @@ def check(function, *inputs, modules=(), threads=1, batched=True, tolerance=2e-5
             place.copy_(result)
 
     put_back([x.flatten().roll(1).view(x.shape) for x in before])
-    recording = Recording(Uses(1))
-    run_recorded(run, recording)
-    if recording.refusal:
-        raise recording.refusal
+    recording = record(run)
     axes = [(x, 0) for x in inputs if batched and x.ndim and len(x) == len(inputs[0])]
-    program = Program("test", recording, axes, Workspace(threads))
+    program = LoadedProgram(
+        build(recording, target or host_target(), threads, axes), recording.inputs()
+    )
     for _ in range(2):  # the second run finds the first one's numbers in its buffers
         put_back(before)
         program.run(1, 7)

@@ -5,13 +5,12 @@ import warnings
 
 import torch
 
-from rl_training.compiler.ir.graph import UnsupportedError
+from rl_training.compiler import LoadedProgram, build, host_target
+from rl_training.compiler.errors import UnsupportedError
 from rl_training.compiler.rounding import roughly
-from rl_training.compiler.runtime.program import Program, Workspace
 from rl_training.compiler.torch_state import seeded
+from rl_training.compiler.trace.counter import Uses, map_leaves
 from rl_training.compiler.trace.record import Recording, run_recorded
-from rl_training.compiler.trace.scalars import Uses, map_leaves
-from tests.compiler.compiling import CPU
 
 SEED = 42  # which the table's random operators set for themselves
 ANY_OF_EQUALS = ("topk", "kthvalue", "median")  # torch does not say which one's index it gives
@@ -102,7 +101,7 @@ def on_torch(case, values):
     """The results and then the inputs, or None where torch itself refuses the sample."""
     case.put(values)
     try:
-        with seeded(SEED, CPU):
+        with seeded(SEED):
             results = case.results()
     except Exception:
         return None
@@ -137,7 +136,7 @@ def compare(case):
     case.put(others)
     recording = Recording(Uses(1))
     try:
-        with seeded(SEED, CPU):
+        with seeded(SEED):
             run_recorded(run, recording)
     except AssertionError:
         if not recording.refusal:
@@ -148,8 +147,8 @@ def compare(case):
         raise recording.refusal
     batched = case.inputs[:1] if case.form == "inference" else []
     axes = [(x, 0) for x in batched if x.ndim and x.numel() and x.is_contiguous()]
-    program = Program("test", recording, axes, Workspace(1))
-    with seeded(SEED, CPU):
+    program = LoadedProgram(build(recording, host_target(), 1, axes), recording.inputs())
+    with seeded(SEED):
         assert roughly(recording, 0).keys() == recording.backups.keys()  # as the check may ask
     case.put(values)
     for place in found:

@@ -7,8 +7,7 @@ import torch
 from torch import distributions, nn
 from torch.nn import functional
 
-from rl_training.compiler.ir.graph import UnsupportedError
-from rl_training.errors import TrainingError
+from rl_training.compiler.errors import FaultError, UnsupportedError
 from tests.compiler.compiling import check
 
 F = functional
@@ -301,9 +300,7 @@ def test_an_index_out_of_range_is_reported_with_its_line():
     indices = torch.tensor([0, 2, 1])
     program = check(lambda x, at: x[at], leaf(3, 2), indices)
     indices[1] = 3
-    with pytest.raises(
-        TrainingError, match=r"out of range for size 3, at .*test_operations.py:\d+"
-    ):
+    with pytest.raises(FaultError, match=r"out of range for size 3, at .*test_operations.py:\d+"):
         program.run(1, 0)
 
 
@@ -311,7 +308,7 @@ def test_a_distribution_still_validates_its_arguments():
     scale = torch.ones(3)
     program = check(lambda x: distributions.Normal(0 * x, x, True).entropy(), scale)
     scale[2] = -1
-    with pytest.raises(TrainingError, match="constraints"):
+    with pytest.raises(FaultError, match="constraints"):
         program.run(1, 0)
 
 

@@ -5,7 +5,7 @@ import collections
 import pytest
 import torch
 
-from rl_training.compiler.ir.graph import UnsupportedError
+from rl_training.compiler.errors import UnsupportedError
 from rl_training.compiler.rules import RULES
 from tests.compiler import operator_samples
 from tests.compiler.compiling import check

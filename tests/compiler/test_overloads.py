@@ -7,10 +7,12 @@ import operator
 import pytest
 import torch
 
-from rl_training.compiler.ir.graph import UnsupportedError
-from rl_training.compiler.rules import DRAWS, RULES, overloads, rule_for
-from tests.backends.updating import refusal_of
+from rl_training.compiler.errors import UnsupportedError
+from rl_training.compiler.rules import DRAWS, RULES
+from rl_training.compiler.trace import overloads
+from rl_training.compiler.trace.overloads import rule_for
 from tests.compiler.compiling import check
+from tests.compiler.stepping import refusal_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.backends.updating import refusal_of
+from tests.compiler.stepping import refusal_of
 
 
 def ring(self):

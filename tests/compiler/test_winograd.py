@@ -29,7 +29,7 @@ def test_tiles_give_the_convolution(name, monkeypatch):
     make, shape, tiles = CASES[name]
     made = []
 
-    def forced(problem, direct):
+    def forced(problem, direct, target):
         made.append(winograd.Winograd(problem, tiles, direct))
         return made[-1]
 
@@ -52,8 +52,8 @@ def test_tiles_give_the_convolution(name, monkeypatch):
 def test_it_is_chosen_only_where_it_applies_and_saves_work(layer, shape, rewritten, monkeypatch):
     chosen = []
 
-    def noted(problem, direct):
-        chosen.append(winograd.cheapest(problem, direct))
+    def noted(problem, direct, target):
+        chosen.append(winograd.cheapest(problem, direct, target))
         return chosen[-1]
 
     monkeypatch.setattr(convolutions, "cheapest", noted)

@@ -1,36 +1,52 @@
 """A learner's updates and acting, each through a compiled function."""
 
+from collections.abc import Callable
+
 from rl_training.algorithms.learner import Learner
 from rl_training.backends.acting import Forward
 from rl_training.backends.batches import Batches
 from rl_training.backends.eager import Seeded
-from rl_training.compiler.function import CompiledFunction
-from rl_training.compiler.runtime.program import Workspace
-from rl_training.compiler.targets.target import target
+from rl_training.compiler import CompiledFunction, Counter, Workspace, host_target
+from rl_training.compiler.program import BatchAxes
+
+_WORDING = {  # the compiler's phrases, as the manual has them for a learner
+    "the counter": "the update's number",
+    "between calls": "between updates",
+    "Earlier calls": "Earlier updates",
+    "Use torch.autograd.grad": "Use descend, which takes the gradients itself",
+}
 
 
 class FusedBackend:
-    """The functions that it gives raise `RefusedError` for code that cannot be compiled."""
+    """The functions that it gives raise `RefusedError` for code that cannot be compiled.
+
+    The learner is `watched` for changes if the user's code can reach it. Its loss always is.
+    """
 
     fixed_shapes = True
 
     def __init__(self, learner: Learner, threads: int, watched: bool = True) -> None:
         self._learner, self._workspace, self._watched = learner, Workspace(threads), watched
 
-    def outputs(self, forward: Forward) -> Seeded:
-        """A few rows would leave most lanes empty, so they have features in the lanes."""
-        many = [(x, axis) for x, axis in forward.batch_axes if 2 * x.shape[axis] > target().lanes]
-        workspace = self._workspace if many else Workspace(1)
+    def _compiled(self, function: Callable[[], None], axes: BatchAxes, shared: bool) -> Seeded:
+        learner = self._learner
         return CompiledFunction(
-            "outputs", forward.outputs, self._learner, many, workspace, self._watched
+            function,
+            roots=[learner if self._watched else learner.loss_fn],
+            trusted=not self._watched,
+            counter=Counter(learner, "updates"),
+            batch_axes=axes,
+            workspace=self._workspace if shared else Workspace(),
+            target=host_target(),
+            unwatched=(Forward.__module__, Batches.__module__),
+            wording=_WORDING,
         ).call
 
+    def outputs(self, forward: Forward) -> Seeded:
+        """A few rows would leave most lanes empty, so they have features in the lanes."""
+        lanes = host_target().lanes
+        many = [(x, axis) for x, axis in forward.batch_axes if 2 * x.shape[axis] > lanes]
+        return self._compiled(forward.outputs, many, shared=bool(many))
+
     def update(self, batches: Batches) -> Seeded:
-        return CompiledFunction(
-            "learn",
-            batches.learn,
-            self._learner,
-            batches.batch_axes,
-            self._workspace,
-            self._watched,
-        ).call
+        return self._compiled(batches.learn, batches.batch_axes, shared=True)

@@ -1,4 +1,20 @@
-"""The `fused` backend: a compiler from a learner's own PyTorch code to machine code.
+"""A compiler from PyTorch code to machine code.
 
-`plan.py` lists the passes in order, and docs/architecture.md explains them.
+The function takes and returns nothing: it reads and writes tensors that stay where they are.
+
+    step = CompiledFunction(lambda: weight.sub_(0.1 * gradient()))
+    step.call(seed=1)
+
+That also watches the Python values that the function reads, and checks it against torch. The
+stages, which do neither, can be taken one at a time:
+
+    recording = record(function)
+    program = build(recording, host_target())
+    LoadedProgram(program, recording.inputs()).run()
+
+`plan.py` lists the passes in order. `scalar` compiles loops over NumPy arrays, and needs no torch.
 """
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,4 +1,4 @@
-"""Holds a program to torch: both start from the same batch, state and random numbers.
+"""Holds a program to torch: both start from the same tensors and random numbers.
 
 Where they agree, the program's results stay, so a run is the same with the check as without it.
 """
@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from rl_training.compiler.ir.graph import UnsupportedError
+from rl_training.compiler.errors import FaultError, UnsupportedError
 from rl_training.compiler.rounding import elements, roughly
 from rl_training.compiler.trace import hooks
+from rl_training.compiler.trace.counter import tensors_in
 from rl_training.compiler.trace.record import Recording, put_back
-from rl_training.compiler.trace.scalars import tensors_in
 from rl_training.compiler.trace.sources import current_line
-from rl_training.errors import TrainingError
 
 Context = Callable[[], contextlib.AbstractContextManager[None]]
 
@@ -191,7 +190,7 @@ def run_checked(
         expected = {key: w._replace(after=w.before) for key, w in recorded.items()} | expected
     try:
         program()
-    except TrainingError as error:
+    except FaultError as error:
         what, where = f"fails compiled, but not on torch: {error}".rstrip("."), None
     else:
         with np.errstate(all="ignore"):

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rl_training.compiler.trace.counter import map_leaves
 from rl_training.compiler.trace.record import Operation, Recording, Reference
-from rl_training.compiler.trace.scalars import map_leaves
 
 _LOST = 2**6 - 1  # the bits of each number that are rounded away
 _OF_LARGEST = 2e-6  # the error of a convolution's results
-_LARGEST_ROUNDED = 2**20  # elements of an input. One that is larger, such as replay, is only read
+_LARGEST_ROUNDED = 2**20  # elements of an input. One that is larger, such as a table, is only read
 _BITS = {torch.float32: np.int32, torch.float64: np.int64}
 _SKIPPED = ("_assert_async", "_efficientzerotensor")  # new memory holds zeros already
 _SELECTIONS = ("topk", "kthvalue", "median")
@@ -36,7 +36,7 @@ def _in_order(name: str, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
     return tuple(part.select(axis, rank - 1) for part in x.sort(dim=axis, stable=True))
 
 
-class _Replay:
+class _Rerun:
     def __init__(self, recording: Recording, rng: np.random.Generator) -> None:
         self._storages, self._rng = recording.storages, rng
         self.memory = {
@@ -102,9 +102,9 @@ def roughly(recording: Recording, seed: int) -> dict[int, Tensor]:
 
     Raises what an operation raises, as it may where rounding has changed an index.
     """
-    replay = _Replay(recording, np.random.default_rng(seed))
+    rerun = _Rerun(recording, np.random.default_rng(seed))
     with torch.no_grad():
         for operation in recording.operations:
             if operation.name not in _SKIPPED and "empty" not in operation.name:
-                replay.run(operation)
-    return {number: replay.memory[number] for number in recording.backups}
+                rerun.run(operation)
+    return {number: rerun.memory[number] for number in recording.backups}

@@ -4,23 +4,25 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 
+from rl_training.compiler.errors import UnsupportedError
+from rl_training.compiler.ir.elements import BOOL, F32, F64, FLOATS, I32, I64, U8
 from rl_training.compiler.ir.graph import (
     Constant,
+    External,
     Graph,
     Iota,
     Map,
+    Memory,
     Node,
     Piece,
     Reduce,
     Shape,
-    UnsupportedError,
     View,
     Window,
     Write,
     contiguous_strides,
 )
 from rl_training.compiler.ir.index import Variable, combine, single, through
-from rl_training.compiler.targets.llvm.builder import BOOL, F32, F64, FLOATS, I32, I64, U8
 
 PROMOTION = (BOOL, U8, I32, I64, F32, F64)
 _COMPARISONS = ("eq", "ne", "lt", "le")
@@ -265,6 +267,16 @@ def elementwise(name: str, operands: Sequence[Array], kind: str) -> Array:
 
 def piece(value: Array, place: Window, accumulate: bool = False) -> Piece:
     return Piece(value.expand(place.shape).node, place.merged(), accumulate)
+
+
+def external(graph: Graph, memory: Memory, size: int, kind: str) -> Array:
+    return Array(graph, graph.add(External, size, kind, memory, None), (size,))
+
+
+def store(place: Array, value: Array) -> None:
+    """The one write to a view of external memory."""
+    memory, part = place.source, piece(value.to(place.kind), place.window)
+    place.graph.add(Write, memory.size, memory.kind, (part,), memory)
 
 
 def assemble(like: Array, shape: Shape, pieces: Sequence[Piece], base: Array | None) -> Array:

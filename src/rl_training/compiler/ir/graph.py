@@ -10,18 +10,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
 Shape = tuple[int, ...]
+Memory = int | str  # external memory: the number of a recording's storage, or a name
 AnyNode = TypeVar("AnyNode", bound="Node")
-
-
-class UnsupportedError(Exception):
-    """The compiler cannot do what the code does. `where` is a file and a line."""
-
-    def __init__(self, what: str, where: str | None = None) -> None:
-        super().__init__(what)
-        self.what, self.where = what, where
-
-    def __str__(self) -> str:
-        return f"{self.where} {self.what}" if self.where else self.what
 
 
 class Lanes(NamedTuple):
@@ -103,7 +93,7 @@ class Iota(Node):
 class External(Node):
     """Memory that outlives the program, as it is when the program starts."""
 
-    memory: int  # its number among the program's inputs
+    memory: Memory
     lanes: Lanes | None = None
 
 

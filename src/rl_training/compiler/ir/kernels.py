@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from rl_training.compiler.ir.graph import Lanes
+from rl_training.compiler.ir.elements import BYTES
+from rl_training.compiler.ir.graph import Lanes, Memory
 from rl_training.compiler.ir.index import Atom, Index, Lookup, Part, Variable
-from rl_training.compiler.targets.llvm.builder import BYTES
-from rl_training.compiler.targets.target import target
 
 
 @dataclass(eq=False)
@@ -19,20 +18,19 @@ class Buffer:
     kind: str
     size: int
     lanes: Lanes | None = None
-    external: int | None = None  # its number among the program's inputs, if it is one
+    width: int = 1  # samples in a block
+    external: Memory | None = None
 
     @property
     def block_stride(self) -> int:
         """In elements: an odd number of cache lines, so that blocks do not share cache sets."""
         if self.lanes is None:
             return 0
-        return 16 * (-(-self.size // self.lanes.size * target().lanes // 16) | 1)
+        return 16 * (-(-self.size // self.lanes.size * self.width // 16) | 1)
 
     @property
     def elements(self) -> int:
-        return (
-            -(-self.lanes.size // target().lanes) * self.block_stride if self.lanes else self.size
-        )
+        return -(-self.lanes.size // self.width) * self.block_stride if self.lanes else self.size
 
 
 class Access(NamedTuple):
@@ -47,7 +45,7 @@ class Access(NamedTuple):
 
     @property
     def first_byte(self) -> int:
-        return self.first * (1 if self.sample is None else target().lanes) * BYTES[self.buffer.kind]
+        return self.first * self.buffer.width * BYTES[self.buffer.kind]
 
     def overlaps(self, other: "Access") -> bool:
         ends = (self.first + self.row.largest, other.first + other.row.largest)
@@ -138,7 +136,7 @@ def walk(roots: list[Expression], into_folds: bool) -> list[Expression]:
 class Kernel:
     variables: tuple[Variable, ...]  # the outer loops
     stores: tuple[Store, ...]
-    passes: tuple[Variable, ...] = field(default=())  # loops of the reduction, moved outside
+    passes: tuple[Variable, ...] = ()  # loops of the reduction, moved outside
 
     @property
     def roots(self) -> list[Expression]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from rl_training.compiler.ir.elements import cost
 from rl_training.compiler.ir.graph import (
     Map,
     Node,
@@ -18,7 +19,6 @@ from rl_training.compiler.ir.graph import (
     operands_of,
 )
 from rl_training.compiler.passes.lanes import Layout
-from rl_training.compiler.targets.llvm.functions import cost
 
 # Operations that are cheaper to repeat than to store: few, if the array stays in the first cache.
 _MOST_RECOMPUTED, _MOST_RECOMPUTED_IF_SMALL, _SMALL = 24, 3, 8192

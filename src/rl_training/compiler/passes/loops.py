@@ -42,7 +42,8 @@ from rl_training.compiler.ir.kernels import (
     Store,
 )
 from rl_training.compiler.passes.fuse import Fusion
-from rl_training.compiler.passes.tiling import in_passes
+from rl_training.compiler.targets.target import Target
+from rl_training.compiler.targets.tiling import in_passes
 
 
 def _access(buffer: Buffer, flat: Index) -> Access:
@@ -113,8 +114,8 @@ class _Nest:
 
 
 class _Builder:
-    def __init__(self, fusion: Fusion) -> None:
-        self._fusion = fusion
+    def __init__(self, fusion: Fusion, target: Target) -> None:
+        self._fusion, self._target = fusion, target
         self._buffers: dict[Node, Buffer] = {}
         self.copies: dict[Node, Buffer] = {}  # of external memory that is read after its end
 
@@ -125,7 +126,9 @@ class _Builder:
             elif isinstance(node, External):
                 buffer = Buffer(repr(node), node.kind, node.size, external=node.memory)
             else:
-                buffer = Buffer(repr(node), node.kind, node.size, self._fusion.layout[node])
+                lanes = self._fusion.layout[node]
+                width = self._target.lanes if lanes else 1
+                buffer = Buffer(repr(node), node.kind, node.size, lanes, width)
             self._buffers[node] = buffer
         return self._buffers[node]
 
@@ -145,9 +148,10 @@ class _Builder:
             nest = _Nest(self._fusion, functools.partial(self._source, stale), cuts)
             try:
                 variables, flat = nest.loops(0, piece.value.size, self._fusion.layout[piece.value])
-                target = _access(self.buffer(node), nest.place(piece.window, flat))
+                place = _access(self.buffer(node), nest.place(piece.window, flat))
                 value = (nest.compute if piece.value is node else nest.value)(piece.value, flat)
-                kernels = in_passes(Kernel(variables, (Store(target, value, piece.accumulate),)))
+                stores = (Store(place, value, piece.accumulate),)
+                kernels = in_passes(Kernel(variables, stores), self._target)
             except SplitNeeded as split:
                 cuts[split.loop].add(split.step)
                 continue
@@ -156,16 +160,15 @@ class _Builder:
             late = {
                 state
                 for access, state in nest.states.items()
-                if ends.get(state, math.inf) < node.number + (not alone or access != target)
+                if ends.get(state, math.inf) < node.number + (not alone or access != place)
             }
             if late <= stale:
                 return kernels
             stale |= late
 
     def copy(self, state: Node) -> Kernel:
-        variables, flat = _Nest(self._fusion, self.buffer, (set(), set())).loops(
-            0, state.size, None
-        )
+        nest = _Nest(self._fusion, self.buffer, (set(), set()))
+        variables, flat = nest.loops(0, state.size, None)
         value = Load(state.kind, flat.variables(), _access(self.buffer(state), flat))
         return Kernel(variables, (Store(_access(self.copies[state], flat), value),))
 
@@ -183,8 +186,8 @@ def _merged(first: Kernel, second: Kernel) -> Kernel | None:
     return Kernel(first.variables, stores)
 
 
-def build_kernels(fusion: Fusion) -> list[Kernel]:
-    builder = _Builder(fusion)
+def build_kernels(fusion: Fusion, target: Target) -> list[Kernel]:
+    builder = _Builder(fusion, target)
     by_node = {node: list(builder.kernels(node)) for node in fusion.nodes if node in fusion.stored}
     kernels: list[Kernel] = []
     for node, own in by_node.items():

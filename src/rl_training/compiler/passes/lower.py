@@ -2,51 +2,36 @@
 
 import functools
 import itertools
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
-from rl_training.compiler.ir.arrays import Array, assemble, full, piece
+from rl_training.compiler.errors import UnsupportedError
+from rl_training.compiler.ir.arrays import Array, assemble, full, piece, store
+from rl_training.compiler.ir.elements import BOOL, F32, F64, I32, I64, U8
 from rl_training.compiler.ir.graph import (
     Constant,
     External,
     Graph,
     Lanes,
     Node,
+    Piece,
     Shape,
-    UnsupportedError,
     Window,
     Write,
 )
+from rl_training.compiler.passes.draws import Draw
 from rl_training.compiler.rules import DRAWS, RULES
-from rl_training.compiler.targets.llvm.builder import BOOL, F32, F64, I32, I64, U8
+from rl_training.compiler.targets.target import Target
+from rl_training.compiler.trace.counter import map_leaves
 from rl_training.compiler.trace.record import Operation, Recording, Reference
-from rl_training.compiler.trace.scalars import map_leaves
 
-KINDS = {
-    torch.float32: F32,
-    torch.float64: F64,
-    torch.int64: I64,
-    torch.int32: I32,
-    torch.uint8: U8,
-    torch.bool: BOOL,
-}
+KINDS = {torch.float32: F32, torch.float64: F64, torch.int64: I64, torch.int32: I32}
+KINDS |= {torch.uint8: U8, torch.bool: BOOL}
 
-
-FAULT = -1
+FAULT = "fault"  # the memory in which a program leaves 0, or the number of a problem
 _LEAST_NORMAL = torch.finfo(torch.float32).tiny
-
-# External memory: a storage of the recording, a buffer that a draw fills, or the number `FAULT`.
-Input = int | Operation
-
-
-@dataclass
-class Lowered:
-    graph: Graph = field(default_factory=Graph)
-    inputs: list[Input] = field(default_factory=list)
-    faults: dict[int, str] = field(default_factory=dict)  # what each number in `FAULT` means
 
 
 def _kind(dtype: torch.dtype) -> str:
@@ -84,9 +69,11 @@ def _reads_what_it_wrote(operation: Operation) -> bool:
 class _Lowering:
     """It is also the `Context` that rules are given."""
 
-    def __init__(self, recording: Recording, lanes: dict[int, Lanes]) -> None:
-        self.lowered, self._storages, self._lanes = Lowered(), recording.storages, lanes
-        self.graph = self.lowered.graph
+    def __init__(self, recording: Recording, lanes: dict[int, Lanes], target: Target) -> None:
+        self.graph, self.target = Graph(), target
+        self._storages, self._lanes = recording.storages, lanes
+        self.draws: dict[str, Draw] = {}
+        self.faults: dict[int, str] = {}
         self._contents: dict[int, Node] = {}
         self._initial: dict[int, External] = {}
         self._checks: list[Array] = []
@@ -109,18 +96,14 @@ class _Lowering:
         return full(self.graph, value, self.shape, self.kind)
 
     def require(self, condition: Array, problem: str) -> None:
-        number = 2**30 - len(self.lowered.faults)  # the highest is reported, which is the first
-        self.lowered.faults[number] = f"{problem}, at {self._operation.where}"
+        number = 2**30 - len(self.faults)  # the highest is reported, which is the first
+        self.faults[number] = f"{problem}, at {self._operation.where}"
         code = (~condition).to(I32) * number
         self._checks.append(code.reshape(code.size).reduce("max", [0]))
 
     def overwrite(self, argument: Array, value: Array) -> Array:
         self._write(self._references[argument], value)
         return self._read(self._references[argument])
-
-    def _external(self, source: Input, size: int, kind: str, lanes: Lanes | None) -> External:
-        self.lowered.inputs.append(source)
-        return self.graph.add(External, size, kind, len(self.lowered.inputs) - 1, lanes)
 
     def _current(self, reference: Reference) -> Node:
         number, storage = reference.storage, self._storages[reference.storage]
@@ -129,7 +112,9 @@ class _Lowering:
         if number not in self._contents:
             form = storage.size, _kind(reference.dtype)
             if storage.external:
-                self._initial[number] = self._external(number, *form, self._lanes.get(number))
+                self._initial[number] = self.graph.add(
+                    External, *form, number, self._lanes.get(number)
+                )
             zeros = self.graph.add(Constant, *form, 0)
             self._contents[number] = self._initial.get(number, zeros)
         return self._contents[number]
@@ -176,15 +161,13 @@ class _Lowering:
             after = assemble(value, base.shape, [piece(value, window)], base).node
         self._contents[number] = after
 
-    def _pieces(self, value: Array, window: Window) -> tuple[Any, ...]:
+    def _pieces(self, value: Array, window: Window) -> tuple[Piece, ...]:
         """A concatenation goes to external memory part by part, and is never made elsewhere."""
         node, merged = value.node, window.merged()
         if isinstance(node, Write) and node.previous is None and merged.strides == (1,):
             return tuple(
-                part._replace(
-                    window=part.window._replace(offset=part.window.offset + merged.offset)
-                )
-                for part in node.pieces
+                Piece(part, place._replace(offset=place.offset + merged.offset), accumulate)
+                for part, place, accumulate in node.pieces
             )
         return (piece(value, window),)
 
@@ -195,9 +178,9 @@ class _Lowering:
             raise UnsupportedError("draws from a generator of its own")
         if any(isinstance(argument, Reference) for argument in operation.args[1:]):
             raise UnsupportedError(f"calls {operation.name} with a tensor")
-        size = 1 + sum((n - 1) * step for n, step in zip(*result[2:4], strict=True))
-        buffer = self._external(operation, size, _kind(result.dtype), None)
-        return Array(self.graph, buffer, result.shape, result.strides)
+        name, form = f"draw{len(self.draws)}", (result.dtype, self.kind, *result[2:4])
+        self.draws[name] = Draw(operation.name, tuple(operation.args[1:]), *form)
+        return self.draws[name].place(self.graph, name)
 
     def add(self, operation: Operation) -> None:
         self._operation, results = operation, operation.results
@@ -222,16 +205,17 @@ class _Lowering:
         ends = [(self._initial[n], self._contents[n]) for n in self._initial]
         if self._checks:
             fault = functools.reduce(lambda a, b: a.apply("max", b), self._checks)
-            ends.append((self._external(FAULT, 1, I32, None), fault.node))
+            ends.append((self.graph.add(External, 1, I32, FAULT, None), fault.node))
         for before, after in ends:
             if before.size == 1 and after is not before:
-                whole = piece(Array(self.graph, after, ()), Window((), ()))
-                self.graph.add(Write, 1, before.kind, (whole,), before)
+                store(Array(self.graph, before, ()), Array(self.graph, after, ()))
 
 
-def lower(recording: Recording, lanes: dict[int, Lanes]) -> Lowered:
-    """`lanes` has the storages' axes that run over samples. They only decide the speed."""
-    lowering = _Lowering(recording, lanes)
+def lower(
+    recording: Recording, lanes: dict[int, Lanes], target: Target
+) -> tuple[Graph, dict[str, Draw], dict[int, str]]:
+    """The graph, the draws that it reads, and what each number in `FAULT` means."""
+    lowering = _Lowering(recording, lanes, target)
     for operation in recording.operations:
         try:
             lowering.add(operation)
@@ -241,4 +225,4 @@ def lower(recording: Recording, lanes: dict[int, Lanes]) -> Lowered:
             what = f"uses a form of {operation.name} that the compiler does not cover"
             raise UnsupportedError(what, operation.where) from error
     lowering.finish()
-    return lowering.lowered
+    return lowering.graph, lowering.draws, lowering.faults

@@ -4,27 +4,12 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from rl_training.compiler.ir.elements import BYTES
 from rl_training.compiler.ir.kernels import Buffer
 from rl_training.compiler.passes.schedule import Job
-from rl_training.compiler.runtime.pages import zeroed_bytes
-from rl_training.compiler.targets.llvm.builder import BYTES
 
 Form = tuple[int, int]  # bytes in all, and from one block of samples to the next
 Slot = tuple[Form, int]
-
-
-class Arena:
-    """Temporary memory, which programs that never run at the same time can share."""
-
-    def __init__(self) -> None:
-        self._arrays: dict[Slot, np.ndarray] = {}
-
-    def addresses(self, slots: Sequence[Slot]) -> list[int]:
-        new = [slot for slot in slots if slot not in self._arrays]
-        self._arrays.update(zip(new, zeroed_bytes([form[0] for form, _ in new]), strict=True))
-        return [self._arrays[slot].ctypes.data for slot in slots]
 
 
 def allocate(jobs: Sequence[Job]) -> dict[Buffer, Slot]:

@@ -21,7 +21,7 @@ from rl_training.compiler.ir.graph import (
 )
 from rl_training.compiler.ir.index import Variable, combine, single, through
 from rl_training.compiler.passes.lanes import Layout, find_lanes
-from rl_training.compiler.targets.target import target
+from rl_training.compiler.targets.target import Target
 
 _LONGEST_TRANSPOSED = 1024  # sums longer than this are as quick along the lanes
 _SHORT_SUM, _LARGE_COPY = 256, 2**17  # past both, a convolution's copy costs more than it saves
@@ -63,7 +63,7 @@ def _distinct(x: Array) -> Window:
     return x.permute([axis for axis in range(x.ndim) if x.strides[axis]]).window
 
 
-def _in_whole_panels(factors: list[Array], axis: int, panel: int) -> Node:
+def _in_whole_panels(factors: list[Array], axis: int, panel: int, target: Target) -> Node:
     """The sum of products in two parts along its last kept axis. The last panel overlaps."""
     graph, shape, parts = factors[0].graph, factors[0].shape, []
     rest = shape[axis] % panel
@@ -72,13 +72,13 @@ def _in_whole_panels(factors: list[Array], axis: int, panel: int) -> Node:
         product = graph.add(Map, a.size, a.kind, "mul", (a.node, b.node))
         length = math.prod(shape[axis + 1 :])
         sums = graph.add(Reduce, a.size // length, a.kind, "add", product, length)
-        packed = _with_packed_factor(graph, sums, laned=True) or sums
+        packed = _with_packed_factor(graph, sums, True, target) or sums
         parts.append(Array(graph, packed, a.shape[: axis + 1]))
     return concatenate([parts[0], parts[1].narrow(axis, panel - rest, rest)], axis).node
 
 
-def _with_packed_factor(graph: Graph, node: Reduce, laned: bool) -> Node | None:
-    lanes, factors = target().lanes, factors_of(node)
+def _with_packed_factor(graph: Graph, node: Reduce, laned: bool, target: Target) -> Node | None:
+    lanes, factors = target.lanes, factors_of(node)
     arrays = factors and _on_common_axes(graph, factors, {node.length})
     if not factors or not arrays:
         return None
@@ -87,9 +87,9 @@ def _with_packed_factor(graph: Graph, node: Reduce, laned: bool) -> Node | None:
     if laned:
         if not kept or shape[kept - 1] < 0.75 * lanes or node.length > _LONGEST_TRANSPOSED:
             return None
-        panel = lanes * target().registers // 8  # the width of a tile
+        panel = lanes * target.registers // 8  # the width of a tile
         if shape[kept - 1] > 2 * panel and shape[kept - 1] % panel:
-            return _in_whole_panels(arrays, kept - 1, panel)
+            return _in_whole_panels(arrays, kept - 1, panel, target)
         if shape[kept - 1] > panel and shape[kept - 1] % panel == 0:
             arrays = _on_common_axes(graph, factors, {node.length, node.length * panel}) or arrays
             shape, kept = arrays[0].shape, kept + 1
@@ -117,21 +117,21 @@ def _in_two_levels(graph: Graph, node: Reduce) -> Node:
     return total.node
 
 
-def _rewritten(graph: Graph, node: Reduce, old: Reduce, layout: Layout) -> Node:
+def _rewritten(graph: Graph, node: Reduce, old: Reduce, layout: Layout, target: Target) -> Node:
     laned = layout[old.source] is not None
     if layout[old]:
         return node
     if node.size == 1 and node.length >= _LONG_SUM and not laned:
         return _in_two_levels(graph, node)
-    return _with_packed_factor(graph, node, laned) or node
+    return _with_packed_factor(graph, node, laned, target) or node
 
 
-def pack(graph: Graph) -> Graph:
+def pack(graph: Graph, target: Target) -> Graph:
     nodes, result = graph.needed(), Graph()
     layout, new = find_lanes(nodes), dict[Node, Node]()
     for old in nodes:
         node = result.copy(old, new)
         if isinstance(node, Reduce) and isinstance(old, Reduce):
-            node = _rewritten(result, node, old, layout)
+            node = _rewritten(result, node, old, layout, target)
         new[old] = node
     return result

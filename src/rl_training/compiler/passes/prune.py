@@ -1,7 +1,7 @@
 """Computes only the parts of an array that are read.
 
-Autograd takes the gradient of all of a critic's input, for one, where an actor needs only that of
-the action.
+Autograd takes the gradient of all of a concatenated input, for one, where only that of one part
+may be needed.
 """
 
 import collections

@@ -13,13 +13,14 @@ from typing import Any
 
 from rl_training.compiler.ir.index import Index, Variable
 from rl_training.compiler.ir.kernels import Access, Buffer, Kernel
-from rl_training.compiler.passes.tiling import Pattern, Vectors, distance, pattern, vectorise
+from rl_training.compiler.targets.target import Target
+from rl_training.compiler.targets.tiling import Pattern, Vectors, distance, pattern, vectorise
 
 _FEWEST_CYCLES = 500  # that are worth sharing
 _FEWEST_CYCLES_FOR_A_STAGE = 100_000
 _LARGE_WEIGHT = 100_000  # elements, of which each thread had better read only a part
 
-_vectors: dict[str, Vectors] = {}
+_vectors: dict[tuple[str, Target], Vectors] = {}
 
 
 @dataclass(eq=False)
@@ -44,7 +45,7 @@ class Job:
 
     def lines(self) -> Iterator[str]:
         arguments = ", ".join(f"{a.buffer.name}+{a.first}" for a in self.kernel.accesses)
-        computed, stored, cycles = self.vectors
+        computed, stored, cycles, _ = self.vectors
         yield f"stage {self.stage}, about {cycles:,.0f} cycles, on ({arguments})"
         yield f"  lanes {computed}, transposed to {stored}, split {self.split} {self.shares}"
         yield f"  {self.kernel.text}"
@@ -85,10 +86,10 @@ def _split(kernel: Kernel, vectors: Vectors, threads: int) -> Variable | None:
     return min(loops, key=rank)
 
 
-def _job(kernel: Kernel, threads: int) -> Job:
-    if kernel.text not in _vectors:
-        _vectors[kernel.text] = vectorise(kernel)
-    vectors = _vectors[kernel.text]
+def _job(kernel: Kernel, target: Target, threads: int) -> Job:
+    if (key := (kernel.text, target)) not in _vectors:
+        _vectors[key] = vectorise(kernel, target)
+    vectors = _vectors[key]
     split = _split(kernel, vectors, threads) if threads > 1 else None
     if split is None:
         return Job(kernel, vectors, None, [(0, 1)])
@@ -96,9 +97,9 @@ def _job(kernel: Kernel, threads: int) -> Job:
     return Job(kernel, vectors, split, [(a, b - a) for a, b in itertools.pairwise(ends)])
 
 
-def schedule(kernels: Sequence[Kernel], threads: int) -> list[Job]:
+def schedule(kernels: Sequence[Kernel], target: Target, threads: int) -> list[Job]:
     """The jobs in the order that they run, each in the earliest stage that it can be in."""
-    jobs = [_job(kernel, threads) for kernel in kernels]
+    jobs = [_job(kernel, target, threads) for kernel in kernels]
     History = dict[Buffer, list[tuple[Job, Access, Any]]]
     reads: History = collections.defaultdict(list)
     writes: History = collections.defaultdict(list)

@@ -10,7 +10,6 @@ from rl_training.compiler.rules import (  # noqa: F401 - each fills the table
     reductions,
     shapes,
 )
-from rl_training.compiler.rules.overloads import rule_for
 from rl_training.compiler.rules.table import DRAWS, RULES
 
-__all__ = ["DRAWS", "RULES", "rule_for"]
+__all__ = ["DRAWS", "RULES"]

@@ -5,11 +5,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from rl_training.compiler.errors import UnsupportedError
 from rl_training.compiler.ir.arrays import Array, promoted
-from rl_training.compiler.ir.graph import Map, UnsupportedError
+from rl_training.compiler.ir.elements import BOOL, F32, FLOATS, FROM_LIBRARY, POLYNOMIALS, U8
+from rl_training.compiler.ir.graph import Map
 from rl_training.compiler.rules.table import RULES, Context, Number, rule
-from rl_training.compiler.targets.llvm.builder import BOOL, F32, FLOATS, U8
-from rl_training.compiler.targets.llvm.functions import FROM_LIBRARY, POLYNOMIALS
 
 _LARGEST_FLOAT32 = 3.4028234663852886e38
 

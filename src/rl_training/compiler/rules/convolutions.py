@@ -3,11 +3,11 @@
 from typing import Any
 
 from rl_training.compiler.ir.arrays import Array, contract
+from rl_training.compiler.ir.elements import FLOATS
 from rl_training.compiler.ir.graph import Shape
 from rl_training.compiler.rules.table import Context, rule
-from rl_training.compiler.rules.windows import Geometry, Sizes
+from rl_training.compiler.rules.windows import Geometry
 from rl_training.compiler.rules.winograd import Convolution, Problem, cheapest
-from rl_training.compiler.targets.llvm.builder import FLOATS
 
 
 def _arranged(x: Array, have: str, want: str, rank: int) -> Array:
@@ -55,20 +55,20 @@ class _Direct:
         return self._geometry.overlay(patches).reshape(*self._problem.image_shape)
 
 
-def _sums(image: Shape, weight: Array, output: Shape, groups: int, *rest: Sizes) -> Convolution:
-    outputs, inputs, *kernel = weight.shape
+def _sums(cx: Context, image: Shape, weight: Array, output: Shape, *settings: Any) -> Convolution:
+    (outputs, inputs, *kernel), (groups, *rest) = weight.shape, settings
     geometry = Geometry.of(image[2:], output[2:], kernel, *rest)
     problem = Problem(image[0], groups, inputs, outputs // groups, geometry)
-    return cheapest(problem, _Direct) if weight.kind in FLOATS else _Direct(problem)
+    return cheapest(problem, _Direct, cx.target) if weight.kind in FLOATS else _Direct(problem)
 
 
 @rule("convolution")
 def _convolution(cx: Context, x: Array, weight: Array, bias: Array | None, *rest: Any) -> Array:
     *settings, transposed, _, groups = rest
     if transposed:
-        y = _sums(cx.shape, weight, x.shape, groups, *settings).image(x, weight)
+        y = _sums(cx, cx.shape, weight, x.shape, groups, *settings).image(x, weight)
     else:
-        y = _sums(x.shape, weight, cx.shape, groups, *settings).output(x, weight)
+        y = _sums(cx, x.shape, weight, cx.shape, groups, *settings).output(x, weight)
     return y if bias is None else y + bias.reshape(bias.size, *[1] * (x.ndim - 2))
 
 
@@ -76,6 +76,6 @@ def _convolution(cx: Context, x: Array, weight: Array, bias: Array | None, *rest
 def _convolution_backward(cx: Context, grad: Array, x: Array, weight: Array, *rest: Any) -> Any:
     _, *settings, transposed, _, groups, _ = rest
     image, output = (grad, x) if transposed else (x, grad)
-    sums = _sums(image.shape, weight, output.shape, groups, *settings)
+    sums = _sums(cx, image.shape, weight, output.shape, groups, *settings)
     inner = (sums.output if transposed else sums.image)(grad, weight) if cx.wants(0) else None
     return inner, sums.weight(image, output), grad.sum(0, *range(2, grad.ndim))

@@ -4,7 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from rl_training.compiler.errors import UnsupportedError
 from rl_training.compiler.ir.arrays import Array, assemble, broadcast
+from rl_training.compiler.ir.elements import BOOL, I32, I64, U8
 from rl_training.compiler.ir.graph import (
     Constant,
     Iota,
@@ -13,13 +15,11 @@ from rl_training.compiler.ir.graph import (
     Piece,
     Reduce,
     Shape,
-    UnsupportedError,
     View,
     Window,
     contiguous_strides,
 )
 from rl_training.compiler.rules.table import Context, Number, rule
-from rl_training.compiler.targets.llvm.builder import BOOL, I32, I64, U8
 
 _MOST_COMPARED = 128  # places, up to which comparing an index with each beats a scatter
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from rl_training.compiler.errors import UnsupportedError
 from rl_training.compiler.ir.arrays import Array, contract
-from rl_training.compiler.ir.graph import UnsupportedError
+from rl_training.compiler.ir.elements import FLOATS
 from rl_training.compiler.rules.arithmetic import lerp
 from rl_training.compiler.rules.reductions import var_mean
 from rl_training.compiler.rules.table import Context, Number, rule
-from rl_training.compiler.targets.llvm.builder import FLOATS
 
 Optional = Array | None
 

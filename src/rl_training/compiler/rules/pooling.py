@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from rl_training.compiler.ir.arrays import Array, contract, pad
+from rl_training.compiler.ir.elements import FLOATS, I32, I64, U8
 from rl_training.compiler.ir.graph import Shape
 from rl_training.compiler.rules.table import Context, rule
 from rl_training.compiler.rules.windows import Geometry, Sizes
-from rl_training.compiler.targets.llvm.builder import FLOATS, I32, I64, U8
 
 _LOWEST = {U8: 0, I32: -(2**31), I64: -(2**63)}
 

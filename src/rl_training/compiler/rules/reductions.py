@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
+from rl_training.compiler.errors import UnsupportedError
 from rl_training.compiler.ir.arrays import Array, elementwise, promoted
-from rl_training.compiler.ir.graph import UnsupportedError
+from rl_training.compiler.ir.elements import BOOL, F32, FLOATS, I32
 from rl_training.compiler.rules.arithmetic import power, real
 from rl_training.compiler.rules.table import RULES, Axes, Context, Number, axes_of, rule
-from rl_training.compiler.targets.llvm.builder import BOOL, F32, FLOATS, I32
 
 LONGEST_PAIRWISE = 2048  # sorting and running sums compare all pairs along their axis
 

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from rl_training.compiler.errors import UnsupportedError
 from rl_training.compiler.ir.arrays import Array, assemble, concatenate, pad, piece
-from rl_training.compiler.ir.graph import UnsupportedError, Window, contiguous_strides
+from rl_training.compiler.ir.elements import BOOL, F64, FLOATS
+from rl_training.compiler.ir.graph import Window, contiguous_strides
 from rl_training.compiler.rules.table import RULES, Context, Number, rule
-from rl_training.compiler.targets.llvm.builder import BOOL, F64, FLOATS
 
 
 @rule("zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor")

@@ -1,7 +1,7 @@
 """The table of lowering rules, by the name of the ATen operation.
 
-A rule takes a context and then the operation's arguments, and gives its results. `overloads.py`
-says which overloads it serves. Results are broadcast or reshaped, and cast, to what was recorded.
+A rule takes a context and then the operation's arguments, and gives its results. They are broadcast
+or reshaped, and cast, to what was recorded. `trace/overloads.py` says which overloads it serves.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 from rl_training.compiler.ir.arrays import Array
 from rl_training.compiler.ir.graph import Graph, Shape
+from rl_training.compiler.targets.target import Target
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 Number = Array | float
@@ -16,13 +17,14 @@ Axes = Sequence[int] | int | None
 
 RULES: dict[str, Callable[..., Any]] = {}
 
-# These depend on no data. Torch itself fills their buffers before each run of a program.
+# These depend on no data. Their buffers are filled as a run begins: see `passes/draws.py`.
 DRAWS = {"normal_", "uniform_", "exponential_", "bernoulli_", "random_", "randperm"}
 DRAWS |= {"cauchy_", "log_normal_", "geometric_"}
 
 
 class Context(Protocol):
     graph: Graph
+    target: Target
 
     @property
     def shape(self) -> Shape:

@@ -15,10 +15,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from rl_training.compiler.ir.arrays import Array, contract, pad
+from rl_training.compiler.ir.elements import I32
 from rl_training.compiler.ir.graph import Shape
 from rl_training.compiler.rules.windows import Geometry
-from rl_training.compiler.targets.llvm.builder import I32
-from rl_training.compiler.targets.target import target
+from rl_training.compiler.targets.target import Target
 
 _POINTS = (0, 1, -1, 2, -0.5)  # and infinity. With more, float32 would lose digits
 _FEWEST_SAMPLES, _FEWEST_PRODUCTS = 8, 2**21  # below which the further kernels do not pay
@@ -163,12 +163,13 @@ class _Axis:
         return y.reshape(*self._problem.output_shape)
 
 
+Direct = Callable[[Problem], Convolution]
+
+
 class Winograd:
     """Pads the image and the output to whole tiles, and transforms each axis with a tile over 1."""
 
-    def __init__(
-        self, problem: Problem, tiles: Sequence[int], direct: Callable[[Problem], Convolution]
-    ) -> None:
+    def __init__(self, problem: Problem, tiles: Sequence[int], direct: Direct) -> None:
         image, positions, kernel, stride, self._before, dilation = problem.geometry
         self._extra = [-n % tile for n, tile in zip(positions, tiles, strict=True)]
         positions = tuple(map(sum, zip(positions, self._extra, strict=True)))
@@ -187,7 +188,7 @@ class Winograd:
                 moved += each * (math.prod(inner.image_shape) + math.prod(inner.output_shape))
                 moved += _WEIGHT * math.prod(inner.weight_shape)
         self._products = direct(inner)
-        self.cost = inner.products + moved * max(1, target().lanes // 8)
+        self.products, self.moved = inner.products, moved
 
     def _image(self, x: Array) -> Array:
         x = pad(x, self._before, self._after)
@@ -232,13 +233,14 @@ def _tiles(geometry: Geometry, axis: int) -> range:
     return range(1, max(2, min(geometry.positions[axis], len(_POINTS) + 2 - taps) + 1))
 
 
-def cheapest(problem: Problem, direct: Callable[[Problem], Convolution]) -> Convolution:
+def cheapest(problem: Problem, direct: Direct, target: Target) -> Convolution:
     """It depends on the sizes and the CPU alone, so results do not depend on the threads."""
     best, least = direct(problem), _LARGEST_SHARE * problem.products
     if problem.batch < _FEWEST_SAMPLES or problem.products < _FEWEST_PRODUCTS:
         return best
     sizes = [_tiles(problem.geometry, axis) for axis in range(len(problem.geometry.image))]
     for tiles in reversed(list(itertools.product(*sizes))):  # the first axis wins a tie
-        if (option := Winograd(problem, tiles, direct)).cost < least:
-            best, least = option, option.cost
+        option = Winograd(problem, tiles, direct)
+        if (cost := option.products + option.moved * max(1, target.lanes // 8)) < least:
+            best, least = option, cost
     return best

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 from llvmlite import binding
 
-from rl_training.compiler.targets.llvm.builder import F64, I64, POINTER
-from rl_training.compiler.targets.llvm.loading import PREFIX, address
+from rl_training.compiler.ir.elements import F64, I64
+from rl_training.compiler.targets.llvm.builder import POINTER, PREFIX
+from rl_training.compiler.targets.llvm.loading import address
+from rl_training.compiler.targets.target import host_target
 
 _FASTCALL = 0x80
 _READERS = {I64: "PyLong_AsLongLong", F64: "PyFloat_AsDouble"}
@@ -91,7 +93,7 @@ fail:
 def _definition(bound: int, kinds: tuple[str, ...], unlocked: bool) -> _MethodDefinition:
     for name in _IMPORTED:
         binding.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
-    function = address(_source(bound, kinds, unlocked), "call")
+    function = address(_source(bound, kinds, unlocked), "call", host_target())
     return _MethodDefinition(b"compiled", function, _FASTCALL, None)
 
 

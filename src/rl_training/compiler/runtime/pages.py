@@ -1,4 +1,4 @@
-"""Memory for arrays that compiled code goes through on every update."""
+"""Memory for arrays that compiled code goes through in every run."""
 
 import ctypes
 import sys

@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 from llvmlite import binding
 
-from rl_training.compiler.targets.llvm.loading import PREFIX, address
-from rl_training.compiler.targets.target import target
+from rl_training.compiler.targets.llvm.builder import PREFIX
+from rl_training.compiler.targets.llvm.loading import address
+from rl_training.compiler.targets.target import Target, host_target
 
 # The task queue is a table of counters, one to a row of 16 int64. Stages count on over all runs.
 ROW = 16
@@ -43,9 +44,9 @@ _ARM_ENTER = """
 _ARM_LEAVE = "call void @llvm.aarch64.set.fpcr(i64 %found)"
 
 
-def _source() -> str:
-    enter, leave = (_X86_ENTER, _X86_LEAVE) if target().x86 else ("", "")
-    if target().neon:
+def _source(target: Target) -> str:
+    enter, leave = (_X86_ENTER, _X86_LEAVE) if target.x86 else ("", "")
+    if target.neon:
         enter, leave = _ARM_ENTER, _ARM_LEAVE
     names = {"finished": FINISHED, "opened": OPENED, "first": FIRST, "tasks": TASKS}
     names |= {"poll_limit": POLL_LIMIT, "threads": THREADS, "claimed": CLAIMED}
@@ -169,4 +170,5 @@ def runner() -> Runner:
     else:
         yield_core = ctypes.CDLL(None).sched_yield
     binding.add_symbol("rl_training_yield", ctypes.cast(yield_core, ctypes.c_void_p).value)
-    return Runner(*(address(_source(), name) for name in Runner._fields))
+    source = _source(host_target())
+    return Runner(*(address(source, name, host_target()) for name in Runner._fields))

@@ -9,24 +9,17 @@ import weakref
 
 import numpy as np
 
+from rl_training.compiler.ir.elements import I64
 from rl_training.compiler.runtime.calling import built_in
-from rl_training.compiler.runtime.runner import (
-    CLAIMED,
-    POLL_LIMIT,
-    ROW,
-    SPINS,
-    THREADS,
-    runner,
-)
-from rl_training.compiler.targets.llvm.builder import I64
+from rl_training.compiler.runtime.runner import CLAIMED, POLL_LIMIT, ROW, SPINS, THREADS, runner
 from rl_training.machine import seconds_without_a_core, usable_cores
 
 # Worker threads sleep while the CPU is oversubscribed, or while the cores are so far apart that
-# sharing an update costs more than it saves.
-_REVIEW_SECONDS, _FEWEST_UPDATES = 0.05, 4
+# sharing a run costs more than it saves.
+_REVIEW_SECONDS, _FEWEST_RUNS = 0.05, 4
 _TOLERATED_WAIT = 0.3  # of the time, summed over the threads
 _SHORTEST_SLEEP, _LONGEST_SLEEP = 0.025, 2.0
-_DRIFT = 1.3  # in a shared update's time, after which the time on one thread is measured again
+_DRIFT = 1.3  # in a shared run's time, after which the time on one thread is measured again
 _SECONDS_PER_POLL = 3e-7
 
 
@@ -65,7 +58,7 @@ class ThreadPool:
     def __init__(self, threads: int) -> None:
         self._queue = queue = np.zeros((CLAIMED + threads, ROW), np.int64)
         queue[THREADS, 0] = threads
-        self._submit = built_in(runner().submit, [queue.ctypes.data], [I64, I64], unlocked=True)
+        self.submit = built_in(runner().submit, [queue.ctypes.data], [I64, I64], unlocked=True)
         self._workers = [
             _Worker(queue, number) for number in range(1, min(threads, usable_cores()))
         ]
@@ -73,8 +66,8 @@ class ThreadPool:
             weakref.finalize(self, worker.stop)
         self._sleeping, self._sleep = False, _SHORTEST_SLEEP
         self._reviewed_at = self._review_at = self._waited = 0.0
-        self._seconds, self._updates = 0.0, 0  # since the last review
-        self._alone = 0.0  # seconds for an update on one thread, measured after a warm-up
+        self._seconds, self._runs = 0.0, 0  # since the last review
+        self._alone = 0.0  # seconds for a run on one thread, measured after a warm-up
         self._quickest = math.inf  # and the least on several, since that was measured
 
     def run(self, tasks: int, stages: int) -> None:
@@ -82,18 +75,18 @@ class ThreadPool:
             if worker.asleep and not self._sleeping:
                 worker.wake()
         began = time.perf_counter()
-        self._submit(tasks, stages)
+        self.submit(tasks, stages)
         now = time.perf_counter()
         self._seconds += now - began
-        self._updates += 1
-        if now >= self._review_at and self._updates >= _FEWEST_UPDATES:
+        self._runs += 1
+        if now >= self._review_at and self._runs >= _FEWEST_RUNS:
             self._review(now)
 
     def _review(self, now: float) -> None:
         """Decide whether the workers work for the next while. The results are the same anyway."""
         threads = [threading.current_thread(), *(worker.thread for worker in self._workers)]
         waited = sum(seconds_without_a_core(thread.native_id) for thread in threads)
-        each = self._seconds / self._updates
+        each = self._seconds / self._runs
         oversubscribed = waited - self._waited > _TOLERATED_WAIT * (now - self._reviewed_at)
         if self._sleeping:
             self._sleeping, self._alone, self._quickest = False, each, math.inf
@@ -102,7 +95,7 @@ class ThreadPool:
         else:
             self._sleep, self._quickest = _SHORTEST_SLEEP, min(self._quickest, each)
             self._sleeping = each > _DRIFT * self._quickest and each > self._alone / _DRIFT**2
-        self._reviewed_at, self._waited, self._seconds, self._updates = now, waited, 0.0, 0
+        self._reviewed_at, self._waited, self._seconds, self._runs = now, waited, 0.0, 0
         self._review_at = now + (self._sleep if self._sleeping else _REVIEW_SECONDS)
         # Waking a worker is slow, so it waits out the environment's step if that is worth it.
         polls = SPINS + min(0.02, 0.001 + each) / _SECONDS_PER_POLL

@@ -12,20 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from rl_training.compiler.targets.llvm.builder import (
-    BOOL,
-    F32,
-    F64,
-    I32,
-    I64,
-    POINTER,
-    U8,
-    Register,
-    constant,
-)
-from rl_training.compiler.targets.llvm.loading import PREFIX
+from rl_training.compiler.ir.elements import BOOL, F32, F64, I32, I64, U8
+from rl_training.compiler.targets.llvm.builder import POINTER, PREFIX, Register, constant
 
 _KINDS = {"float32": F32, "float64": F64, "int64": I64, "int32": I32, "uint8": U8, "bool": U8}
+_KINDS["uint32"] = I32
 _HEADER = object.__basicsize__  # of any object. It ends with the object's type
 _AXES, _SHAPE, _STRIDES, _DTYPE = 8, 16, 24, 40  # in an array, after its header and its data
 _RANKS = (BOOL, I64, F64)  # the kinds of a number, each of which holds those before it
@@ -84,6 +75,13 @@ class ScalarCode:
 
     def require(self, condition: Register) -> None:
         self.jump("out_of_range", unless=condition)
+
+    def call_out(self, function: Any) -> None:
+        self.kept.append(function)
+        api, given = ctypes.pythonapi, self.from_table(id(function), POINTER)
+        result = self.call(self.pointer_to(api.PyObject_CallNoArgs), POINTER, given)
+        self.jump("raised", unless=self.emit(f"icmp ne {result}, null", BOOL))
+        self.call(self.pointer_to(api.Py_DecRef), "void", result)
 
     # Numbers
 
@@ -201,7 +199,9 @@ class ScalarCode:
         value = self.emit(f"load {kind}, {element.pointer}, align 1", kind)
         if kind in (F64, I64):
             return value
-        name, wide = {F32: ("fpext", F64), I32: ("sext", I64), U8: ("zext", I64)}[kind]
+        name, wide = {"f": ("fpext", F64), "i": ("sext", I64)}.get(
+            element.dtype.kind, ("zext", I64)
+        )
         value = self.emit(f"{name} {value} to {wide}", wide)
         return self.cast(value, BOOL) if element.dtype == bool else value
 
@@ -231,6 +231,7 @@ class ScalarCode:
         self._body += [f"ret {result}", "out_of_range:"]
         error = self.from_table(id(IndexError), POINTER)
         self.call(self.pointer_to(ctypes.pythonapi.PyErr_SetNone), "void", error)
+        self.begin("raised")
         arguments = ", ".join(["ptr noalias %table", *map(str, parameters)])
         lines = [f"define i64 {PREFIX}method({arguments}) nounwind {{", *self._entry, *self._body]
         return "\n".join([*lines, "ret i64 0", "}", *self._declarations])

@@ -1,8 +1,7 @@
 """Compiles a method that loops over NumPy arrays, with the methods that it calls.
 
-Replay, n-step returns and exploration go row by row. NumPy takes about a microsecond for each
-operation, however few the rows, so these are written as plain loops and compiled. They mean the
-same when Python runs them, within these rules:
+NumPy takes about a microsecond for each operation, however few the rows, so work on a few rows is
+written as plain loops and compiled. They mean the same when Python runs them, within these rules:
 
 - Attributes are read once, by `compiled`. What changes afterwards must be in an array.
 - A branch on None, a bool or an empty sequence is decided then, and a loop over one is unrolled.
@@ -21,10 +20,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rl_training.compiler.ir.elements import BOOL, F64, I64
 from rl_training.compiler.runtime.calling import built_in
 from rl_training.compiler.scalar.code import Array, ScalarCode, kind_of
-from rl_training.compiler.targets.llvm.builder import BOOL, F64, I64, POINTER, Register
+from rl_training.compiler.targets.llvm.builder import POINTER, Register
 from rl_training.compiler.targets.llvm.loading import address
+from rl_training.compiler.targets.target import host_target
 
 _ARITHMETIC = {"Add": "add", "Sub": "sub", "Mult": "mul", "Div": "div", "Pow": "pow"}
 _ARITHMETIC |= {"FloorDiv": "udiv", "Mod": "urem", "BitAnd": "and", "BitOr": "or"}
@@ -56,6 +57,11 @@ def vector_in(given: object, dtype: type) -> np.ndarray:
     ):
         return given
     return np.zeros(0, dtype)
+
+
+def call_out(function: Callable[[], Any]) -> None:
+    """Calls a Python object from compiled code. An exception ends that code, and is passed on."""
+    function()
 
 
 @functools.cache
@@ -279,12 +285,8 @@ class _Inliner(ast.NodeVisitor):
         if function in _CASTS:
             return code.cast(values[0], _CASTS[function])
         if function is len:
-            sized = values[0]
-            return (
-                sized.shape[0]
-                if isinstance(sized, Array)
-                else _Inliner(code, sized.__len__, []).result
-            )
+            (x,) = values
+            return x.shape[0] if isinstance(x, Array) else _Inliner(code, x.__len__, []).result
         if function is range:
             return slice(*[0, *values][-2:])
         if function is abs:
@@ -295,6 +297,8 @@ class _Inliner(ast.NodeVisitor):
             return code.select(beyond, second, first)
         if function is vector_in:
             return code.vector_in(values[0], np.dtype(values[1]))
+        if function is call_out:
+            return code.call_out(*values)
         if function is np.array_equal:
             return code.same_bytes(*values)
         return _Inliner(code, function, values).result
@@ -318,5 +322,6 @@ def compiled(function: Callable[..., Any], *bound: Any) -> Callable[..., int]:
     known = [code.from_table(x, kind_of(x)) if type(x) in (int, float) else x for x in bound]
     result = _Inliner(code, function, [*known, *parameters]).result
     source = code.source(parameters, code.cast(result or 0, I64))
-    table, method = np.array(code.table, np.int64), address(source, "method", optimise=True)
+    table = np.array(code.table, np.int64)
+    method = address(source, "method", host_target(), optimise=True)
     return built_in(method, [table.ctypes.data], kinds, kept=(table, code.kept))

@@ -9,12 +9,36 @@ from llvmlite import binding
 from rl_training.errors import ConfigError
 
 
+@functools.cache
+def _host_features() -> str:
+    return binding.get_host_cpu_features().flatten()
+
+
+def _present(features: str) -> set[str]:
+    return {word[1:] for word in features.split(",") if word.startswith("+")}
+
+
 class Target(NamedTuple):
     triple: str
     cpu: str
     features: str
     lanes: int  # float32 numbers in a vector register
     registers: int  # vector registers
+
+    @classmethod
+    def of(cls, triple: str, cpu: str = "generic", features: str = "") -> "Target":
+        """From LLVM's names. The features, such as `+avx2,+fma`, decide the vector width."""
+        if "avx512f" in _present(features):
+            return cls(triple, cpu, features, 16, 32)
+        if _present(features) & {"avx", "avx2"}:
+            return cls(triple, cpu, features, 8, 16)
+        return cls(triple, cpu, features, 4, 16 if triple.startswith("x86_64") else 32)
+
+    def lacking_here(self) -> str:
+        """What this process would need to run the code, if anything."""
+        if self.triple != binding.get_process_triple():
+            return self.triple
+        return ", ".join(sorted(_present(self.features) - _present(_host_features())))
 
     @property
     def x86(self) -> bool:
@@ -35,23 +59,12 @@ class Target(NamedTuple):
         return self.lanes > 8
 
 
-def _setting(name: str) -> str | None:
-    return os.environ.get(f"RL_TRAINING_{name}", os.environ.get(f"NUMBA_{name}"))
-
-
 @functools.cache
-def target() -> Target:
+def host_target() -> Target:
     """This machine's CPU, unless RL_TRAINING_CPU_NAME or RL_TRAINING_CPU_FEATURES says another."""
-    triple, host = binding.get_process_triple(), binding.get_host_cpu_features()
-    named, features = _setting("CPU_NAME"), _setting("CPU_FEATURES")
-    cpu = named or binding.get_host_cpu_name()
-    if features is None:
-        features = "" if named else host.flatten()
-    present = {word[1:] for word in features.split(",") if word.startswith("+")}
-    if absent := sorted(name for name in present if not host.get(name)):
-        raise ConfigError(f"RL_TRAINING_CPU_FEATURES: this CPU has no {', '.join(absent)}.")
-    if "avx512f" in present:
-        return Target(triple, cpu, features, 16, 32)
-    if present & {"avx", "avx2"}:
-        return Target(triple, cpu, features, 8, 16)
-    return Target(triple, cpu, features, 4, 16 if triple.startswith("x86_64") else 32)
+    named = os.environ.get("RL_TRAINING_CPU_NAME")
+    features = os.environ.get("RL_TRAINING_CPU_FEATURES", "" if named else _host_features())
+    target = Target.of(binding.get_process_triple(), named or binding.get_host_cpu_name(), features)
+    if lacking := target.lacking_here():
+        raise ConfigError(f"RL_TRAINING_CPU_FEATURES: this CPU has no {lacking}.")
+    return target

@@ -1,7 +1,7 @@
 """Torch's functions as the recorded code calls them, before autograd.
 
 Only here can it be seen that a value leaves a tensor without an ATen operation, and only here is
-the update's number still a number.
+the counter still a number.
 """
 
 import contextlib
@@ -14,8 +14,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from rl_training.compiler.trace import hooks, substitutes
+from rl_training.compiler.trace.counter import (
+    BINARY_OPERATORS,
+    Symbolic,
+    map_leaves,
+    plain,
+    tensors_in,
+)
 from rl_training.compiler.trace.picks import Picks
-from rl_training.compiler.trace.scalars import Symbolic, map_leaves, plain, tensors_in
 from rl_training.compiler.trace.sources import called_from
 
 READS = "reads a tensor's value into Python"
@@ -24,12 +30,12 @@ _ONE_VALUE = {"item", "__bool__", "__int__", "__index__", "__float__", "__comple
 _ALL_VALUES = """tolist numpy __array__ __repr__ __format__ __dlpack__ __reduce_ex__ data_ptr
     storage untyped_storage apply_ map_ map2_"""
 _REFUSED = dict.fromkeys(_ALL_VALUES.split(), READS)
-_REFUSED["backward"] = "calls backward. Use descend, which takes the gradients itself"
+_REFUSED["backward"] = "calls backward. Use torch.autograd.grad"
 _INTEGERS = (torch.int64, torch.int32)
 _TAKES_ONLY_A_FORM = re.compile(r"(.*_as|to|new.*|broadcast_tensors|atleast_.d|__set__)$")
 
 # These take a 0-d tensor just as they take a number. To `x.max(n)`, say, only a number is an axis.
-_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_OPERATORS = f"{BINARY_OPERATORS} div"
 _FUNCTIONS = """subtract multiply divide true_divide floor_divide remainder fmod xlogy eq ne lt le
     gt ge clamp clamp_min clamp_max clip lerp where fill masked_fill index_fill copy linspace normal
     gumbel_softmax broadcast_tensors foreach_add foreach_mul foreach_div getitem setitem"""
@@ -69,7 +75,7 @@ class Calls(TorchFunctionMode):
             self._inside = found
 
     def read(self, tensor: Tensor) -> Any:
-        """Note that Python takes a tensor's one value. Gives it, if it is the update's number."""
+        """Note that Python takes a tensor's one value. Gives it, if it is the counter."""
         known = self.known.get(hooks.storage_key(tensor))
         if known is None:
             self._refuse(READS)
@@ -131,7 +137,7 @@ class Calls(TorchFunctionMode):
         return type(number) is Symbolic and number.uses.open
 
     def _with_numbers(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The update's number becomes an input where that changes nothing, and else a guard."""
+        """The counter becomes an input where that changes nothing, and else a guard."""
         if name not in _ARITHMETIC:
             return map_leaves((args, kwargs), plain)
         if name in ("getitem", "setitem"):
@@ -171,6 +177,6 @@ class Calls(TorchFunctionMode):
         return map_leaves(tree, operand)
 
     def _input(self, number: Symbolic, wide: bool) -> Tensor:
-        tensor = torch.from_numpy(number.as_input(wide))
+        tensor = number.as_input(wide)
         self.known[hooks.storage_key(tensor)] = number
         return tensor

@@ -1,4 +1,4 @@
-"""All that the compiler takes from PyTorch's private parts. Without them, updates run on torch."""
+"""All that the compiler takes from PyTorch's private parts. Without them, nothing is compiled."""
 
 import functools
 import importlib
@@ -128,5 +128,5 @@ def is_all_true(condition: torch.Tensor) -> torch.Tensor:
 
 
 def require(condition: torch.Tensor) -> None:
-    """An assertion that is recorded, and so checked in every update."""
+    """An assertion that is recorded, and so checked in every run."""
     torch._assert_async(condition)

@@ -76,7 +76,7 @@ class Picks:
                 self._outdate(pick.copy, tracked)
 
     def become_views(self) -> None:
-        """For after the recording, as the code may have kept a copy for later updates."""
+        """For after the recording, as the code may have kept a copy for later calls."""
         for pick in self._by_copy.values():
             index = [int(part) if isinstance(part, Tensor) else part for part in pick.index]
             if not pick.copy.requires_grad and not pick.copy.is_inference():

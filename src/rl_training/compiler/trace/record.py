@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rl_training.compiler.ir.graph import Shape, UnsupportedError
-from rl_training.compiler.rules import rule_for
+from rl_training.compiler.errors import UnsupportedError
+from rl_training.compiler.ir.graph import Shape
 from rl_training.compiler.runtime.pages import return_free_pages
+from rl_training.compiler.torch_state import seeded
 from rl_training.compiler.trace import hooks, substitutes
 from rl_training.compiler.trace.calls import Calls
-from rl_training.compiler.trace.scalars import Uses, map_leaves, tensors_in
+from rl_training.compiler.trace.counter import Counter, Formula, Uses, map_leaves, tensors_in
+from rl_training.compiler.trace.overloads import rule_for
 from rl_training.compiler.trace.sources import current_line
 
 MOST_OPERATIONS = 20_000
@@ -87,6 +89,16 @@ class Recording:
         """Undo what the function wrote to external tensors."""
         for number, backup in self.backups.items():
             put_back(self.storages[number].tensor.untyped_storage(), backup)
+
+    def cells(self) -> dict[int, Formula]:
+        """The storages that hold a formula of the counter."""
+        keys = {hooks.storage_key(cell): formula for formula, cell in self.uses.cells}
+        return {self.numbers[key]: formula for key, formula in keys.items() if key in self.numbers}
+
+    def inputs(self) -> dict[int, Tensor]:
+        """A tensor on each of the other external storages, by the storage's number."""
+        storages, cells = enumerate(self.storages), self.cells()
+        return {n: one.tensor for n, one in storages if one.external and n not in cells}
 
     def is_large(self) -> bool:
         """Whether torch is likely to take more than a few tenths of a second for it."""
@@ -188,7 +200,7 @@ class _Recorder:
 
     def _before_write(self, tensor: Tensor) -> Reference:
         recording, key = self._recording, hooks.storage_key(tensor)
-        if key in self._from_numpy:  # the next update may find this array, or a new one
+        if key in self._from_numpy:  # the next call may find this array, or a new one
             self._refuse("writes to a tensor that it makes from a NumPy array. Clone that first")
         self.calls.known.pop(key, None)
         self.calls.written.append(tensor)
@@ -227,3 +239,17 @@ def run_recorded(function: Callable[[], None], recording: Recording) -> None:
     finally:
         recording.uses.open, recording.resumed = False, contextlib.nullcontext
         recorder.calls.picks.become_views()
+
+
+def record(function: Callable[[], None], counter: Counter | None = None) -> Recording:
+    """Calls the function once, and undoes its writes to tensors. May raise `UnsupportedError`."""
+    counter = counter or Counter.unused()
+    recording = Recording(Uses(getattr(*counter)))
+    try:
+        with seeded(0), counter.replaced(recording.uses):
+            run_recorded(function, recording)
+    finally:
+        recording.roll_back()
+    if recording.refusal:
+        raise recording.refusal
+    return recording

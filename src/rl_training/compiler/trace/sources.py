@@ -8,14 +8,10 @@ import sys
 import traceback
 from types import BuiltinFunctionType, FrameType
 
-_LIBRARIES = {"rl_training", "torch", "numpy", "pydantic", *sys.stdlib_module_names}
-_LIBRARIES |= {
-    "mpmath",
-    "optree",
-    "pydantic_core",
-    "sympy",
-    "typing_extensions",
-}  # which those call
+COMPILER = __name__.rpartition(".trace.")[0]
+_PACKAGE = COMPILER.partition(".")[0]
+_LIBRARIES = {_PACKAGE, "torch", "numpy", "pydantic", *sys.stdlib_module_names}
+_LIBRARIES |= {"mpmath", "optree", "pydantic_core", "sympy", "typing_extensions"}  # theirs
 
 
 def module_of(frame: FrameType) -> str:
@@ -58,14 +54,14 @@ def raising_line(error: BaseException) -> str | None:
 
 
 def current_line() -> str | None:
-    """The innermost line of the user's within a recording, or else of this package's learners."""
+    """The innermost line of the user's within a recording, or else of the rest of this package."""
     frame: FrameType | None = inspect.currentframe()
     ours = None
     while frame is not None and frame.f_code.co_name not in ("run_recorded", "run_unrecorded"):
         module = module_of(frame)
         if is_users(module):
             return line_of(frame)
-        if ours is None and module.startswith(("rl_training.algorithms", "rl_training.networks")):
+        if ours is None and module.startswith(_PACKAGE) and not module.startswith(COMPILER):
             ours = line_of(frame)
         frame = frame.f_back
     return ours

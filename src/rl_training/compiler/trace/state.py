@@ -24,8 +24,8 @@ import torch
 from torch import nn
 
 from rl_training.compiler.trace import hooks
+from rl_training.compiler.trace.counter import Symbolic
 from rl_training.compiler.trace.record import Recording
-from rl_training.compiler.trace.scalars import Symbolic
 from rl_training.compiler.trace.sources import is_extension, is_users
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
@@ -39,6 +39,7 @@ _COLLECTIONS = (list, tuple, set, frozenset, collections.deque, *_MAPPINGS)
 _BUFFERS = (memoryview, bytearray, array.array, mmap.mmap, ctypes.c_int.__mro__[-2])  # any ctype
 _BY_COMPUTED_NAME = {"getattr", "setattr", "vars", "__dict__", "attrgetter", "asdict", "model_dump"}
 _DECORATORS = (property, functools.cached_property, staticmethod, classmethod)
+_METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _WRAPPED = ("fget", "fset", "func", "__func__")  # where those keep their functions
 _MOST_ITEMS = 10_000  # of a collection, that are looked into
 
@@ -95,7 +96,9 @@ def _bare_module_attributes() -> frozenset[str]:
 class Conditions:
     """What must be as it was for a recording to hold, and the `training` flags that it leaves."""
 
-    def __init__(self, state: "State", written: set[str], recording: Recording) -> None:
+    def __init__(
+        self, state: "State", written: set[str], recording: Recording, counter: str
+    ) -> None:
         """An array may change if the code comes to it as a tensor, as it does to a learning rate,
         unless the user's code names it or the code has `written` it.
         """
@@ -106,7 +109,7 @@ class Conditions:
         self._slots = [
             slot
             for at, slot in enumerate(state.slots)
-            if not (type(slot.value) is Symbolic and slot.name == "updates")
+            if not (type(slot.value) is Symbolic and slot.name == counter)
             and (state.arrays.get(at) not in starts or slot.name in named)
         ]
         self._reads, self._values = [s.read for s in self._slots], [s.value for s in self._slots]
@@ -251,9 +254,7 @@ class State:
             self._look_into_function(thing)
         elif isinstance(thing, functools.partial):
             self.look_into((thing.func, thing.args, tuple(thing.keywords.values())), name)
-        elif isinstance(
-            thing, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType
-        ):
+        elif isinstance(thing, _METHODS):
             self.look_into((thing.__self__, getattr(thing, "__func__", None)), name)
         elif isinstance(thing, _DECORATORS):
             self.look_into(tuple(getattr(thing, part, None) for part in _WRAPPED), name)
@@ -279,9 +280,8 @@ class State:
             self.look_into(cls, "")
             for name, member in vars(cls).items() if "__slots__" in vars(cls) else ():
                 if isinstance(member, types.MemberDescriptorType) and name[:2] != "__":
-                    self.look_into(
-                        self._add(name, functools.partial(getattr, thing, name, None)), name
-                    )
+                    read = functools.partial(getattr, thing, name, None)
+                    self.look_into(self._add(name, read), name)
         if isinstance(thing, nn.Module):
             self.modes[thing] = thing.training
             self.hooks += _hooks_of(thing)

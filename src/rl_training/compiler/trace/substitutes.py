@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rl_training.compiler.trace import hooks
-from rl_training.compiler.trace.scalars import map_leaves, tensors_in
+from rl_training.compiler.trace.counter import map_leaves, tensors_in
 
 Cell = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]
 

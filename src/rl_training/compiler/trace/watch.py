@@ -13,12 +13,12 @@ import gc
 import itertools
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from rl_training.compiler.ir.graph import UnsupportedError
-from rl_training.compiler.trace.scalars import Guard, Symbolic
-from rl_training.compiler.trace.sources import current_line, is_users, line_of, module_of
+from rl_training.compiler.errors import UnsupportedError
+from rl_training.compiler.trace.counter import Guard, Symbolic
+from rl_training.compiler.trace.sources import COMPILER, current_line, is_users, line_of, module_of
 from rl_training.compiler.trace.state import GENERATORS, IO, NEW_ATTRIBUTE, State
 
 _DRAWS = "draws random numbers outside torch's global generator"
@@ -27,7 +27,6 @@ _IMPURE |= dict.fromkeys(("time", "datetime"), "reads the clock")
 _IMPURE |= dict.fromkeys(("logging", "_io", "io", "pathlib", "os", "posix", "nt", "queue"), IO)
 _IMPURE["torch.serialization"] = IO
 _Context = contextlib.AbstractContextManager[None]
-_BACKENDS, _EXECUTOR = "rl_training.backends", "rl_training.backends.executor"
 _SEEDING = ("manual_seed", "seed", "set_rng_state", "fork_rng")
 
 
@@ -66,8 +65,8 @@ def _names_by_line(code: types.CodeType) -> dict[int | None, list[list[str]]]:
 
 
 class Watch:
-    def __init__(self, root: object) -> None:
-        self.state, self._root = State(), root
+    def __init__(self, roots: Sequence[object], unwatched: Sequence[str]) -> None:
+        self.state, self._roots, self._unwatched = State(), tuple(roots), (COMPILER, *unwatched)
         self.refusal: UnsupportedError | None = None
         self.users_code: dict[types.CodeType, None] = {}
         self._other_code: set[types.CodeType] = set()
@@ -84,9 +83,9 @@ class Watch:
     def tracing(self, around: Callable[[], _Context]) -> Iterator[None]:
         """Each of the user's functions is run within `around`."""
         self._around = around
-        self.state.look_into(self._root, "self")
+        self.state.look_into(self._roots, "self")
         found, collecting = sys.gettrace(), gc.isenabled()
-        gc.disable()  # finalisers are Python too, but no part of the update
+        gc.disable()  # finalisers are Python too, but no part of the function
         sys.settrace(self._on_call)
         try:
             yield
@@ -103,9 +102,9 @@ class Watch:
         return {slot.name: line for slot, line in slots if slot.changed()} | self._grown | reshaped
 
     def replace_stored_numbers(self) -> None:
-        """Where the code has kept the update's number, it gets a plain one.
+        """Where the code has kept the counter, it gets a plain one.
 
-        If that is the value that was there before, it may not be in a later update.
+        If that is the value that was there before, it may not be in a later call.
         """
         for at, line in self._changed_at.items():
             slot = self.state.slots[at]
@@ -131,7 +130,7 @@ class Watch:
 
     def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         module, code, caller = module_of(frame), frame.f_code, frame.f_back
-        if self._importing or (module.startswith(_BACKENDS) and module != _EXECUTOR):
+        if self._importing or module.startswith(self._unwatched):
             return None
         if module.startswith(("importlib", "_frozen_importlib")):
             self._importing = True

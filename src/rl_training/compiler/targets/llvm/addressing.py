@@ -3,16 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from rl_training.compiler.ir.elements import BOOL, BYTES, I32, I64, U8
 from rl_training.compiler.ir.index import Atom, Index, Lookup, Part, Variable
 from rl_training.compiler.ir.kernels import Access, Expression, Kernel
-from rl_training.compiler.passes.tiling import Pattern, pattern, selector
 from rl_training.compiler.targets.llvm.builder import (
-    BOOL,
-    BYTES,
-    I32,
-    I64,
     POINTER,
-    U8,
     Branch,
     Builder,
     Instruction,
@@ -21,7 +16,8 @@ from rl_training.compiler.targets.llvm.builder import (
     sequence,
     type_of,
 )
-from rl_training.compiler.targets.target import target
+from rl_training.compiler.targets.target import Target
+from rl_training.compiler.targets.tiling import Pattern, pattern, selector
 
 
 class Step(NamedTuple):
@@ -44,11 +40,12 @@ class Memory:
         self,
         builder: Builder,
         kernel: Kernel,
+        target: Target,
         arguments: Register,
         evaluate: Callable[[Expression, Point], Register],
     ) -> None:
         self._b, self._kernel, self._evaluate = builder, kernel, evaluate
-        self._lanes = target().lanes
+        self._target, self._lanes = target, target.lanes
         self._arguments = {
             access: builder.pure(f"load ptr, {builder.offset(arguments, POINTER, n)}", POINTER, 0)
             for n, access in enumerate(kernel.accesses)
@@ -123,10 +120,8 @@ class Memory:
             block = b.binary("mul", b.binary("udiv", sample, lanes), stride)
             offsets = b.binary("add", b.binary("mul", offsets, lanes), block)
             offsets = b.binary("add", offsets, b.binary("urem", sample, lanes))
-        text = (
-            f"getelementptr {_in_memory(access.buffer.kind)}, {self._arguments[access]}, {offsets}"
-        )
-        return b.pure(text, POINTER, lanes, offsets)
+        start, stored = self._arguments[access], _in_memory(access.buffer.kind)
+        return b.pure(f"getelementptr {stored}, {start}, {offsets}", POINTER, lanes, offsets)
 
     def load(self, access: Access, point: Point) -> Register:
         b, start = self._b, self._arguments[access]
@@ -190,20 +185,18 @@ class Memory:
         plain, variable = _plain_store(value, pointer), point.vector
         if mask is None or variable is None:
             b.in_order(plain)
-        elif how is Pattern.ADJACENT and not target().quick_masked_stores:
+        elif how is Pattern.ADJACENT and not self._target.quick_masked_stores:
             rest = b.shuffle(value, value, range(variable.size % self._lanes))
             b.in_order(self._unless_last(plain, _plain_store(rest, pointer), point, variable))
         else:
-            name = (
-                f"masked.{'scatter' if pointer.lanes else 'store'}.{value.suffix}.{pointer.suffix}"
-            )
+            name = f"masked.{'scatter' if pointer.lanes else 'store'}.{value.suffix}"
             operands = [value, pointer, constant(BYTES[value.kind], I32), mask]
-            b.in_order(b.call_text(name, "void", operands))
+            b.in_order(b.call_text(f"{name}.{pointer.suffix}", "void", operands))
 
     def _masked(self, masked: str, plain: str, point: Point, how: Pattern) -> Instruction:
         """Without masked instructions, a mask costs a branch a lane. Only the last vector pays."""
         variable = point.vector
-        if target().masks or how is not Pattern.ADJACENT or variable is None:
+        if self._target.masks or how is not Pattern.ADJACENT or variable is None:
             return masked
         return self._unless_last(plain, masked, point, variable)
 

@@ -5,16 +5,16 @@ LLVM's own optimiser would do the same, in several times the time.
 """
 
 import itertools
+import math
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rl_training.compiler.targets.llvm.loading import PREFIX
+from rl_training.compiler.ir.elements import BOOL, F32, F64, FLOATS, I32, I64
 
-F32, F64, I64, I32, U8, BOOL, POINTER = "float", "double", "i64", "i32", "i8", "i1", "ptr"
-FLOATS = (F32, F64)
-BYTES = {F32: 4, F64: 8, I64: 8, I32: 4, U8: 1, BOOL: 1}
+POINTER = "ptr"
+PREFIX = "@rl_training."  # of each function that can be found once it is loaded
 
 _SUFFIXES = {F32: "f32", F64: "f64", POINTER: "p0"}
 
@@ -45,9 +45,7 @@ def type_of(kind: str, lanes: int) -> str:
 def constant(value: float, kind: str, lanes: int = 0) -> Register:
     if kind == F32:
         too_large = abs(value) > 3.4028235677973366e38
-        value = (
-            value * 1e300 * 1e300 if too_large else struct.unpack("f", struct.pack("f", value))[0]
-        )
+        (value,) = struct.unpack("f", struct.pack("f", value * math.inf if too_large else value))
     text = f"0x{struct.pack('>d', value).hex()}" if kind in FLOATS else str(int(value))
     return Register(f"splat ({kind} {text})" if lanes else text, kind, lanes)
 

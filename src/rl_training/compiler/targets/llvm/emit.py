@@ -3,37 +3,19 @@
 import itertools
 import math
 
+from rl_training.compiler.ir.elements import BOOL, BYTES, FLOATS, I64, U8
 from rl_training.compiler.ir.index import Variable
-from rl_training.compiler.ir.kernels import (
-    Apply,
-    Expression,
-    Fold,
-    Kernel,
-    Literal,
-    Load,
-    Position,
-)
-from rl_training.compiler.passes.tiling import (
+from rl_training.compiler.ir.kernels import Apply, Expression, Fold, Kernel, Literal, Load, Position
+from rl_training.compiler.targets.llvm import functions
+from rl_training.compiler.targets.llvm.addressing import Memory, Point, Step
+from rl_training.compiler.targets.llvm.builder import POINTER, Builder, Register, constant
+from rl_training.compiler.targets.tiling import (
     Vectors,
     by_element,
     choose_tile,
     loop_order,
     prefetched,
 )
-from rl_training.compiler.targets.llvm import functions
-from rl_training.compiler.targets.llvm.addressing import Memory, Point, Step
-from rl_training.compiler.targets.llvm.builder import (
-    BOOL,
-    BYTES,
-    FLOATS,
-    I64,
-    POINTER,
-    U8,
-    Builder,
-    Register,
-    constant,
-)
-from rl_training.compiler.targets.target import target
 
 _ARGUMENTS, _FIRST = Register("%arguments", POINTER), Register("%first", I64)
 
@@ -56,11 +38,11 @@ class _Emitter:
         self, kernel: Kernel, vectors: Vectors, split: Variable | None, count: int
     ) -> None:
         self._b, self._kernel, self._vectors, self._split = Builder(), kernel, vectors, split
-        self._lanes, self._order = target().lanes, loop_order(kernel, vectors)
+        self._lanes, self._order = vectors.target.lanes, loop_order(kernel, vectors)
         self._steps = {v: count if v == split else vectors.steps(v) for v in self._order}
         self._tile = choose_tile(kernel, vectors, self._steps)
         self._by_element = by_element(kernel, vectors)
-        self._memory = Memory(self._b, kernel, _ARGUMENTS, self._value)
+        self._memory = Memory(self._b, kernel, vectors.target, _ARGUMENTS, self._value)
 
     def source(self) -> str:
         self._outer(self._order, {})
@@ -131,9 +113,7 @@ class _Emitter:
             factors = [self._factor(factor, point) for factor in fold.factors]
             factors = [b.select(mask, x, 0) for x in factors] if mask else factors
             return b.intrinsic("fmuladd", *factors, total)
-        if (
-            isinstance(body, Apply) and body.name == "where"
-        ):  # a masked instruction, where it can be
+        if isinstance(body, Apply) and body.name == "where":  # as a masked instruction
             condition, term, otherwise = body.arguments
             if isinstance(otherwise, Literal) and otherwise.value == _neutral(fold.name, fold.kind):
                 wanted, body = self._value(condition, point), term
@@ -193,7 +173,7 @@ class _Emitter:
 
     def _transposed(self, steps: Steps) -> None:
         b, lanes, ((access, expression, _),) = self._b, self._lanes, self._kernel.stores
-        computed, stored, _ = self._vectors
+        computed, stored = self._vectors[:2]
         assert computed is not None
         assert stored is not None
         points = [Point(row, computed) for row in self._rows(steps, stored)]

@@ -7,32 +7,11 @@ good to a few units in the last place of a float32. The rest are calls to the sy
 import math
 from collections.abc import Callable, Sequence
 
-from rl_training.compiler.targets.llvm.builder import (
-    BOOL,
-    BYTES,
-    F32,
-    F64,
-    FLOATS,
-    I32,
-    U8,
-    Builder,
-    Register,
-)
+from rl_training.compiler.ir.elements import BOOL, BYTES, F32, F64, FLOATS, FROM_LIBRARY, I32, U8
+from rl_training.compiler.targets.llvm.builder import Builder, Register
 
-FROM_LIBRARY = ("tan", "asin", "acos", "atan", "sinh", "cosh", "atan2", "pow")
-_INTRINSICS = (
-    *FROM_LIBRARY,
-    "sqrt",
-    "floor",
-    "ceil",
-    "trunc",
-    "roundeven",
-    "exp",
-    "log",
-    "tanh",
-    "sin",
-    "cos",
-)
+_INTRINSICS = {*FROM_LIBRARY, "exp", "log", "tanh", "sin", "cos"}  # the last five in float64
+_INTRINSICS |= {"sqrt", "floor", "ceil", "trunc", "roundeven", "fmuladd"}
 _ARITHMETIC = {  # for floats, and for integers
     "add": ("fadd", "add"),
     "sub": ("fsub", "sub"),
@@ -83,8 +62,8 @@ def apply(b: Builder, name: str, operands: Sequence[Register], kind: str) -> Reg
         return x
     if name == "abs":
         return b.intrinsic("fabs", x)
-    if name in POLYNOMIALS and kind == F32:
-        return POLYNOMIALS[name](b, x)
+    if name in _POLYNOMIALS and kind == F32:
+        return _POLYNOMIALS[name](b, x)
     assert name in _INTRINSICS, name
     return b.intrinsic(name, *operands)
 
@@ -256,7 +235,7 @@ def _sine(b: Builder, x: Register, quarter_turns: int) -> Register:
     return b.select(even, value, b.binary("fmul", value, -1.0))
 
 
-POLYNOMIALS: dict[str, Callable[[Builder, Register], Register]] = {
+_POLYNOMIALS: dict[str, Callable[[Builder, Register], Register]] = {
     "exp": _exp,
     "expm1": _expm1,
     "tanh": _tanh,
@@ -266,10 +245,3 @@ POLYNOMIALS: dict[str, Callable[[Builder, Register], Register]] = {
     "sin": lambda b, x: _sine(b, x, 0),
     "cos": lambda b, x: _sine(b, x, 1),
 }
-
-
-def cost(name: str) -> int:
-    """Roughly, the cycles that an operation takes on one vector."""
-    if name in FROM_LIBRARY or name == "fmod":
-        return 200
-    return 20 if name in POLYNOMIALS else {"div": 6, "sqrt": 8, "copy": 0}.get(name, 1)

@@ -1,26 +1,63 @@
-"""The update's number while code is recorded: a number that notes how it is used.
+"""A function's counter, such as the number of its step. A recording notes how that is used.
 
 Arithmetic on it is remembered as a formula. A formula that meets a tensor becomes an input of the
 program. One that Python needs the value of, as in a branch, becomes a guard: the program is used
-only for updates that give it the same value.
+only for counts that give it the same value.
 """
 
 import contextlib
 import math
 import operator
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from rl_training.compiler.ir.graph import UnsupportedError
+from rl_training.compiler.errors import UnsupportedError
 from rl_training.compiler.trace.sources import current_line
 
-Formula = Callable[[int], Any]
-
+BINARY_OPERATORS = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
 # Each value of a guard needs a program of its own.
-_MOST_VALUES, _UPDATES_AHEAD = 16, 4096
+_MOST_VALUES, _COUNTS_AHEAD = 16, 4096
+
+
+class Counter(NamedTuple):
+    """Where a function finds its counter: an integer attribute, which the caller advances."""
+
+    owner: Any
+    attribute: str
+
+    @classmethod
+    def unused(cls) -> "Counter":
+        return cls(types.SimpleNamespace(count=0), "count")
+
+    @contextlib.contextmanager
+    def replaced(self, uses: "Uses") -> Iterator[None]:
+        """Meanwhile, the attribute is a stand-in that tells `uses` what is done with it."""
+        setattr(self.owner, self.attribute, Symbolic(uses, Formula()))
+        try:
+            yield
+        finally:
+            left = getattr(self.owner, self.attribute)
+            setattr(self.owner, self.attribute, getattr(left, "value", left))
+
+
+class Formula(NamedTuple):
+    function: Callable[..., Any] = operator.pos
+    operands: tuple[Any, ...] = ()  # formulas and numbers. With none, the counter is the operand
+
+    def evaluator(self) -> Callable[[int], Any]:
+        function, operands = self
+        if not operands:
+            return function
+        first, *rest = (x.evaluator() if type(x) is Formula else lambda _, x=x: x for x in operands)
+        if not rest:
+            return lambda n: function(first(n))
+        (second,) = rest
+        return lambda n: function(first(n), second(n))
 
 
 class Guard(NamedTuple):
@@ -30,41 +67,26 @@ class Guard(NamedTuple):
 
 
 class Uses:
-    """What one recording did with the update's number."""
+    """What one recording did with the counter."""
 
     def __init__(self, number: int) -> None:
         self.number, self.open = number, True
         self.guards: list[Guard] = []
-        self.inputs: list[tuple[Formula, np.ndarray]] = []
+        self.cells: list[tuple[Formula, Tensor]] = []
 
     def require_few_values(self) -> None:
         for formula, value, where in self.guards:
-            values = {value}
-            for number in () if isinstance(value, bool) else range(_UPDATES_AHEAD):
+            values, evaluate = {value}, formula.evaluator()
+            for number in () if isinstance(value, bool) else range(_COUNTS_AHEAD):
                 with contextlib.suppress(ArithmeticError):
-                    values.add(formula(self.number + number))
+                    values.add(evaluate(self.number + number))
                 if len(values) > _MOST_VALUES:
-                    raise UnsupportedError("takes the update's number into Python", where)
-
-
-def _formula_of(number: Any, uses: Uses) -> Formula:
-    if type(number) is Symbolic and number.uses is uses:
-        return number.formula
-    value = plain(number)
-    return lambda n: value
-
-
-def _applied(
-    function: Callable[..., Any], first: Formula, second: Formula | None = None
-) -> Formula:
-    if second is None:
-        return lambda n: function(first(n))
-    return lambda n: function(first(n), second(n))
+                    raise UnsupportedError("takes the counter into Python", where)
 
 
 class Symbolic:
-    def __init__(self, uses: Uses, formula: Formula = operator.pos) -> None:
-        self.uses, self.formula, self.value = uses, formula, formula(uses.number)
+    def __init__(self, uses: Uses, formula: Formula) -> None:
+        self.uses, self.formula, self.value = uses, formula, formula.evaluator()(uses.number)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -74,9 +96,7 @@ class Symbolic:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return (
-            getattr(self.fixed(), name) if hasattr(self.value, name) else getattr(self.value, name)
-        )
+        return getattr(self.fixed() if hasattr(self.value, name) else self.value, name)
 
     def fixed(self) -> Any:
         """The value, with a guard on it."""
@@ -84,27 +104,26 @@ class Symbolic:
             self.uses.guards.append(Guard(self.formula, self.value, current_line()))
         return self.value
 
-    def as_input(self, wide: bool) -> np.ndarray:
+    def as_input(self, wide: bool) -> Tensor:
         kind = np.int64 if type(self.value) is int else None  # NumPy 1 on Windows would take int32
-        cell = np.array(
-            self.value, np.float32 if isinstance(self.value, float) and not wide else kind
-        )
-        self.uses.inputs.append((self.formula, cell))
+        narrow = isinstance(self.value, float) and not wide
+        cell = torch.from_numpy(np.array(self.value, np.float32 if narrow else kind))
+        self.uses.cells.append((self.formula, cell))
         return cell
 
     def derive(self, function: Callable[..., Any], *others: Any, swapped: bool = False) -> Any:
-        operands = (*others, self) if swapped else (self, *others)
-        if not self.uses.open or not all(isinstance(x, int | float | np.number) for x in others):
-            if self.uses.open and hasattr(others[0], "__torch_function__"):
+        uses = self.uses
+        operands: tuple[Any, ...] = (*others, self) if swapped else (self, *others)
+        if not uses.open or not all(isinstance(x, int | float | np.number) for x in others):
+            if uses.open and hasattr(others[0], "__torch_function__"):
                 return NotImplemented
             return function(*map(plain, operands))
-        parts = [_formula_of(x, self.uses) for x in operands]
-        result = Symbolic(self.uses, _applied(function, *parts))
-        if (
-            function is operator.pow
-        ):  # a whole number's power is a float if the exponent is negative
-            self.uses.guards.append(Guard(_applied(type, result.formula), type(result.value), None))
-        return result
+        if function is operator.pow:  # a guard on the sign that decides the type of the result
+            bool(operands[isinstance(operands[1], int)] < 0)
+        parts = (
+            x.formula if type(x) is Symbolic and x.uses is uses else plain(x) for x in operands
+        )
+        return Symbolic(uses, Formula(function, tuple(parts)))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -169,20 +188,7 @@ def _define(name: str, function: Callable[..., Any], swapped: bool = False) -> N
     setattr(Symbolic, name, lambda self, *others: self.derive(function, *others, swapped=swapped))
 
 
-for _name in (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-):
+for _name in BINARY_OPERATORS.split():
     _define(f"__{_name}__", getattr(operator, f"__{_name}__"))
     _define(f"__r{_name}__", getattr(operator, f"__{_name}__"), swapped=True)
 for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"):

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from rl_training.compiler.ir.elements import F32, cost
 from rl_training.compiler.ir.index import Index, Lookup, SplitNeeded, Variable
 from rl_training.compiler.ir.kernels import (
     Access,
@@ -22,9 +23,7 @@ from rl_training.compiler.ir.kernels import (
     Store,
     walk,
 )
-from rl_training.compiler.targets.llvm.builder import F32
-from rl_training.compiler.targets.llvm.functions import cost
-from rl_training.compiler.targets.target import target
+from rl_training.compiler.targets.target import Target
 
 _MOST_SELECTED = 32  # entries, up to which loading all and selecting beats a gather
 _LONGEST_PASS, _PASS = 200, 128  # vectors of a reduction, whose operands stay in the cache
@@ -48,6 +47,7 @@ class Vectors(NamedTuple):
     computed: Variable | None  # the loop whose steps are the lanes
     stored: Variable | None  # another, if values are transposed on their way out
     cycles: float
+    target: Target
 
     @property
     def across(self) -> bool:
@@ -55,7 +55,7 @@ class Vectors(NamedTuple):
         return self.computed is not None and self.computed.loop == 1
 
     def steps(self, variable: Variable) -> int:
-        return -(-variable.size // target().lanes) if variable in self[:2] else variable.size
+        return -(-variable.size // self.target.lanes) if variable in self[:2] else variable.size
 
 
 def selector(access: Access, variable: Variable) -> tuple[Lookup, int, Access] | None:
@@ -79,20 +79,20 @@ def pattern(access: Access, variable: Variable | None) -> Pattern:
     return Pattern.SELECTED if selector(access, variable) else Pattern.SCATTERED
 
 
-def _cycles(expressions: list[Expression], variable: Variable | None) -> float:
+def _cycles(expressions: list[Expression], variable: Variable | None, lanes: int) -> float:
     total = 0.0
     for x in (x for x in expressions if x.variables):
         if isinstance(x, Load):
             kind = pattern(x.access, variable)
             if variable and (found := selector(x.access, variable)):
                 total += found[0].size
-            total += 2 * target().lanes if kind is Pattern.SCATTERED else 1
+            total += 2 * lanes if kind is Pattern.SCATTERED else 1
         elif isinstance(x, Apply):
             total += cost(x.name)
     return total
 
 
-def _store_cycles(stores: tuple[Store, ...], variable: Variable | None) -> float:
+def _store_cycles(stores: tuple[Store, ...], variable: Variable | None, lanes: int) -> float:
     total = 0.0
     for access, _, _ in stores if variable else ():
         if variable and pattern(access, variable) in (Pattern.BLOCK, Pattern.ADJACENT):
@@ -100,39 +100,40 @@ def _store_cycles(stores: tuple[Store, ...], variable: Variable | None) -> float
         apart = variable and (
             access.row.stride(variable) or (access.sample and access.sample.stride(variable))
         )
-        total += 4 * target().lanes if apart else math.inf
+        total += 4 * lanes if apart else math.inf
     return total + len(stores)
 
 
-def vectorise(kernel: Kernel) -> Vectors:
-    fold, lanes, options = kernel.fold, target().lanes, []
+def vectorise(kernel: Kernel, target: Target) -> Vectors:
+    fold, lanes, options = kernel.fold, target.lanes, []
     outside = walk(kernel.roots, into_folds=False)
     inside, over = (walk([fold.body], into_folds=False), fold.over) if fold else ([], ())
     loops = kernel.passes + kernel.variables
     for variable in (None, *loops, *over):
-        choice = Vectors(variable, None, 0)
+        choice = Vectors(variable, None, 0, target)
         own = None if choice.across else variable
-        each = _cycles(outside, own) + _store_cycles(kernel.stores, own) + 6 * choice.across
-        each += math.prod(map(choice.steps, over)) * (_cycles(inside, variable) + 1)
+        each = _cycles(outside, own, lanes) + _store_cycles(kernel.stores, own, lanes)
+        each += 6 * choice.across
+        each += math.prod(map(choice.steps, over)) * (_cycles(inside, variable, lanes) + 1)
         options.append(choice._replace(cycles=each * math.prod(map(choice.steps, loops))))
     if not fold and len(kernel.stores) == 1 and not kernel.in_place:
         for computed, stored in itertools.permutations(loops, 2):
-            if _store_cycles(kernel.stores, stored) == 1:
-                choice = Vectors(computed, stored, 0)
-                each = min(lanes, stored.size) * (_cycles(outside, computed) + 2)
+            if _store_cycles(kernel.stores, stored, lanes) == 1:
+                choice = Vectors(computed, stored, 0, target)
+                each = min(lanes, stored.size) * (_cycles(outside, computed, lanes) + 2)
                 each += min(lanes, computed.size) * 4
                 options.append(choice._replace(cycles=each * math.prod(map(choice.steps, loops))))
     return min(options, key=lambda option: option.cycles)
 
 
-def in_passes(kernel: Kernel) -> list[Kernel]:
+def in_passes(kernel: Kernel, target: Target) -> list[Kernel]:
     """A convolution's gradient is added up a part of the images at a time."""
     fold, ((access, value, accumulate),) = kernel.fold, kernel.stores
     if value is not fold or not isinstance(fold, Fold) or not fold.factors or accumulate:
         return [kernel]
     if len(fold.over) < 2 or len(kernel.variables) < 2 or kernel.in_place:
         return [kernel]
-    vectors, inner = vectorise(kernel), 1
+    vectors, inner = vectorise(kernel, target), 1
     if not vectors.across or math.prod(map(vectors.steps, fold.over)) <= _LONGEST_PASS:
         return [kernel]
     for count, variable in reversed(list(enumerate(fold.over, 1))):
@@ -155,8 +156,8 @@ def by_element(kernel: Kernel, vectors: Vectors) -> tuple[Load, Variable] | None
 
     NEON multiplies by any one lane of a register, so one load serves that many steps of the loop.
     """
-    fold, lanes = kernel.fold, target().lanes
-    if not target().neon or not fold or not fold.factors or not vectors.computed or vectors.across:
+    fold, lanes, neon = kernel.fold, vectors.target.lanes, vectors.target.neon
+    if not neon or not fold or not fold.factors or not vectors.computed or vectors.across:
         return None
     for x in fold.factors:
         if isinstance(x, Load) and x.kind == F32 and vectors.computed not in x.variables:
@@ -195,7 +196,7 @@ def _first_reads(access: Access, tile: dict[Variable, int], fold: Fold) -> float
 
 def _traffic(access: Access, vectors: Vectors, tile: dict[Variable, int], fold: Fold) -> float:
     """The cost of one load in a tile's innermost loop, which is less if its neighbours are read."""
-    how, lanes = pattern(access, vectors.computed), target().lanes
+    how, lanes = pattern(access, vectors.computed), vectors.target.lanes
     innermost = [*tile, *fold.over[-1:]]
     distances = [distance(access, variable) for variable in innermost]
     if how is Pattern.UNIFORM:
@@ -209,7 +210,7 @@ def choose_tile(
     kernel: Kernel, vectors: Vectors, steps: dict[Variable, int]
 ) -> dict[Variable, int]:
     """How many steps of up to two loops are taken together, with their sums in registers."""
-    fold, lanes, registers = kernel.fold, target().lanes, target().registers
+    fold, lanes, registers = kernel.fold, vectors.target.lanes, vectors.target.registers
     if fold is None:
         return {}
     inside = [x for x in walk([fold.body], into_folds=False) if x.variables]
@@ -242,11 +243,8 @@ def choose_tile(
             count * _traffic(x.access, vectors, tile, fold)
             for count, x in zip(counts, loads, strict=True)
         )
-        each = (
-            length * (max(arithmetic, sum(counts), _LATENCY) + traffic * (1 + 4 * crowded) + 1)
-            + 3 * cells
-            + 12
-        )
+        step = max(arithmetic, sum(counts), _LATENCY) + traffic * (1 + 4 * crowded) + 1
+        each = length * step + 3 * cells + 12
         return each * math.prod(-(-steps[v] // tile.get(v, 1)) for v in steps) + 30 * cells
 
     sizes = {v: _tile_sizes(steps[v], most, bool(kernel.in_place)) for v in kernel.variables}
@@ -260,7 +258,7 @@ def distance(access: Access, variable: Variable) -> int:
     """Roughly how far in memory a step of the loop moves."""
     if access.sample and variable in access.sample.variables():
         return access.buffer.block_stride
-    return (access.row.stride(variable) or 0) * (1 if access.sample is None else target().lanes)
+    return (access.row.stride(variable) or 0) * access.buffer.width
 
 
 def _extent(access: Access) -> int:

@@ -1,23 +1,19 @@
-"""Runs a function as a learner's update is run, with no agent around it."""
+"""Runs a function again and again, compiled and on torch, with new inputs each time."""
 
 import torch
 
-from rl_training.compiler.function import CompiledFunction, RefusedError
-from rl_training.compiler.runtime.program import Workspace
+from rl_training.compiler import CompiledFunction, Counter, RefusedError
 from rl_training.compiler.torch_state import seeded
-from tests.compiler.compiling import CPU
 
 
 class Updater:
     """`update(self)` reads `x` and `at`, which are new each time, and leaves results in `kept`."""
 
-    device = CPU
-
     def __init__(self, update, build=None):
         self.update, self.updates, self.refusal = update, 0, None
         self.x, self.at = torch.zeros(6, 4), torch.zeros((), dtype=torch.int64)
         self.kept = torch.zeros(4, 4)
-        with seeded(0, CPU):
+        with seeded(0):
             self.built = build and build()
 
     def _once(self):
@@ -25,7 +21,7 @@ class Updater:
 
     def run(self, count, compiled, between=None):
         """`between(self)` is called before each update."""
-        function = CompiledFunction("learn", self._once, self, [], Workspace(1), True)
+        function = CompiledFunction(self._once, counter=Counter(self, "updates"))
         generator = torch.Generator().manual_seed(1)
         for _ in range(count):
             self.x.normal_(generator=generator)
@@ -39,7 +35,7 @@ class Updater:
                 except RefusedError as refused:
                     self.refusal = str(refused)
             else:
-                with seeded(self.updates, CPU):
+                with seeded(self.updates):
                     self._once()
         return self
 

@@ -8,7 +8,7 @@ An operator that is not listed here is decomposed or refused, whatever its name.
 import functools
 from typing import Any
 
-from rl_training.compiler.rules.table import DRAWS, RULES
+from rl_training.compiler.rules import DRAWS, RULES
 from rl_training.compiler.trace import hooks
 
 # ATen's overloads, and the rules that serve them. A rule that is not named serves `default` alone.

@@ -16,11 +16,7 @@ from llvmlite import binding
 from torch import distributions
 from torch.nn import functional
 
-from rl_training.algorithms import dqn_loss
-from rl_training.errors import TrainingWarning
-from rl_training.experiment.registry import get_algorithm_spec, register_algorithm
-from tests.backends.updating import refusal_of
-from tests.helpers import parameters
+from tests.compiler.stepping import refusal_of
 
 
 def adding(term):
@@ -123,7 +119,7 @@ NUMBERS = {
 
 
 @pytest.mark.parametrize("name", NUMBERS)
-def test_the_updates_number_is_followed(name):
+def test_the_counter_is_followed(name):
     build = functools.partial(types.SimpleNamespace, late=False)
     assert refusal_of(adding(NUMBERS[name]), build) is None
 
@@ -198,33 +194,3 @@ def test_a_change_from_outside_is_seen_wherever_the_value_is_kept(name):
 )
 def test_state_in_a_c_extension_is_not_trusted(function):
     assert "C extension" in refusal_of(adding(lambda self: bool(function())))
-
-
-SCHEDULES = {
-    "total_steps": lambda model: model.total_steps > 60,
-    "__len__": lambda model: len(model.agent.replay) > 50,
-}
-
-
-@pytest.mark.parametrize("name", SCHEDULES)
-def test_a_loss_that_reads_the_runs_progress_learns_what_torch_does(small, name):
-    def loss(*arguments):
-        return dqn_loss(*arguments) * (1.0 if SCHEDULES[name](model) else 0.0)
-
-    register_algorithm(get_algorithm_spec("dqn").derive("late", loss_fn=loss))
-    model = small("late", backend="torch")
-    before = parameters(model)["q"]
-    model.learn()
-    expected, model = parameters(model)["q"], small("late")
-    with pytest.warns(TrainingWarning, match=r"test_frozen_values.py:\d+ reads \w+, which changes"):
-        model.learn()
-    assert expected != before
-    found = np.frombuffer(parameters(model)["q"], np.float32)
-    np.testing.assert_allclose(found, np.frombuffer(expected, np.float32), atol=2e-5)
-
-
-def test_a_hook_that_draws_on_a_built_in_network_draws_anew_each_time(small):
-    agent = small("dqn").agent
-    agent.networks["q"].head.register_forward_hook(lambda _, __, y: y + torch.randn_like(y))
-    obs = np.zeros(agent.replay._obs.shape[1:])
-    assert len({agent.q_values(obs).tobytes() for _ in range(6)}) == 6

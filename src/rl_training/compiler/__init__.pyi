@@ -1,0 +1,11 @@
+from .errors import FaultError as FaultError
+from .errors import UnsupportedError as UnsupportedError
+from .function import CompiledFunction as CompiledFunction
+from .function import RefusedError as RefusedError
+from .loaded import LoadedProgram as LoadedProgram
+from .loaded import Workspace as Workspace
+from .program import build as build
+from .targets.target import Target as Target
+from .targets.target import host_target as host_target
+from .trace.counter import Counter as Counter
+from .trace.record import record as record

@@ -1,0 +1,18 @@
+"""The errors that the compiler raises."""
+
+from rl_training.errors import TrainingError
+
+
+class UnsupportedError(Exception):
+    """The compiler cannot do what the code does. `where` is a file and a line."""
+
+    def __init__(self, what: str, where: str | None = None) -> None:
+        super().__init__(what)
+        self.what, self.where = what, where
+
+    def __str__(self) -> str:
+        return f"{self.where} {self.what}" if self.where else self.what
+
+
+class FaultError(TrainingError):
+    """A program met data for which torch would raise, such as an index out of range."""

@@ -1,0 +1,15 @@
+"""The kinds of element, and the costs of operations on them."""
+
+F32, F64, I64, I32, U8, BOOL = "float", "double", "i64", "i32", "i8", "i1"
+FLOATS = (F32, F64)
+BYTES = {F32: 4, F64: 8, I64: 8, I32: 4, U8: 1, BOOL: 1}
+
+POLYNOMIALS = ("exp", "expm1", "tanh", "log", "log1p", "erf", "sin", "cos")  # in float32
+FROM_LIBRARY = ("tan", "asin", "acos", "atan", "sinh", "cosh", "atan2", "pow")
+
+
+def cost(name: str) -> int:
+    """Roughly, the cycles that an operation takes on one vector."""
+    if name in FROM_LIBRARY or name == "fmod":
+        return 200
+    return 20 if name in POLYNOMIALS else {"div": 6, "sqrt": 8, "copy": 0}.get(name, 1)

@@ -1,0 +1,187 @@
+"""A program joined to memory and threads, to be called from Python or from a compiled loop."""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_training.compiler.errors import FaultError, UnsupportedError
+from rl_training.compiler.passes.draws import WORDS
+from rl_training.compiler.passes.formulas import COUNTER, UNFIT, lower_formulas
+from rl_training.compiler.passes.lower import FAULT
+from rl_training.compiler.passes.memory import Slot
+from rl_training.compiler.plan import Call, Code, plan, render
+from rl_training.compiler.program import Program
+from rl_training.compiler.runtime.calling import built_in
+from rl_training.compiler.runtime.pages import zeroed_bytes
+from rl_training.compiler.runtime.runner import runner
+from rl_training.compiler.runtime.threads import ThreadPool
+from rl_training.compiler.scalar.methods import call_out, compiled, counters
+from rl_training.compiler.scalar.twister import Twister
+from rl_training.compiler.targets.llvm.loading import address
+
+_TEND_EVERY = 16  # steps of a loop on several threads, of which one goes through the pool's Python
+
+
+class Workspace:
+    """The temporary memory and the threads of programs that never run at the same time."""
+
+    def __init__(self, threads: int = 1) -> None:
+        self.threads, self.generator, self._slots = threads, torch.Generator(), dict[Slot, Any]()
+
+    @functools.cached_property
+    def pool(self) -> ThreadPool:
+        return ThreadPool(self.threads)
+
+    def addresses(self, slots: list[Slot]) -> dict[Slot, int]:
+        new = [slot for slot in slots if slot not in self._slots]
+        self._slots.update(zip(new, zeroed_bytes([form[0] for form, _ in new]), strict=True))
+        return {slot: self._slots[slot].ctypes.data for slot in slots}
+
+
+def _require_fitting(program: Program, inputs: Mapping[int, Tensor], threads: int) -> None:
+    if lacking := program.target.lacking_here():
+        raise ValueError(f"This CPU cannot run the program, as it has no {lacking}.")
+    if threads != program.threads:
+        raise ValueError(f"The program needs a workspace of {program.threads} threads.")
+    spans = []
+    for number, (dtype, size, written) in program.inputs.items():
+        x, length = inputs.get(number), size * dtype.itemsize
+        if x is None or not x.is_cpu or x.dtype != dtype or x.untyped_storage().nbytes() < length:
+            raise ValueError(f"Input {number} must be a CPU tensor on {size} numbers of {dtype}.")
+        spans += [(x.untyped_storage().data_ptr(), length, written)] if length else []
+    # The compiler takes different storages for different memory.
+    for (start, size, written), (later, _, also) in itertools.combinations(sorted(spans), 2):
+        if later < start + size and (written or also):
+            raise UnsupportedError("writes to memory that two tensors made from NumPy share")
+
+
+class LoadedProgram:
+    """`inputs` are `recording.inputs()`, or others that lie in their storages as those do."""
+
+    def __init__(
+        self, program: Program, inputs: Mapping[int, Tensor], workspace: Workspace | None = None
+    ) -> None:
+        self.program, self._workspace = program, workspace or Workspace(program.threads)
+        _require_fitting(program, inputs, self._workspace.threads)
+        self.guards = [(formula.evaluator(), value) for formula, value, _ in program.guards]
+        own: dict[Any, Tensor] = {name: draw.empty() for name, draw in program.draws.items()}
+        own |= {n: torch.zeros((), dtype=dtype) for n, (_, dtype) in program.cells.items()}
+        own |= {name: torch.zeros(1, dtype=torch.int64) for name in (COUNTER, UNFIT)}
+        own[FAULT] = torch.zeros(1, dtype=torch.int32)
+        self._memory, self._tables = own | dict(inputs), list[np.ndarray]()
+        self._cells = [(f.evaluator(), own[n].numpy()) for n, (f, _) in program.cells.items()]
+        self._counter, self._unfit, self._fault = (
+            own[name].numpy().data for name in (COUNTER, UNFIT, FAULT)
+        )
+        self._fills = [draw.filler(own[name]) for name, draw in program.draws.items()]
+        self._run, self._run_untended = self._bind(program.code)
+        self._twister: Twister | None = None
+        self._compute_cells: Callable[[], Any] | None = None
+        self._steps = counters(1)
+        if program.drawing:
+            stream, code = program.drawing
+            self._twister = twister = Twister(stream.length + 1, stream.shuffles)
+            self._memory[WORDS] = torch.from_numpy(twister.memory.view(np.int32))
+            self._seed, self._transform = compiled(twister.fill), self._bind(code)[0]
+            if not self._draws_as_torch_does():
+                self._twister = None
+
+    def _table(self, numbers: list[int]) -> int:
+        self._tables.append(np.array(numbers, np.uint64))
+        return int(self._tables[-1].ctypes.data)
+
+    def _task(self, calls: list[Call], starts: dict[Any, int]) -> int:
+        arguments = self._table([starts[n] + byte for call in calls for n, byte in call.arguments])
+        entries = []
+        for call in calls:
+            entries += [address(call.source, "kernel", self.program.target), arguments, call.first]
+            arguments += 8 * len(call.arguments)
+        return self._table([*entries, 0])
+
+    def _bind(self, code: Code) -> tuple[Callable[[], Any], Callable[[], Any] | None]:
+        """What runs the code and, if that tends a pool of threads in Python, what does not."""
+        starts = {name: x.untyped_storage().data_ptr() for name, x in self._memory.items()}
+        starts |= self._workspace.addresses(code.slots)
+        tasks = [self._task(calls, starts) for calls in code.tasks]
+        if len(tasks) == 1:
+            return built_in(runner().run, tasks, unlocked=True), None
+        pool, stages = (
+            self._workspace.pool,
+            (self._table(tasks), len(tasks) // self.program.threads),
+        )
+        return functools.partial(pool.run, *stages), functools.partial(pool.submit, *stages)
+
+    def _draw(self, seed: int | None, by_torch: bool) -> None:
+        if seed is None or by_torch:
+            generator = None if seed is None else self._workspace.generator.manual_seed(seed)
+            for fill in self._fills:
+                fill(generator=generator)
+        else:
+            self._seed(seed & 0xFFFFFFFF)
+            self._transform()
+
+    def _draws_as_torch_does(self) -> bool:
+        """Some builds of torch draw otherwise, as with MKL. One more word shows the count too."""
+        self._draw(0, by_torch=False)
+        ours = [self._memory[name].clone() for name in self.program.draws]
+        self._draw(0, by_torch=True)
+        following = torch.randint(2**24, (), generator=self._workspace.generator)
+        return bool(following == self._memory[WORDS][-1] % 2**24) and all(
+            torch.allclose(x, self._memory[name], rtol=1e-4, atol=1e-5 * float(x.abs().max()))
+            for name, x in zip(self.program.draws, ours, strict=True)
+            if x.numel()
+        )
+
+    def _report(self) -> None:
+        raise FaultError(f"{self.program.faults[self._fault[0]]}.")
+
+    def plain(self) -> Callable[[], Any] | None:
+        """The same as `run`, if that has nothing to do in Python."""
+        return None if self._cells or self._fills or self.program.faults else self._run
+
+    def run(self, counter: int = 0, seed: int | None = None) -> None:
+        """The caller sees to the `guards`. With no seed, it draws from torch's global generator."""
+        for formula, cell in self._cells:
+            cell[()] = formula(counter)
+        if self._fills:
+            self._draw(seed, self._twister is None)
+        self._run()
+        if self._fault[0]:
+            self._report()
+
+    def for_loops(self) -> Callable[[int, int], bool]:
+        """`step(counter, seed)`, which is `run` for a function that `scalar.methods` compiles.
+
+        It does nothing and gives False if a guard fails, or if a formula of the counter gives
+        NaN or a number past 2 ** 53. Raises `UnsupportedError` if the program needs Python.
+        """
+        program = self.program
+        if self._fills and self._twister is None:
+            raise UnsupportedError("cannot be called from a loop, as torch makes its draws")
+        if (program.cells or program.guards) and not self._compute_cells:
+            graph = lower_formulas(program.cells, program.guards)
+            self._compute_cells, _ = self._bind(render(plan(graph, program.target)))
+        return self._step
+
+    def _step(self, counter: int, seed: int) -> bool:
+        if self._compute_cells is not None:
+            self._counter[0] = counter
+            call_out(self._compute_cells)
+            if self._unfit[0]:
+                return False
+        if self._twister is not None:
+            self._twister.fill(seed)
+            call_out(self._transform)
+        if self._run_untended is not None and self._steps[0] % _TEND_EVERY:
+            call_out(self._run_untended)
+        else:
+            call_out(self._run)
+        self._steps[0] += 1
+        if self._fault[0]:
+            call_out(self._report)  # through which the loop also keeps this object alive
+        return True
