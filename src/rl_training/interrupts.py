@@ -1,15 +1,12 @@
 """Deferring signal handlers, so that an exception from one cannot cut a step in half."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` spends ten times as long on its enums
-import functools
 import inspect
 import signal
 import time
-from collections.abc import Callable
+from dataclasses import dataclass
 from types import FrameType
-from typing import Any, cast
-
-Handler = Callable[[int, FrameType | None], Any]
+from typing import Any
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGBREAK")
 SIGNALS = tuple(int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name))
@@ -18,73 +15,96 @@ SIGNALS = tuple(int(getattr(signal, name)) for name in _NAMES if hasattr(signal,
 PATIENCE_SECONDS = 10.0
 
 
-def python_handlers() -> dict[int, Handler]:
-    """The handlers that run Python code, and so may raise an exception."""
-    found = zip(SIGNALS, map(_signal.getsignal, SIGNALS), strict=True)
-    return {number: handler for number, handler in found if callable(handler)}
+@dataclass(eq=False)
+class _StandIn:
+    """The handler that takes the place of others. If it is left behind, it passes signals on."""
+
+    owner: "Deferral"
+    replaced: dict[int, Any]  # by signal
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self.owner.active and self.owner.intercept(number, frame):
+            return
+        if callable(handler := self.replaced[number]):
+            handler(number, frame)
+        else:
+            _signal.signal(number, handler)
+            signal.raise_signal(number)
 
 
 class Deferral:
-    """From `begin` to `end` it stands in for each of Python's handlers. Main thread only.
+    """From `begin` to `end`, signals wait. It is for the main thread only.
 
-    While handlers are being swapped, any of them may still raise. So it is `active` only once all
-    are swapped, and a stand-in that is left behind passes signals on to the handlers it replaced.
+    While handlers are being swapped, any of them may still raise, and so leave a stand-in behind.
+    So it is `active` only once all are swapped, and the next `begin` removes what was left.
+    A subclass changes which signals it `takes`, and how it `intercept`s them.
     """
 
     def __init__(self) -> None:
         self.active = False
-        self.forced = False  # a handler has run since `begin`, because the code seemed to hang
+        self.forced = False  # a signal has not waited since `begin`, as the code seemed to hang
         self.pending: list[int] = []
         self._found: list[Any] = []
-        self._handlers: dict[int, Handler] = {}
-        self._stand_in = functools.partial(self._on_signal, self._handlers)
-        self._since = 0.0
+        self._stand_in = _StandIn(self, {})
+        self._since = 0.0  # when the first signal that waits arrived
 
-    def _on_signal(self, handlers: dict[int, Handler], number: int, frame: Any) -> None:
-        if self.active:
-            if not self.pending:
-                self._since = time.perf_counter()
-            if time.perf_counter() - self._since < PATIENCE_SECONDS:
-                self.pending.append(number)
-                return
+    def takes(self, number: int, handler: Any) -> bool:
+        """Only a handler that runs Python code can raise an exception."""
+        return callable(handler)
+
+    def intercept(self, number: int, frame: FrameType | None) -> bool:
+        """Whether the signal has been dealt with. If not, the program's handler gets it now."""
+        if self._hangs(is_first=not self.pending):
             self.forced = True
-        handlers[number](number, frame)
+            return False
+        self.pending.append(number)
+        return True
+
+    def _hangs(self, is_first: bool) -> bool:
+        if is_first:
+            self._since = time.perf_counter()
+        return time.perf_counter() - self._since > PATIENCE_SECONDS
 
     def begin(self) -> None:
         found = [*map(_signal.getsignal, SIGNALS)]
         if found != self._found:
-            handlers = python_handlers()
-            for number, handler in handlers.items():
-                if getattr(handler, "func", None) == self._on_signal:  # left behind, so not nested
-                    handlers[number] = cast(Any, handler).args[0][number]
-            stand_in = functools.partial(self._on_signal, handlers)
-            self._found, self._handlers, self._stand_in = found, handlers, stand_in
+            replaced = {}
+            for number, handler in zip(SIGNALS, found, strict=True):
+                while isinstance(handler, _StandIn) and not handler.owner.active:
+                    handler = handler.replaced[number]
+                if self.takes(number, handler):
+                    replaced[number] = handler or _signal.SIG_DFL  # None if C code installed it
+            self._found, self._stand_in = found, _StandIn(self, replaced)
+        stand_in = self._stand_in
         try:
-            for number in self._handlers:
-                _signal.signal(number, self._stand_in)
-        except ValueError:  # an embedded interpreter, which is never given a signal
-            self._handlers = {}
+            for number in stand_in.replaced:
+                _signal.signal(number, stand_in)
+        except ValueError:  # another thread, or an embedded interpreter: neither gets signals
+            stand_in.replaced = {}
         self.active, self.forced = True, False
 
     def end(self) -> None:
         """It also follows a `begin` that was cut short."""
+        stand_in = self._stand_in
         try:
-            for number, handler in self._handlers.items():
-                if _signal.getsignal(number) is self._stand_in:
+            for number, handler in stand_in.replaced.items():
+                if _signal.getsignal(number) is stand_in:
                     _signal.signal(number, handler)
         finally:
             self.active = False
             if self.pending:
-                pending, self.pending = self.pending, []
-                self._deliver(list(dict.fromkeys(pending)))
+                self.deliver()
 
-    def _deliver(self, numbers: list[int]) -> None:
-        if numbers:
-            handlers = self._handlers
+    def deliver(self) -> None:
+        """Run the handler of each signal that has waited, even if one of them raises."""
+        if self.pending:
+            number = self.pending[0]
+            while number in self.pending:
+                self.pending.remove(number)
             try:
-                handlers[numbers[0]](numbers[0], inspect.currentframe())
+                self._stand_in.replaced[number](number, inspect.currentframe())
             finally:
-                self._deliver(numbers[1:])
+                self.deliver()
 
 
-deferral = Deferral()
+deferral = Deferral()  # for calls on agents

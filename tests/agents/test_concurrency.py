@@ -178,8 +178,9 @@ def test_a_stand_in_that_was_left_behind_is_removed_by_the_next_step(default_han
 
 
 def test_a_runs_handler_that_was_left_behind_swallows_no_interrupt(default_handler):
-    with StopRequest().on_signals():
-        left = signal.getsignal(signal.SIGINT)
+    (stop := StopRequest()).begin()
+    left = signal.getsignal(signal.SIGINT)
+    stop.end()
     with pytest.raises(KeyboardInterrupt):
         left(signal.SIGINT, None)
 
@@ -231,7 +232,7 @@ def test_a_second_interrupt_gets_out_of_an_environment_and_saves(small, default_
     expected, model = small().learn(), small(env=Hanging, eval_env=Drift)
     with pytest.raises(KeyboardInterrupt):
         model.learn()
-    resumed = rl_training.load(model._run.location.folder.path, env=Drift, eval_env=Drift)
+    resumed = rl_training.load(model._run.state.location.folder.path, env=Drift, eval_env=Drift)
     assert resumed.total_steps == 50
     assert_same_run(resumed.learn(), expected)
 

@@ -30,7 +30,7 @@ def test_the_top_level_exports_the_api_and_the_agents():
 
 def test_configs_and_the_registry_do_not_import_torch():
     script = (
-        "import sys, rl_training.cli.commands; from rl_training import TrainConfig;"
+        "import sys, rl_training.cli, rl_training.run.spec; from rl_training import TrainConfig;"
         "print('torch' in sys.modules, 'llvmlite' in sys.modules)"
     )
     assert python("-c", script).stdout == "False False\n"

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from rl_training.cli.app import app
 from rl_training.config.train import TrainConfig
-from rl_training.run import progress
+from rl_training.run import display
 
 NOISY = """
 import ctypes, os, sys
@@ -86,13 +86,13 @@ def test_help_is_whole_at_80_columns(cli, monkeypatch):
 def test_the_bar_is_whole_at_80_columns(monkeypatch):
     screen = io.StringIO()
     console = Console(file=screen, width=80, force_terminal=True, color_system=None)
-    monkeypatch.setattr(progress, "Console", lambda stderr: console)
+    monkeypatch.setattr(display, "Console", lambda stderr: console)
     metrics = {"total_steps": 12_345_678, "episode_return_mean": -12345.6}
     metrics |= {"steps_per_second": 123_456, "best_eval_return": -1234.5}
-    display = progress.ProgressDisplay(TrainConfig(algo="dqn"), 50_000_000)
-    display.on_start(None, metrics)
-    display.on_log(None, metrics)
-    display.close()
+    bar = display.ProgressDisplay(TrainConfig(algo="dqn"), 50_000_000)
+    bar.on_start(None, metrics)
+    bar.on_log(None, metrics)
+    bar.close()
     assert "12345678/50000000" in screen.getvalue()
     assert "123,456 steps/s" in screen.getvalue()
     assert "\u2026" not in screen.getvalue()

@@ -11,7 +11,7 @@ from rl_training import Auto, machine
 from rl_training.config.train import TrainConfig
 from rl_training.errors import ConfigError
 from rl_training.replay import replay as agent_replay
-from rl_training.run.recipes import Task, chosen
+from rl_training.run.recipes import Task, apply_recipe
 from rl_training.spaces.actions import DiscreteActions
 from rl_training.spaces.layout import Image, ObsLayout
 from tests.helpers import parameters, same_run
@@ -106,7 +106,7 @@ def test_on_stacked_frames_a_larger_budget_gets_more_replay():
     layout, actions = ObsLayout(0, (Image((4, 84, 84), 4),)), DiscreteActions(3)
     budgets = (50_000, 1_000_000, 2_000_000, 10_000_000)
     configs = (TrainConfig(algo="auto", total_timesteps=total) for total in budgets)
-    found = [chosen(config, Task(layout, actions, None)).algo_kwargs for config in configs]
+    found = [apply_recipe(config, Task(layout, actions, None)).algo_kwargs for config in configs]
     assert [keys["buffer_capacity"] for keys in found] == [50_000, 200_000, 400_000, 500_000]
 
 
@@ -122,6 +122,6 @@ def test_on_stacked_frames_a_larger_budget_gets_more_replay():
 )
 def test_on_stacked_frames_targets_get_shorter_unless_their_length_is_fixed(fields, expected):
     task = Task(ObsLayout(0, (Image((4, 84, 84), 4),)), DiscreteActions(3), None)
-    keys = chosen(TrainConfig(algo="auto", **fields), task).algo_kwargs
+    keys = apply_recipe(TrainConfig(algo="auto", **fields), task).algo_kwargs
     assert (keys.get("n_step_start"), keys["n_step"]) == expected
     assert ("n_step_interval" in keys) == bool(expected[0])

@@ -37,7 +37,7 @@ def test_a_faulty_step_stops_the_run_and_loses_nothing(small, fault, cause, relo
     assert model.total_steps == 74
     assert all(np.isfinite(column).all() for column in stored(model.agent).values())
     if reload:
-        model = rl_training.load(model._run.location.folder.path, env=Drift)
+        model = rl_training.load(model._run.state.location.folder.path, env=Drift)
         assert model.total_steps == 60
     assert_same_run(model.learn(), expected)
 
@@ -52,7 +52,7 @@ def test_a_diverged_run_stops_and_is_never_saved(small, algo, backend):
         model.learn()
     with pytest.raises(TrainingError, match="diverged"):
         model.save("diverged")
-    assert rl_training.load(model._run.location.folder.path).total_steps == 60
+    assert rl_training.load(model._run.state.location.folder.path).total_steps == 60
 
 
 @pytest.mark.parametrize("event", ["on_start", "on_episode_end", "on_eval", "on_log"])
@@ -64,7 +64,7 @@ def test_a_callbacks_exception_is_named(small, event):
     ) as caught:
         model.learn(callbacks=[broken()])
     assert isinstance(caught.value.__cause__, KeyError)
-    assert_same_run(rl_training.load(model._run.location.folder.path).learn(), expected)
+    assert_same_run(rl_training.load(model._run.state.location.folder.path).learn(), expected)
 
 
 def test_a_fault_in_evaluation_says_so(small):
@@ -83,7 +83,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(small, monkeypatch):
         model.learn(
             callbacks=[At(80, lambda _: patch.setattr(safetensors.numpy, "save_file", fill_up))]
         )
-    folder = model._run.location.folder
+    folder = model._run.state.location.folder
     assert sorted(path.stem for path in folder.latest.parent.iterdir()) == [
         "best",
         "latest",
@@ -111,7 +111,7 @@ def test_a_signal_saves_then_raises(small, number, raised, during):
     with pytest.raises(raised):
         model.learn()
     assert signal.getsignal(number) is handler
-    resumed = rl_training.load(model._run.location.folder.path, env=Drift)
+    resumed = rl_training.load(model._run.state.location.folder.path, env=Drift)
     assert resumed.total_steps == (9 if during == "training" else 40)
     assert_same_run(resumed.learn(), expected)
 
@@ -120,6 +120,6 @@ def test_an_interrupt_raised_by_the_environment_saves_too(small):
     expected, model = small().learn(), faulty(small, "interrupt")
     with pytest.raises(KeyboardInterrupt):
         model.learn()
-    resumed = rl_training.load(model._run.location.folder.path, env=Drift)
+    resumed = rl_training.load(model._run.state.location.folder.path, env=Drift)
     assert resumed.total_steps == 74
     assert_same_run(resumed.learn(), expected)

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 import rl_training
 from rl_training.errors import TrainingWarning
-from rl_training.run import horizon
+from rl_training.run import progress
 from tests.envs.test_vector import several
 
 
@@ -35,8 +35,8 @@ def test_a_year_of_half_hours_is_scored_whole(small):
 
 @pytest.fixture
 def short(monkeypatch):
-    monkeypatch.setattr(horizon, "SCORED_STEPS", 10)
-    monkeypatch.setattr(horizon, "ENDLESS_STEPS", 100)
+    monkeypatch.setattr(progress, "SCORED_STEPS", 10)
+    monkeypatch.setattr(progress, "ENDLESS_STEPS", 100)
 
 
 @pytest.mark.usefixtures("short")

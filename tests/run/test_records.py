@@ -11,7 +11,7 @@ import rl_training
 from rl_training import Callback, TrainConfig
 from rl_training.envs.identity import identity
 from rl_training.errors import ConfigError, InputError, TrainingWarning
-from rl_training.run import run
+from rl_training.run import state
 from tests.helpers import metric_lines
 from tests.tasks import Bandit, Drift
 
@@ -87,14 +87,14 @@ def test_lost_lines_of_metrics_are_warned_of(small):
 
 
 def test_a_best_checkpoint_that_cannot_be_written_does_not_end_the_run(small, monkeypatch):
-    write = run.write_checkpoint
+    write = state.write_checkpoint
 
     def refusing(path, *rest):
         if path.stem == "best":
             raise PermissionError(13, "Access is denied")
         return write(path, *rest)
 
-    monkeypatch.setattr(run, "write_checkpoint", refusing)
+    monkeypatch.setattr(state, "write_checkpoint", refusing)
     with pytest.warns(TrainingWarning, match=r"best.* could not be written \(Access is denied"):
         assert small().learn().metrics["total_steps"] == 120
 

@@ -11,7 +11,7 @@ from rl_training import Callback
 from rl_training.agents import saving
 from rl_training.envs import episode
 from rl_training.errors import CheckpointError, InputError, TrainingWarning
-from rl_training.run import training
+from rl_training.run import loop
 from rl_training.storage.file import read_checkpoint, write_checkpoint
 from rl_training.storage.tree import StoredArray, read
 from tests.helpers import metric_lines, parameters, stored, stored_arrays
@@ -216,7 +216,7 @@ def test_a_folder_has_one_writer(small):
 
 
 def test_checkpoints_follow_the_clock_by_default(small, monkeypatch):
-    monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
     result = small().learn(30)
     assert rl_training.load(result.checkpoint_path.with_stem("previous")).total_steps == 29
 

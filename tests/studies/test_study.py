@@ -1,4 +1,3 @@
-import contextlib
 import errno
 import json
 import os
@@ -14,10 +13,8 @@ import pytest
 
 from rl_training.config.reading import ConfigSource, read_config
 from rl_training.config.study import TuneConfig
-from rl_training.run.callbacks import Callbacks
 from rl_training.run.folder import sole_writer
-from rl_training.run.opening import run_at
-from rl_training.run.training import Training
+from rl_training.run.run import Run
 from rl_training.studies import running, scheduler, tuned
 from rl_training.studies.jobs import Outcome
 from rl_training.studies.planning import plan_seeds, plan_study
@@ -53,8 +50,7 @@ class InProcess:
 
     def run(self, job, stop):
         total = self._losses.pop(0) if (killed := bool(self._losses)) else None
-        with contextlib.closing(run_at(job.folder, job.config).with_replay()) as run:
-            Training(run, total or job.config.total_timesteps, Callbacks(run, None))()
+        Run.start(job.config, job.folder.path).finish(total or job.config.total_timesteps)
         return Outcome("Its process ended by signal 9.", killed=True) if killed else Outcome()
 
     def close(self):

@@ -13,7 +13,7 @@ from rl_training.datasets.reading import read_dataset, settings_of
 from rl_training.datasets.summary import summary
 from rl_training.envs.making import EnvMaker, surface_of
 from rl_training.errors import InputError
-from rl_training.run.wrapped_logs import needs_wrapping, require_within
+from rl_training.run.logs import needs_wrapping, require_within
 from rl_training.spaces.actions import Actions, actions_for
 from rl_training.spaces.observations import observations_for
 

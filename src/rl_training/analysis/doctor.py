@@ -17,8 +17,8 @@ from rl_training.envs.faults import EnvironmentFault
 from rl_training.envs.making import EnvMaker, time_limit
 from rl_training.envs.steps import Steps
 from rl_training.errors import InputError
-from rl_training.run.checking import supported_spaces
-from rl_training.run.resolving import algorithms_for
+from rl_training.run.environments import supported_spaces
+from rl_training.run.spec import algorithms_for
 from rl_training.spaces.actions import Actions
 from rl_training.spaces.leaves import Pixels
 from rl_training.spaces.observations import Observations

@@ -51,14 +51,12 @@ def _grid(figures: list[Any]) -> str:
 def _episode(result: Result) -> str:
     """The run's return distributions along one greedy episode."""
     from rl_training.envs.making import require_single
-    from rl_training.export.playing import action_names, play
-    from rl_training.run.folder import best_checkpoint
-    from rl_training.run.opening import open_run
+    from rl_training.export.playing import action_names, best_of, play
 
     title = f"{result.group} on {result.env}, seed {result.seed}"
     try:
-        with contextlib.closing(open_run(best_checkpoint(result.folder.path), device="cpu")) as run:
-            if run.own.substitution(run.config, training=False):
+        with contextlib.closing(best_of(result.folder.path)) as run:
+            if run.environments.own.substitution(training=False):
                 raise InputError("It was scored on an environment that only its script can make.")
             env = require_single(run.environments.for_evaluation())
             moments = list(play(run, env, seed=0, max_steps=_EPISODE_STEPS))

@@ -15,10 +15,11 @@ from rl_training.api.algorithms import (
     NStepDQN,
     Rainbow,
 )
-from rl_training.api.managed import ManagedAlgorithm, load
+from rl_training.api.entry_points import load
+from rl_training.api.managed import ManagedAlgorithm
 from rl_training.config.train import TrainConfig
 from rl_training.run.callbacks import Callback
-from rl_training.run.training import TrainResult
+from rl_training.run.folder import TrainResult
 
 __all__ = [
     "C51",

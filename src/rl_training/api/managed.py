@@ -1,8 +1,7 @@
-"""The managed model, which runs any registered algorithm, and `load`."""
+"""The managed model, which runs any registered algorithm."""
 
 import contextlib
 import copy
-import functools
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,24 +10,19 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rl_training.agents.agent import Agent
-from rl_training.agents.builtin import agent_class_for
-from rl_training.agents.saving import FilePath, saved_options, saved_spec, writable
-from rl_training.algorithms.registry import AUTO, RESERVED, is_auto
+from rl_training.agents.saving import FilePath, writable
+from rl_training.algorithms.registry import AUTO
+from rl_training.api.player import BestCheckpoint, Player
 from rl_training.config.fields import whole_number
 from rl_training.config.settings import fixed_setting
 from rl_training.config.train import TrainConfig
 from rl_training.envs.making import EnvFactory
 from rl_training.errors import CheckpointError, ConfigError, InputError, warn
-from rl_training.policy.policy import Policy
 from rl_training.run.callbacks import Callback, Callbacks
 from rl_training.run.evaluation import Controller
-from rl_training.run.opening import open_run
-from rl_training.run.progress import ProgressDisplay, is_watched
+from rl_training.run.folder import RunFolder, TrainResult
 from rl_training.run.run import Run
-from rl_training.run.shipping import BestCheckpoint
-from rl_training.run.training import Training, TrainResult
-from rl_training.run.writing_out import write_dataset
-from rl_training.storage.file import read_checkpoint
+from rl_training.run.state import RunState
 
 Self = TypeVar("Self", bound="ManagedAlgorithm")
 
@@ -36,11 +30,20 @@ _CLASSES: dict[str, type] = {}  # the first that was defined for each algorithm
 
 
 class ManagedAlgorithm:
-    """A run of the algorithm `algo_name`. This class itself takes any registered algorithm.
+    """A model that trains itself. This class takes any registered `algo`, and a subclass one.
 
-    Pass a `TrainConfig`, its fields as keywords, or both. `env` is a function that returns a new
-    environment or vector environment, in place of `env_id`, and `eval_env` is another for
-    evaluation.
+    Args:
+        config: The run's settings.
+        env: A function that returns a new environment or vector environment, in place of `env_id`.
+        eval_env: The same for evaluation, where that needs another environment.
+        **fields: Keys of `TrainConfig`. They override those of `config`.
+
+    Example:
+        ```python
+        model = rl_training.DQN(env_id="CartPole-v1", total_timesteps=50_000)
+        result = model.learn()
+        action = rl_training.load(result.run_dir).predict([0.0, 0.1, 0.0, -0.1])
+        ```
     """
 
     algo_name: str = ""
@@ -69,10 +72,11 @@ class ManagedAlgorithm:
                 f"{type(self).__name__} runs {self.algo_name}, but the config's algo is "
                 f"{config.algo}. Use {_CLASSES.get(config.algo, ManagedAlgorithm).__name__}."
             )
-        self._take(Run.new(config, env, eval_env))
+        self._take(Run(RunState.new(config, env, eval_env)))
 
-    def _take(self, run: Run) -> None:
-        self._run, self.algo_name = run, type(self).algo_name or run.config.algo
+    def _take(self, run: Run, best: BestCheckpoint | None = None) -> None:
+        self._run, self._player = run, Player(run, best)
+        self.algo_name = type(self).algo_name or run.state.config.algo
         self._in_use = threading.RLock()
         self._shown: tuple[TrainConfig, TrainConfig] | None = None  # the run's config, and a copy
 
@@ -86,8 +90,8 @@ class ManagedAlgorithm:
     def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
         with self._alone("deepcopy"):
-            vars(twin).update(copy.deepcopy(vars(self) | {"_in_use": None}, memo))
-        twin._take(twin._run)
+            copied = copy.deepcopy(vars(self) | {"_in_use": None, "_shown": None}, memo)
+        vars(twin).update(copied, _in_use=threading.RLock())
         return twin
 
     @contextlib.contextmanager
@@ -114,9 +118,7 @@ class ManagedAlgorithm:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        known = _CLASSES.setdefault(cls.algo_name, cls)
-        if known.__module__.startswith("rl_training.") and cls.algo_name not in RESERVED:
-            _CLASSES[cls.algo_name] = known if issubclass(cls, known) else cls
+        _CLASSES.setdefault(cls.algo_name, cls)
 
     @classmethod
     def load(
@@ -127,45 +129,42 @@ class ManagedAlgorithm:
         eval_env: EnvFactory | None = None,
         device: str | None = None,
         backend: str | None = None,
+        threads: int | str | None = None,
     ) -> Self:
-        """The model in a checkpoint or a run folder. No code in it is run.
-
-        A folder's model acts as its best checkpoint, which is what `export` writes, until it
-        learns again. Training goes on from the latest checkpoint.
-        """
-        run = open_run(path, env=env, eval_env=eval_env, device=device, backend=backend)
-        if Path(path).is_dir():
-            restore = functools.partial(Run.restored, device=device, backend=backend)
-            run.best = BestCheckpoint.beside(Path(path), run.agent, restore)
-        algo, by_auto = run.config.algo, run.progress.given_to_auto is not None
-        if cls.algo_name not in ("", algo) and not is_auto(cls.algo_name):
+        """As `rl_training.load`, but it returns this class, and refuses another algorithm's run."""
+        choices = {"device": device, "backend": backend, "threads": threads}
+        run = Run.load(Path(path), env=env, eval_env=eval_env, **choices)
+        algo, by_auto = run.state.config.algo, run.state.progress.given_to_auto is not None
+        if cls.algo_name not in ("", algo, AUTO):
             raise CheckpointError(
                 f"{path} holds a {algo} run, not {cls.algo_name}. Use rl_training.load."
             )
-        own = _CLASSES.get(AUTO if by_auto else algo, cls)
+        own, best = _CLASSES.get(AUTO if by_auto else algo, cls), RunFolder(Path(path)).best
         model: Any = object.__new__(own if cls is ManagedAlgorithm else cls)
-        model._take(run)  # noqa: SLF001 (its own class)
+        model._take(run, BestCheckpoint(best, run.state, **choices) if best.exists() else None)  # noqa: SLF001
         return model
 
     @property
     def agent(self) -> Agent:
         """The step-wise agent that the run drives."""
-        return self._run.agent
+        return self._run.state.agent
 
     @property
     def config(self) -> TrainConfig:
-        """The resolved config. An edit of its mappings is refused at the next `learn`."""
+        """The config with every default filled in. `learn` refuses an edit of its mappings."""
+        state = self._run.state
         if self._run.stop_request is None:
-            self._run.follow_agent()
-        if self._shown is None or self._shown[0] is not self._run.config:
+            state.follow_agent()
+        if self._shown is None or self._shown[0] is not state.config:
             if error := self._edit_of_config():
                 warn(str(error))
-            self._shown = self._run.config, copy.deepcopy(self._run.config)
+            self._shown = state.config, copy.deepcopy(state.config)
         return self._shown[1]
 
     @property
     def total_steps(self) -> int:
-        return self._run.agent.total_steps
+        """Environment steps since the start of the run, over all environments."""
+        return self.agent.total_steps
 
     def learn(
         self,
@@ -174,27 +173,25 @@ class ManagedAlgorithm:
         callbacks: Iterable[Callback] | Callback | None = None,
         progress: bool | None = None,
     ) -> TrainResult:
-        """Train until `total_timesteps`, counted from the start of the run, so a second call
-        continues the first. SIGINT, SIGTERM and SIGHUP save a checkpoint, then raise.
+        """Train. SIGINT, SIGTERM and SIGHUP save a checkpoint, and then raise.
 
-        By default, `progress` is shown only in a terminal or a notebook.
+        Args:
+            total_timesteps: The step to stop at, counted from the start of the run, so a second
+                call continues the first. By default, the config's.
+            callbacks: One `Callback` or several.
+            progress: Whether to show progress. By default, only in a terminal or a notebook.
+
+        Returns:
+            The run's folder, its checkpoints and its last metrics.
         """
         notify = Callbacks(self, callbacks)
         if total_timesteps is not None:
-            least = 0 if self._run.config.offline_updates else 1
+            least = 0 if self._run.state.config.offline_updates else 1
             total_timesteps = whole_number(total_timesteps, "total_timesteps", least)
-        with self._alone("learn"), contextlib.ExitStack() as stack:
+        with self._alone("learn"):
             if error := self._edit_of_config():
                 raise error
-            self._run = run = self._run.with_replay()
-            if total_timesteps:
-                run.plan_for(total_timesteps)
-            total = run.config.total_timesteps if total_timesteps is None else total_timesteps
-            if is_watched() if progress is None else progress:
-                notify.add(
-                    stack.enter_context(contextlib.closing(ProgressDisplay(run.config, total)))
-                )
-            result = Training(run, total, notify)()
+            result = self._run.learn(total_timesteps, notify, progress)
             if error := self._edit_of_config():  # by a callback
                 warn(str(error))
             return result
@@ -210,25 +207,31 @@ class ManagedAlgorithm:
         seed: int | None = None,
         policy: Controller | None = None,
     ) -> dict[str, float]:
-        """Play greedy episodes, the k-th reset with `seed + k`. Training is not disturbed.
+        """Play greedy episodes. Training is not affected.
 
-        Without a seed these are the episodes that the best checkpoint is chosen on. A `policy`,
-        from the bare environment's observation to its action, plays in the agent's place. Its
-        `reset()`, if it has one, is called before each episode.
+        Args:
+            num_episodes: By default, the config's `eval_episodes`.
+            seed: Episode k is reset with `seed + k`. By default, these are the episodes that the
+                best checkpoint is chosen on.
+            policy: A function from the bare environment's observation to its action, to play in
+                the agent's place. Its `reset()`, if it has one, is called before each episode.
+
+        Returns:
+            `eval_return_mean`, `eval_return_std`, `eval_episodes` and the means of any measures.
         """
         with self._alone("evaluate"):
-            return self._run.evaluate(num_episodes, seed, policy)
+            return self._player.evaluate(num_episodes, seed, policy)
 
     def add_baseline(self, name: str, policy: Controller) -> dict[str, float]:
-        """Score a fixed policy on the run's evaluation episodes, for a line in its report."""
+        """Score a fixed `policy` as `evaluate` does, and draw it as `name` in the run's report."""
         with self._alone("add_baseline"):
-            self._run.progress.baselines[str(name)] = scores = self.evaluate(policy=policy)
-            self._run.keep_baselines()
+            self._run.state.progress.baselines[str(name)] = scores = self.evaluate(policy=policy)
+            self._run.state.keep_baselines()
             return dict(scores)
 
     def log(self, /, **values: float) -> None:
         """Add numbers to the next line of metrics. Of several with one name, the last counts."""
-        self._run.log(values)
+        self._run.state.log(values)
 
     def save_dataset(
         self,
@@ -238,9 +241,12 @@ class ManagedAlgorithm:
         seed: int | None = None,
         policy: Controller | None = None,
     ) -> Path:
-        """Write a Minari dataset into a new folder: replay, or episodes like `evaluate`'s."""
+        """Write a Minari dataset into the new folder `path`, and return that.
+
+        It holds replay, or with `num_episodes` the episodes that `evaluate` would play.
+        """
         with self._alone("save_dataset"):
-            write_dataset(self._run, Path(path), num_episodes, seed, policy)
+            self._player.write_dataset(Path(path), num_episodes, seed, policy)
         return Path(path)
 
     def predict(
@@ -251,70 +257,44 @@ class ManagedAlgorithm:
         action_mask: Any = None,
         episode_start: Any = False,
     ) -> Any:
-        """An action that `env.step` takes, or actions for a batch of observations.
+        """Choose an action. Nothing is stored or learned.
 
-        Both are the bare environment's: the policy applies the config's `wrappers` itself. If it
-        is recurrent, or a wrapper keeps earlier steps, it remembers calls until `episode_start`.
+        Args:
+            obs: An observation of the bare environment, or a batch of them. The policy applies
+                the config's `wrappers` itself.
+            deterministic: With False, it explores as training does now.
+            action_mask: For discrete actions, a flag for each that is allowed.
+            episode_start: One flag, or one for each row. It clears what a recurrent policy, or a
+                wrapper that keeps earlier steps, remembers of earlier calls.
+
+        Returns:
+            An action that the bare environment's `step` takes, or a batch of them.
         """
         step = None if deterministic else self.total_steps
-        return self._run.ask(lambda policy: policy.predict(obs, step, action_mask, episode_start))
+        return self._player.ask(lambda own: own.predict(obs, step, action_mask, episode_start))
 
     def q_values(self, obs: Any) -> np.ndarray:
-        """For discrete actions, the expected return of each: (num_actions,)."""
-        return self._run.ask(lambda policy: policy.q_values(obs))
+        """Each discrete action's expected return at `obs`: (num_actions,), or a batch of those."""
+        return self._player.ask(lambda policy: policy.q_values(obs))
 
     def return_distribution(self, obs: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Returns and their probabilities: for C51, (n_atom,) and (num_actions, n_atom)."""
-        return self._run.ask(lambda policy: policy.return_distribution(obs))
+        """Returns and their probabilities at `obs`: for C51, (n_atom,), (num_actions, n_atom)."""
+        return self._player.ask(lambda policy: policy.return_distribution(obs))
 
     def save(self, path: FilePath) -> Path:
-        """Write the whole run, replay included, to one file at exactly this path."""
+        """Write the whole run, replay included, to one file at exactly `path`, and return that."""
         file = writable(path)
         with self._alone("save"):
-            self._run.save(file)
+            self._run.state.save(file)
         return file
 
     def close(self) -> None:
-        """Close the environments. New ones are made if they are needed again."""
+        """Close the environments, as a `with` block does. They are made again when needed."""
         with self._alone("close"):
-            self._run.close()
+            self._run.state.close()
 
     def __enter__(self: Self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def load(
-    path: FilePath,
-    *,
-    env: EnvFactory | None = None,
-    eval_env: EnvFactory | None = None,
-    device: str | None = None,
-    backend: str | None = None,
-) -> Any:
-    """The model or the step-wise agent that was saved at `path`, ready to go on bit for bit."""
-    if not Path(path).is_dir():
-        checkpoint = read_checkpoint(Path(path))
-        if "run" not in checkpoint.tree:
-            if env is not None or eval_env is not None:
-                raise InputError(f"{path} holds a step-wise agent, which takes no environment.")
-            spec, options = saved_spec(checkpoint), saved_options(checkpoint, device, backend)
-            return agent_class_for(spec.settings).restored(checkpoint, spec, options)
-    return ManagedAlgorithm.load(path, env=env, eval_env=eval_env, device=device, backend=backend)
-
-
-def load_policy(path: Path) -> tuple[Policy, bool]:
-    """A checkpoint's whole policy, on the CPU, and whether it was trained with action masks."""
-    loaded = load(path, device="cpu")
-    if isinstance(loaded, Agent):
-        return loaded.policy, loaded.masked
-    run: Run = loaded._run  # noqa: SLF001 (this module's class)
-    if left_out := run.unknown_wrappers():
-        raise InputError(
-            f"{path} is of an earlier format, which does not record what {left_out[0]} does, so an "
-            "export would leave it out. Start a run with the same config, init_from this one and "
-            "total_timesteps: 1, and export that."
-        )
-    return run.policy, run.agent.masked

@@ -1,15 +1,19 @@
-"""What `report`, `record`, `dataset` and `export` do."""
+"""The commands that make files of runs: `report`, `record`, `export` and `dataset`."""
 
 import contextlib
-import csv
 import io
 import json
 import math
 from collections.abc import Iterator
+from csv import writer as csv_writer
 from pathlib import Path
-from typing import TextIO
+from typing import Annotated
 
-from rl_training.cli.terminal import say, show_table
+from typer import Argument, Option
+
+from rl_training.cli import options
+from rl_training.cli.options import flag
+from rl_training.cli.terminal import command, say, show_table
 from rl_training.errors import InputError, require_extra, warn
 from rl_training.storage.atomic import write_text
 
@@ -35,97 +39,122 @@ def _cell(value: object) -> object:
 
 
 def report(
-    out: TextIO,
-    folders: list[Path],
-    output: Path,
-    numbers: Path | None,
-    figures: Path | None,
-    figure_format: str | None,
+    folders: Annotated[
+        list[Path], Argument(metavar="DIR...", help="Runs, studies, or their parents.")
+    ],
+    output: Annotated[Path, flag("FILE", "The page to write.")] = Path("report.html"),
+    csv: Annotated[Path | None, flag("FILE", "Write the numbers too.")] = None,
+    figures: Annotated[Path | None, flag("FOLDER", "Write each figure as a file too.")] = None,
+    figure_format: Annotated[str | None, flag("pdf|svg|png", "For those. By default, pdf.")] = None,
+    imports: options.Imports = None,
 ) -> None:
-    require_extra("report", "report", "plotly", *["matplotlib"] * (figures is not None))
-    if figure_format is not None and figures is None:
-        raise InputError("--figure-format needs --figures FOLDER.")
-    if (suffix := "." + (figure_format or "pdf").lower()) not in (".pdf", ".svg", ".png"):
-        raise InputError(f"--figure-format is pdf, svg or png, not {figure_format!r}.")
+    """Compare runs in one HTML file that works offline."""
+    with command(imports) as out:
+        require_extra("report", "report", "plotly", *["matplotlib"] * (figures is not None))
+        if figure_format is not None and figures is None:
+            raise InputError("--figure-format needs --figures FOLDER.")
+        if (suffix := "." + (figure_format or "pdf").lower()) not in (".pdf", ".svg", ".png"):
+            raise InputError(f"--figure-format is pdf, svg or png, not {figure_format!r}.")
 
-    from rl_training.analysis.comparison import Comparison
-    from rl_training.analysis.report import render, sections
-    from rl_training.analysis.results import load_results
+        from rl_training.analysis.comparison import Comparison
+        from rl_training.analysis.report import render, sections
+        from rl_training.analysis.results import load_results
 
-    comparison = Comparison(*load_results(folders))
-    if numbers is not None:
-        with _writing(numbers, ".csv"):
-            text = io.StringIO()
-            csv.writer(text, lineterminator="\n").writerows(
-                map(_cell, row) for row in comparison.numbers()
-            )
-            write_text(numbers, text.getvalue())
-        print(f"csv_path={numbers.absolute()}", file=out)
-    parts = list(sections(comparison))
-    if figures is not None:
-        from rl_training.analysis.figures import save_figures
+        comparison = Comparison(*load_results(folders))
+        if csv is not None:
+            with _writing(csv, ".csv"):
+                text = io.StringIO()
+                csv_writer(text, lineterminator="\n").writerows(
+                    map(_cell, row) for row in comparison.numbers()
+                )
+                write_text(csv, text.getvalue())
+            print(f"csv_path={csv.absolute()}", file=out)
+        parts = list(sections(comparison))
+        if figures is not None:
+            from rl_training.analysis.figures import save_figures
 
-        with _writing(figures / f"figure{suffix}", suffix):
-            save_figures(
-                [x for part in parts if isinstance(part, list) for x in part], figures, suffix
-            )
-        print(f"figures_path={figures.absolute()}", file=out)
-    with _writing(output, ".html", ".htm"):
-        names = [folder.resolve().name for folder in folders]
-        write_text(output, render(parts, ", ".join(names) if len(names) < 4 else "Report"))
-    for table in (comparison.score_table(), comparison.duel_table()):
-        show_table(*table)
-    for note in comparison.notes:
-        say(note)
-    print(f"report_path={output.absolute()}", file=out)
+            with _writing(figures / f"figure{suffix}", suffix):
+                save_figures(
+                    [x for part in parts if isinstance(part, list) for x in part], figures, suffix
+                )
+            print(f"figures_path={figures.absolute()}", file=out)
+        with _writing(output, ".html", ".htm"):
+            names = [folder.resolve().name for folder in folders]
+            write_text(output, render(parts, ", ".join(names) if len(names) < 4 else "Report"))
+        for table in (comparison.score_table(), comparison.duel_table()):
+            show_table(*table)
+        for note in comparison.notes:
+            say(note)
+        print(f"report_path={output.absolute()}", file=out)
 
 
 def record(
-    out: TextIO, path: Path, output: Path, seed: int, max_steps: int | None, fps: float | None
+    checkpoint: options.CheckpointPath,
+    output: Annotated[Path, flag("FILE", "An .mp4 or a .gif.")] = Path("episode.mp4"),
+    seed: Annotated[int, flag("S", "The episode's seed.", min=0)] = 0,
+    max_steps: Annotated[int | None, flag("N", "Stop after this many steps.", min=1)] = None,
+    fps: Annotated[
+        int | None, flag("N", "Steps a second. By default, real time.", min=1, max=1000)
+    ] = None,
+    imports: options.Imports = None,
 ) -> None:
-    require_extra("record", "video", "imageio_ffmpeg", "PIL")
+    """Film a greedy episode, beside its return distributions."""
+    with command(imports) as out:
+        require_extra("record", "video", "imageio_ffmpeg", "PIL")
+        from rl_training.export import playing, video
 
-    from rl_training.export import video
-    from rl_training.run.folder import best_checkpoint
-    from rl_training.run.opening import open_run
+        run = playing.best_of(checkpoint)
+        if substitution := run.environments.own.substitution(training=False):
+            warn(substitution)
+        with _writing(output, *video.FORMATS):
+            last = video.record(run, output, seed, max_steps, fps)
+        metrics = {"episode_return": last.total_reward, "episode_length": last.step}
+        print(f"video_path={output.absolute()}\nmetrics={json.dumps(metrics)}", file=out)
 
-    run = open_run(best_checkpoint(path), device="cpu")
-    if substitution := run.own.substitution(run.config, training=False):
-        warn(substitution)
-    with _writing(output, *video.FORMATS):
-        last = video.record(run, output, seed, max_steps, fps)
-    metrics = {"episode_return": last.total_reward, "episode_length": last.step}
-    print(f"video_path={output.absolute()}\nmetrics={json.dumps(metrics)}", file=out)
+
+def export(
+    checkpoint: options.CheckpointPath,
+    output: Annotated[Path, flag("FILE", "The file to write.")] = Path("policy.onnx"),
+    action_mask: Annotated[
+        bool, Option("--action-mask", help="Take a mask even if training had none.")
+    ] = False,
+    imports: options.Imports = None,
+) -> None:
+    """Write the policy as ONNX.
+
+    It goes from raw observations to the environment's actions.
+    """
+    with command(imports) as out:
+        require_extra("export", "onnx", "onnx", "onnxscript", "onnxruntime")
+        from rl_training.export import onnx, playing
+
+        policy, had_masks = playing.whole_policy(checkpoint)
+        with _writing(output, ".onnx"):
+            graph, difference = onnx.export(policy, output, action_mask or had_masks)
+        say(f"It agrees with predict on {onnx.ROUNDS * onnx.ROWS:,} observations.")
+        print(f"onnx_path={output.absolute()}\ninputs={','.join(graph.input_names)}", file=out)
+        print(
+            f"outputs={','.join(graph.output_names)}\nlargest_difference={difference:.3g}", file=out
+        )
 
 
 def dataset(
-    out: TextIO,
-    path: Path,
-    output: Path,
-    episodes: int | None,
-    seed: int | None,
-    policy: str | None,
+    checkpoint: options.CheckpointPath,
+    output: Annotated[Path, flag("FOLDER", "A new folder.")],
+    num_episodes: Annotated[
+        int | None, flag("N", "Play greedy episodes, in place of replay.")
+    ] = None,
+    seed: Annotated[int | None, flag("S", "Seed them S, S+1, ...")] = None,
+    policy: options.Policy = None,
+    imports: options.Imports = None,
 ) -> None:
-    from rl_training.api import ManagedAlgorithm
-    from rl_training.cli.commands import policy_named
+    """Write a run's replay, or new episodes, as a Minari dataset."""
+    with command(imports) as out:
+        from rl_training.api import ManagedAlgorithm
 
-    playing = None if policy is None else policy_named(policy)
-    with ManagedAlgorithm.load(path) as model:
-        written = model.save_dataset(output, num_episodes=episodes, seed=seed, policy=playing)
-    print(f"dataset_path={written.absolute()}", file=out)
-
-
-def export(out: TextIO, path: Path, output: Path, masked: bool) -> None:
-    require_extra("export", "onnx", "onnx", "onnxscript", "onnxruntime")
-
-    from rl_training.api.managed import load_policy
-    from rl_training.export import onnx
-    from rl_training.run.folder import best_checkpoint
-
-    policy, had_masks = load_policy(best_checkpoint(path))
-    with _writing(output, ".onnx"):
-        graph, difference = onnx.export(policy, output, masked or had_masks)
-    say(f"It agrees with predict on {onnx.ROUNDS * onnx.ROWS:,} observations.")
-    print(f"onnx_path={output.absolute()}", file=out)
-    print(f"inputs={','.join(graph.input_names)}\noutputs={','.join(graph.output_names)}", file=out)
-    print(f"largest_difference={difference:.3g}", file=out)
+        playing = options.policy_named(policy)
+        with ManagedAlgorithm.load(checkpoint) as model:
+            written = model.save_dataset(
+                output, num_episodes=num_episodes, seed=seed, policy=playing
+            )
+        print(f"dataset_path={written.absolute()}", file=out)

@@ -10,7 +10,6 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, TextIO, cast
 
 from rl_training.cli.streams import separated
@@ -36,20 +35,11 @@ def say(message: str) -> None:
     print(as_text(message), file=sys.stderr, flush=True)
 
 
-def show_run(
-    out: TextIO,
-    backend: str,
-    run_dir: Path,
-    checkpoint_path: Path,
-    best_checkpoint_path: Path | None,
-    metrics: object,
-) -> None:
-    """The keys of a finished run, alone or in a study."""
-    print(f"run_dir={run_dir}", file=out)
-    print(f"checkpoint_path={checkpoint_path}", file=out)
-    print(f"best_checkpoint_path={best_checkpoint_path or ''}", file=out)
-    print(f"backend={backend}", file=out)
-    print(f"metrics={json.dumps(metrics)}", file=out)
+def show_run(out: TextIO, result: Any, backend: str) -> None:
+    """The keys of a finished run's `TrainResult`, alone or in a study."""
+    for key in ("run_dir", "checkpoint_path", "best_checkpoint_path"):
+        print(f"{key}={getattr(result, key) or ''}", file=out)
+    print(f"backend={backend}\nmetrics={json.dumps(result.metrics)}", file=out)
 
 
 def show_table(title: str, header: list[str], rows: list[list[str]]) -> None:

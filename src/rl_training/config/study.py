@@ -42,21 +42,21 @@ class StudyConfig(Section):
     """Variants x environments x seeds."""
 
     name: Name = None
-    """The folder's name. By default, the file's."""
+    """The name of the output folder. By default, the name of the config file."""
     output_dir: Folder = "runs"
-    """The folder is made under this."""
+    """The folder in which the output folder is created."""
     algos: Layers = Field(default_factory=dict)
-    """Algorithms, as a list, or each with config keys."""
+    """A list of algorithms, or a mapping from each algorithm to its config keys."""
     variants: Layers = Field(default_factory=dict)
-    """Names of your choice, each with config keys. `envs` in one sets keys by environment."""
+    """Named sets of config keys. A variant's own `envs` sets keys for one environment."""
     envs: Layers = Field(default_factory=dict)
-    """Environment ids, as a list, or each with config keys."""
+    """A list of environment ids, or a mapping from each id to its config keys."""
     seeds: Seeds = (0, 1, 2, 3, 4)
-    """`--seeds` replaces them."""
+    """The seeds to run. `--seeds` replaces them."""
     base: Keywords = Field(default_factory=dict)
     """Config keys for every run."""
     tuned: bool = True
-    """Starts from the shipped config, if there is one. Make it false for equal settings."""
+    """Starts from the shipped config, if any. Turn it off to compare at equal settings."""
 
     def _check(self) -> None:
         if not self.algos and not self.variants:
@@ -105,28 +105,28 @@ class TuneConfig(Section):
     """A search for the settings of one algorithm on one environment."""
 
     name: Name = None
-    """The folder's name. By default, the file's."""
+    """The name of the output folder. By default, the name of the config file."""
     output_dir: Folder = "runs"
-    """The folder is made under this."""
+    """The folder in which the output folder is created."""
     base: Keywords
-    """Config keys, or `config: FILE`."""
+    """The config keys that all trials share, or `config: FILE`."""
     tuned: bool = True
     """Starts from the shipped config, if there is one."""
     space: Annotated[dict[str, Any], BeforeValidator(_space)]
-    """Dotted keys, each with a list of choices or `{low, high, log}`. Whole ends give whole
-    numbers."""
+    """Dotted keys, each with a list of choices or `{low, high, log}`. Integer ends give
+    integers."""
     trials: PositiveCount = 30
-    """Configs to try."""
+    """The number of configs to try."""
     seeds: Seeds = (0, 1)
-    """Each trial's score is the mean over these."""
+    """The seeds that each trial trains on. Its score is their mean."""
     check_seeds: Seeds = (100, 101, 102, 103, 104)
-    """For checking the winner."""
+    """Fresh seeds on which the best config is trained again, to check its score."""
     objective: Annotated[Literal["mean", "final"], IsName] = "mean"
-    """`mean` of a run's evaluations, which rewards quick learning, or the `final` one."""
+    """`mean` of a run's evaluations, which favours fast learning, or its `final` evaluation."""
     pruning: bool = True
     """Stops poor trials early."""
     sampler_seed: Annotated[Count, Field(lt=2**31)] = 0
-    """Seeds the proposals."""
+    """The seed of Optuna's sampler."""
 
     def _check(self) -> None:
         if shared := set(self.seeds) & set(self.check_seeds):

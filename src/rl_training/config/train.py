@@ -111,29 +111,29 @@ class AtariSettings(Section):
     prefix = ("atari",)
 
     noop_max: Annotated[int, Field(ge=0, le=10_000), IsWhole] = 30
-    """A game begins with 1 to this many idle frames."""
+    """Each game starts with a random number of no-op frames, from 1 to this."""
     frame_skip: Annotated[int, Field(ge=1, le=100), IsWhole] = 4
-    """Frames for each action."""
+    """The number of frames that each action is repeated for."""
     crop_top: Count = 0
     """Rows of the screen to leave out at the top, before it is resized."""
     crop_bottom: Count = 0
-    """The same at the bottom."""
+    """Rows of the screen to leave out at the bottom."""
     screen_size: Annotated[int, Field(ge=8, le=256), IsWhole] = 84
-    """The side of a frame, in pixels."""
+    """The width and height of a resized frame, in pixels."""
     frame_stack: Annotated[int, Field(ge=1, le=32), IsWhole] = 4
-    """Frames in an observation."""
+    """The number of frames stacked in an observation."""
     subtract_background: bool = False
-    """Makes each frame's commonest grey black. A bright background can kill most filters."""
+    """Turns the most common grey of each frame, which is its background, to black."""
     fire_on_reset: bool = True
     """Presses fire at the start, if the game has it."""
     fire_after_life_loss: bool | None = None
     """In evaluation, presses fire after a lost life. By default, as `fire_on_reset`."""
     sticky_actions: Fraction | None = None
-    """The chance that a frame repeats the last action. By default, what the id says."""
+    """The probability that a frame repeats the last action. By default, the id decides."""
     terminal_on_life_loss: bool = True
-    """A lost life ends the return, and the game goes on."""
+    """In training, treats a lost life as a termination, without resetting the game."""
     clip_rewards: bool = True
-    """Learns from each reward's sign."""
+    """In training, replaces each reward with its sign."""
 
 
 def _atari(value: Any) -> Any:
@@ -156,57 +156,57 @@ class TrainConfig(Section):
     env_id: Annotated[str, AfterValidator(str.strip)] | None = None
     """A Gymnasium id, or `module:Id`. Required unless there is `env=` or a `dataset`."""
     seed: Count = 0
-    """Decides networks, replay, exploration and episodes."""
+    """Seeds the networks, replay sampling, exploration and the environments."""
     total_timesteps: Count = 100_000
-    """Steps from the start of the run. With 0 it learns from its `dataset` alone."""
+    """Environment steps in the whole run. With 0, the run learns from its `dataset` alone."""
     output_dir: Folder = "runs"
-    """The run's folder is made under this."""
+    """The folder in which the run's own folder is created."""
     device: Device = "auto"
-    """`cpu`, `cuda` or another torch device. `auto` takes CUDA for large networks alone."""
+    """`cpu`, `cuda` or another torch device. `auto` uses CUDA only for large networks."""
     backend: Backend = "auto"
-    """`fused` (compiled, on a CPU), `torch`, or `auto` for `fused` wherever the code compiles."""
+    """`fused` (compiled, CPU only) or `torch`. `auto` uses `fused` if the code compiles."""
     threads: Threads = None
-    """By default, chosen from the networks' size and the usable cores."""
+    """CPU threads. By default, chosen from the size of the networks and the usable cores."""
     num_envs: Annotated[int, Field(ge=1, le=4096), IsWhole] = 1
-    """Environments that training steps side by side."""
+    """The number of training environments."""
     eval_episodes: PositiveCount = 10
     """Greedy episodes in each evaluation."""
     eval_interval: Count = 5_000
-    """With 0 there is no evaluation, no best checkpoint and no second environment."""
+    """Steps between evaluations. 0 turns off evaluation and the best checkpoint."""
     eval_max_steps: PositiveCount | None = None
-    """Cuts evaluation episodes. By default, only those that prove to be endless are cut."""
+    """A step limit for evaluation episodes. By default, only endless episodes are cut."""
     log_interval: Count = 1_000
     """Steps between lines of metrics."""
     tensorboard: bool = False
     """Also writes the metrics for TensorBoard."""
     checkpoint_interval: Count | None = None
-    """Steps between checkpoints. By default five minutes, and with 0 only at the ends."""
+    """Steps between checkpoints. By default, every five minutes. 0 saves at start and end."""
     stop_return: Real | None = None
-    """Ends the run when an evaluation's mean reaches this."""
+    """Ends the run when the mean return of an evaluation reaches this."""
     info_keys: Annotated[dict[str, str], BeforeValidator(_info_keys)] = Field(default_factory=dict)
     """Keys of `info` to measure in each episode, each with `sum`, `mean` or `last`."""
     best_metric: Annotated[str, AfterValidator(str.strip)] = "eval_return_mean"
-    """What the best checkpoint is chosen on. With a leading `-`, lower is better."""
+    """The metric that selects the best checkpoint. With a leading `-`, lower is better."""
     init_from: FileName | None = None
-    """A checkpoint, or a run folder for its best one, whose networks the run starts with."""
+    """Starts with the networks of this checkpoint, or of this run folder's best checkpoint."""
     dataset: Annotated[FileName | DatasetSettings | None, BeforeValidator(dataset_setting)] = None
-    """Logged steps that replay starts with: a path, or a mapping that names a table's columns."""
+    """Logged steps to fill the replay buffer with: a path, or a mapping of dataset keys."""
     offline_updates: Count = 0
-    """Updates before the first step. 50,000 by default if the run takes no step or is `auto`'s."""
+    """Updates on the dataset before the first step. 50,000 for `auto` or a run with no steps."""
     restore_env: bool = True
-    """Replays unfinished episodes on resume, as long as every step repeats exactly."""
+    """On resume, restores unfinished episodes by repeating their actions."""
     subprocess_envs: bool = False
-    """Steps each training environment in its own process."""
+    """Runs each training environment in its own process."""
     vectorized: bool = False
-    """Steps the id's own vector environment, with `num_envs` copies."""
+    """Uses the id's native vector environment, with `num_envs` copies."""
     env_kwargs: Annotated[Keywords, AfterValidator(_plain)] = Field(default_factory=dict)
-    """Passed to `gymnasium.make`."""
+    """Keyword arguments for `gymnasium.make`."""
     wrappers: Annotated[list[dict[str, Any]], BeforeValidator(_wrappers)] = Field(
         default_factory=list
     )
-    """Names, each alone or with its arguments, the innermost first."""
+    """Gymnasium wrappers, innermost first. Each is a name, or a name with its arguments."""
     atari: Annotated[AtariSettings | None, BeforeValidator(_atari)] = None
-    """Preprocessing, for Atari games alone."""
+    """Preprocessing settings. Only for Atari games."""
     algo_kwargs: Annotated[Keywords, BeforeValidator(_algo_kwargs)] = Field(default_factory=dict)
     """The algorithm's settings."""
 

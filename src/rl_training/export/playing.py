@@ -1,15 +1,21 @@
 """A saved policy at play: what it sees and what it expects, step by step."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
+from rl_training.api.entry_points import load
 from rl_training.envs.episode import Episode
 from rl_training.envs.making import require_single
 from rl_training.envs.steps import Steps
-from rl_training.run.run import Run
+from rl_training.errors import InputError
+from rl_training.policy.policy import Policy
+from rl_training.run.folder import best_checkpoint
+from rl_training.run.state import RunState
+from rl_training.storage.file import read_checkpoint
 
 
 class Moment(NamedTuple):
@@ -20,10 +26,31 @@ class Moment(NamedTuple):
     probabilities: np.ndarray | None
 
 
-def play(run: Run, env: gymnasium.Env, seed: int, max_steps: int | None = None) -> Iterator[Moment]:
+def best_of(path: Path) -> RunState:
+    """The run in a checkpoint, or in a folder's best one, on the CPU."""
+    return RunState.restored(read_checkpoint(best_checkpoint(path)), device="cpu")
+
+
+def whole_policy(path: Path) -> tuple[Policy, bool]:
+    """The same for a policy, which may be a step-wise agent's, and whether it had action masks."""
+    if "run" not in read_checkpoint(path := best_checkpoint(path)).tree:
+        agent = load(path, device="cpu")
+        return agent.policy, agent.masked
+    if left_out := (run := best_of(path)).unknown_wrappers():
+        raise InputError(
+            f"{path} is of an earlier format, which does not record what {left_out[0]} does, so an "
+            "export would leave it out. Start a run with the same config, init_from this one and "
+            "total_timesteps: 1, and export that."
+        )
+    return run.policy, run.agent.masked
+
+
+def play(
+    run: RunState, env: gymnasium.Env, seed: int, max_steps: int | None = None
+) -> Iterator[Moment]:
     """One greedy episode. `env` is at each moment while that is being looked at."""
     agent, steps, memory = run.agent, Steps(*run.environments.spaces, 1), None
-    episode = Episode(steps, agent.actions, frozen=run.collector.statistics())
+    episode = Episode(steps, agent.actions, frozen=run.rollout.statistics())
     episode.env = require_single(env)
     episode.reset(seed)
     cap = max_steps or run.progress.horizon.limits(run.config, env)[0]
@@ -42,7 +69,7 @@ def play(run: Run, env: gymnasium.Env, seed: int, max_steps: int | None = None) 
         episode.step(actions[0])
 
 
-def action_names(run: Run, env: gymnasium.Env) -> list[str]:
+def action_names(run: RunState, env: gymnasium.Env) -> list[str]:
     """A name for each row of a moment's distributions."""
     actions = run.environments.spaces[1]
     if actions.continuous:

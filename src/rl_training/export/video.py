@@ -17,7 +17,7 @@ from rl_training.envs.making import EnvMaker, require_single, spec_of
 from rl_training.errors import InputError, TrainingError, describe
 from rl_training.export.drawing import Painter, game_picture
 from rl_training.export.playing import Moment, action_names, bin_centres, play
-from rl_training.run.run import Run
+from rl_training.run.state import RunState
 from rl_training.storage.atomic import replacing
 
 _PALETTE = "split[a][b];[a]palettegen[p];[b][p]paletteuse=dither=none"
@@ -67,7 +67,9 @@ def _picture(env: gymnasium.Env, env_id: str) -> Image.Image:
     return game_picture(frame)
 
 
-def record(run: Run, output: Path, seed: int, max_steps: int | None, fps: float | None) -> Moment:
+def record(
+    run: RunState, output: Path, seed: int, max_steps: int | None, fps: float | None
+) -> Moment:
     """Write one greedy episode, and return its last moment."""
     config = run.config
     if config.env_id is None:

@@ -1,230 +1,49 @@
 """The inner loop of a managed run: the agent acts, the environments step, and the agent stores."""
 
-import bisect
 import time
-from collections import deque
-from collections.abc import Callable
 
-import numpy as np
-
-from rl_training.agents.agent import Agent
-from rl_training.config.train import TrainConfig
-from rl_training.envs.batch import EnvBatch, Seeds
-from rl_training.envs.episode import MAX_RECORDED_STEPS
-from rl_training.envs.measures import Measured, Measures, means
-from rl_training.envs.separate import SeparateEnvs
-from rl_training.envs.statistics import Statistics, packed, unpacked
-from rl_training.envs.steps import Steps
-from rl_training.envs.vector import VectorEnvs
-from rl_training.envs.wrapping import changes_in, noted_changes
-from rl_training.errors import warn
-from rl_training.run.callbacks import Metrics
-from rl_training.run.environments import Environments
+from rl_training.run.rollout import Listener, Rollout
 from rl_training.run.signals import StopRequest
-from rl_training.storage.tree import Tree, count
-
-_RECENT_EPISODES = 20
-
-Listener = Callable[[Metrics], None] | None  # for the end of each episode
 
 
-class Collector:
-    """A round has a step of every environment, but a run can pause after any one row of it."""
+def collect(
+    rollout: Rollout, until: int, deadline: float, stop: StopRequest, listener: Listener
+) -> None:
+    """Take at least one row, and go on to step `until`, the deadline or a request to pause.
 
-    def __init__(self, config: TrainConfig, environments: Environments, agent: Agent) -> None:
-        self._environments, self._agent, self._restore_env = environments, agent, config.restore_env
-        self._steps = steps = Steps(*environments.spaces, config.num_envs)
-        self._envs: EnvBatch
-        if config.vectorized:
-            self._envs = VectorEnvs(
-                steps,
-                agent.actions,
-                record=config.restore_env,
-                measures=Measures(config.info_keys, steps.rows),
-                conventions=environments.conventions,
-            )
-        else:
-            self._envs = SeparateEnvs(steps, agent.actions, config)
-        self._envs.is_known = self._has_seen
-        self._seeds = Seeds(config.seed)
-        self._chosen = False  # whether this round's actions have been chosen
-        self._finished = 0
-        self._had_wrapped_scores = False  # as format 1 has under a reward wrapper
-        self._recent: deque[tuple[float, int]] = deque(maxlen=_RECENT_EPISODES)
-        self._measured: deque[Measured] = deque(maxlen=_RECENT_EPISODES)  # of the same episodes
-        self._warms_up = not config.starts_trained
-
-    def open(self) -> None:
-        """Make the environments that are missing, and bring each back to where it was."""
-        envs, steps, environments = self._envs, self._steps, self._environments
+    A round has a step of every environment, but a run can pause after any one row of it.
+    """
+    agent, envs, steps, now = rollout.agent, rollout.envs, rollout.steps, time.perf_counter
+    rows, finished, total = steps.rows, envs.finished, agent.total_steps
+    lock, mutex = agent.lock, agent.lock.mutex
+    random_steps = agent.settings.learning_starts * rollout.warms_up
+    while True:
+        if not rollout.chosen:
+            if envs.reset_due:
+                try:
+                    envs.reset(rollout.seeds)
+                finally:
+                    with mutex:
+                        agent.begin(steps)
+            with mutex:
+                agent.act(False, total < random_steps)
+            rollout.chosen, steps.stored, envs.stepped = True, 0, 0
+        start = steps.stored
+        end = rows if until - total >= rows else min(rows, start + until - total)
         try:
-            arrived = envs.open(environments.for_training, environments.close)
-            pending = range(steps.stored, envs.stepped if self._chosen else 0)
-            envs.finished[:] = [episode for episode in envs.finished if episode[0] in pending]
-            if not arrived or not self._agent_is_in_step(pending):
-                self._agent.set_rows(steps.rows)
-                envs.abandon()
-                envs.open(environments.for_training, environments.close)
-                envs.finished[:], self._chosen = [], False
-        except BaseException:
-            self.close()
+            if envs.stepped < end:
+                envs.step(agent.episodes.actions, end)
+        except BaseException:  # the rows before the one that failed are not lost
+            rollout.store(envs.stepped, None)
             raise
-        if self._had_wrapped_scores:
-            self._had_wrapped_scores = False
-            self._recent.clear()
-            self._measured.clear()
-            warn(
-                f"This run's scores up to step {self._agent.total_steps:,} are of the wrapped "
-                "rewards, and later ones are of the raw task. They cannot be compared, so its "
-                "best checkpoint may not be the best."
-            )
-        if not arrived and self._restore_env:
-            warn(
-                "The environment could not be replayed to where it was, so unfinished episodes "
-                "count as truncated and the run goes on whole, but not bit for bit. Exact resume "
-                "needs episodes that reset(seed=...) and the actions fully decide, and that last "
-                f"at most {MAX_RECORDED_STEPS:,} steps. `rl-training doctor` can say more."
-            )
-
-    def _has_seen(self, obs: np.ndarray) -> bool:
-        """Whether an episode may have begun with `obs`. Replay tells, unless it has lost steps."""
-        agent, replay = self._agent, self._agent.replay
-        features = agent.observations.layout.split(obs)[0]
-        waiting = agent.episodes.state()["windows"]["obs"]
-        stored = replay.rows[: len(replay), : len(features)]
-        found = (stored == features).all(1).any() or (waiting == obs).all(1).any()
-        return bool(found) or replay.added > replay.capacity
-
-    def _agent_is_in_step(self, pending: range) -> bool:
-        """It is not if its step-wise methods have been called since the run last trained."""
-        running, agent = self._envs.running(), self._agent
-        if agent.episodes.rows != self._steps.rows:
-            agent.set_rows(self._steps.rows)
-        alike = (agent.episodes.obs == self._steps.obs).all(axis=1)
-        agree = (agent.episodes.running == running) & (alike | ~running)
-        agree[pending.start : pending.stop] = True
-        return bool(agree.all())
-
-    def close(self) -> None:
-        """Let the environments go. `open` replays their episodes in new ones."""
-        self._envs.close()
-
-    def collect(self, until: int, deadline: float, stop: StopRequest, listener: Listener) -> None:
-        """Take at least one row, and go on to step `until`, the deadline or a request to stop."""
-        agent, envs, steps, now = self._agent, self._envs, self._steps, time.perf_counter
-        rows, finished, total = steps.rows, envs.finished, agent.total_steps
-        lock, mutex = agent.lock, agent.lock.mutex
-        random_steps = agent.settings.learning_starts * self._warms_up
-        while True:
-            if not self._chosen:
-                if envs.reset_due:
-                    try:
-                        envs.reset(self._seeds)
-                    finally:
-                        with mutex:
-                            agent.begin(steps)
-                with mutex:
-                    agent.act(False, total < random_steps)
-                self._chosen, steps.stored, envs.stepped = True, 0, 0
-            start = steps.stored
-            end = rows if until - total >= rows else min(rows, start + until - total)
-            try:
-                if envs.stepped < end:
-                    envs.step(agent.episodes.actions, end)
-            except BaseException:  # the rows before the one that failed are not lost
-                self._store(envs.stepped, None)
-                raise
-            if finished:
-                self._store(end if listener is None else min(end, finished[0][0] + 1), listener)
-            else:
-                with mutex:
-                    agent.store(steps, start, end)
-                self._chosen = end < rows
-            if lock.starving:
-                lock.hand_over()
-            total = agent.total_steps
-            if total >= until or stop.pausing or now() >= deadline:
-                return
-
-    def _store(self, end: int, listener: Listener) -> None:
-        """Store rows up to `end`, and count the episodes that ended in them."""
-        steps, finished, measures = self._steps, self._envs.finished, self._envs.measures
-        try:
-            with self._agent.lock.mutex:
-                self._agent.store(steps, steps.stored, end)
-        finally:
-            self._chosen = steps.stored < steps.rows
-            ended = finished[: bisect.bisect_left(finished, (steps.stored,))]
-            del finished[: len(ended)]
-            self._finished += len(ended)
-            for row, total_reward, length in ended[-_RECENT_EPISODES:]:
-                self._recent.append((total_reward, length))
-                self._measured.append(measures.of(row))
-        if ended and measures.any and self._finished >= _RECENT_EPISODES:
-            measures.warn_of_unseen()
-        for row, total_reward, length in ended if listener else ():
-            assert listener is not None
-            listener(
-                {
-                    "episode_return": total_reward,
-                    "episode_length": length,
-                    "env_index": row,
-                    "total_steps": self._agent.total_steps,
-                    **means([measures.of(row)], "episode_", total_reward),
-                }
-            )
-
-    def last_step(self) -> Metrics:
-        steps, row = self._steps, self._steps.stored - 1
-        return {
-            "total_steps": self._agent.total_steps,
-            "env_index": row,
-            "reward": steps.rewards[row].item(),
-            "done": steps.ended[row].item(),
-        }
-
-    def statistics(self) -> Statistics:
-        """Those of the first environment's wrappers, which evaluation uses."""
-        first, *others = self._envs.statistics()
-        return (first or {}) | noted_changes(set().union(*map(changes_in, filter(None, others))))
-
-    def begin_with(self, statistics: Statistics | None) -> None:
-        self._envs.take_statistics([statistics] * len(self._envs.statistics()))
-
-    def metrics(self) -> Metrics:
-        metrics: Metrics = {"episodes": self._finished}
-        if self._recent:
-            both = [sum(column) / len(column) for column in zip(*self._recent, strict=True)]
-            metrics["episode_return_mean"], metrics["episode_length_mean"] = both
-        if any(self._measured):
-            metrics |= means(self._measured, "episode_", metrics["episode_return_mean"])
-        return metrics
-
-    def state(self, with_episodes: bool) -> Tree:
-        in_round = self._chosen and with_episodes
-        return {
-            "rng": self._seeds.rng.bit_generator.state,
-            "next_seed": self._seeds.next,
-            "chosen": in_round,
-            "turn": self._steps.stored if in_round else 0,
-            "stepped": self._envs.stepped if in_round else 0,
-            "finished": self._finished,
-            "had_wrapped_scores": self._had_wrapped_scores,
-            "recent": list(self._recent),
-            "measured": [list(episode.items()) for episode in self._measured],
-            "statistics": packed(self._envs.statistics()),
-            "episodes": self._envs.state() if with_episodes else None,
-        }
-
-    def restore(self, state: Tree) -> None:
-        self._seeds.rng.bit_generator.state = state["rng"]
-        self._seeds.next, self._finished = count(state["next_seed"]), count(state["finished"])
-        self._envs.stepped = stepped = count(state["stepped"], self._steps.rows)
-        self._steps.stored, self._chosen = count(state["turn"], stepped), bool(state["chosen"])
-        self._had_wrapped_scores = bool(state["had_wrapped_scores"])
-        self._recent.extend((float(total), count(steps)) for total, steps in state["recent"])
-        for pairs in state.get("measured", ()):
-            self._measured.append({str(name): float(value) for name, value in pairs})
-        self._envs.take_statistics(unpacked(state["statistics"], len(self._envs.statistics())))
-        if state["episodes"] is not None:
-            self._envs.restore(state["episodes"])
+        if finished:
+            rollout.store(end if listener is None else min(end, finished[0][0] + 1), listener)
+        else:
+            with mutex:
+                agent.store(steps, start, end)
+            rollout.chosen = end < rows
+        if lock.starving:
+            lock.hand_over()
+        total = agent.total_steps
+        if total >= until or stop.pausing or now() >= deadline:
+            return

@@ -11,7 +11,8 @@ from gymnasium.vector import VectorEnv
 
 from rl_training.config.conventions import CURRENT, Conventions
 from rl_training.config.train import TrainConfig
-from rl_training.envs.making import AnyEnv, EnvFactory, EnvMaker, surface_of
+from rl_training.envs.identity import identity
+from rl_training.envs.making import AnyEnv, EnvFactory, EnvMaker, spaces_of, surface_of
 from rl_training.envs.remote import RemoteEnv, SubprocessEnv
 from rl_training.envs.vector import autoreset_mode
 from rl_training.envs.wrapping import Surface, Wrapping
@@ -20,6 +21,7 @@ from rl_training.spaces.actions import Actions, actions_for
 from rl_training.spaces.observations import Observations, observations_for, space_in
 
 Remote = Callable[[Callable[[], Any]], RemoteEnv]  # starts an environment in another process
+Identities = dict[str, str | None]
 
 
 def _close_all(envs: list[AnyEnv]) -> None:
@@ -35,10 +37,56 @@ def _surface(env: AnyEnv) -> Surface:
     return surface_of(env)
 
 
+def supported_spaces(env: AnyEnv) -> tuple[Observations, Actions]:
+    observations, actions = _surface(env).spaces if isinstance(env, RemoteEnv) else spaces_of(env)
+    return observations_for(observations), actions_for(actions)
+
+
 def spaces_for(spaces: tuple[Space, Space], config: TrainConfig) -> tuple[Observations, Actions]:
     actions, keys = actions_for(spaces[1]), config.algo_kwargs
     choices = keys.get("encoder", "auto"), keys.get("obey_mask")
     return observations_for(spaces[0], actions, *choices), actions
+
+
+class OwnEnvironments:
+    """The environment functions that a run was given, and those that its scores come from."""
+
+    def __init__(
+        self, config: TrainConfig, env: EnvFactory | None, eval_env: EnvFactory | None
+    ) -> None:
+        self._config, self.factories = config, (env, eval_env)
+        self._given: Identities = {"env": identity(env), "eval_env": identity(eval_env)}
+        self.recorded: Identities | None = self._given  # None for a file that does not say
+        self._said = False
+
+    def restore(self, recorded: Identities | None) -> None:
+        self.recorded = recorded and {
+            key: None if recorded[key] is None else str(recorded[key]) for key in self._given
+        }
+
+    def record(self) -> None:
+        self.recorded = self._given
+
+    def may_differ(self) -> bool:
+        if self.recorded is None:
+            return any(self._given.values())
+        return self.recorded != self._given
+
+    def substitution(self, training: bool) -> str | None:
+        """Says, once, if another environment takes the place of one that was not given again."""
+        config, recorded, given = self._config, self.recorded or {}, self._given
+        scoring = bool(config.eval_interval) or not training
+        substitute = "env=" if given["env"] else config.env_id
+        needed = ["eval_env"] * scoring + ["env"] * (training or not given["eval_env"])
+        for key in needed if substitute and not self._said else ():
+            if (name := recorded.get(key)) and not given[key] and name != given["env"]:
+                self._said = True
+                return (
+                    f"This run was given {key}={name.partition('#')[0]}, which a file cannot hold, "
+                    f"so {substitute} is used in its place, and scores may be of another task. "
+                    f"To use the same one, pass {key}= to rl_training.load."
+                )
+        return None
 
 
 class Environments:
@@ -56,7 +104,7 @@ class Environments:
             raise config.error(
                 "vectorized", "cannot be used with --ray, which steps each copy apart."
             )
-        self.conventions = conventions
+        self.conventions, self.own = conventions, OwnEnvironments(config, env, eval_env)
         self._evaluation = self._training = EnvMaker(config, env, False, conventions)
         if eval_env is not None:
             self._evaluation = EnvMaker(config, eval_env, True, conventions)
@@ -116,13 +164,11 @@ class Environments:
         """One for evaluation, without the config's wrappers of these kinds."""
         return self._keep(dataclasses.replace(self._evaluation, without=without)())
 
-    @staticmethod
-    def spaces_of(env: AnyEnv) -> tuple[Observations, Actions]:
-        observations, actions = _surface(env).spaces
-        return observations_for(observations), actions_for(actions)
-
     def _require_fit(self, env: AnyEnv, role: str) -> None:
-        (observations, actions), (its_observations, its_actions) = self.spaces, self.spaces_of(env)
+        (observations, actions), (its_observations, its_actions) = (
+            self.spaces,
+            supported_spaces(env),
+        )
         ours, theirs = space_in(observations.describe()), space_in(its_observations.describe())
         if ours != theirs:
             raise InputError(

@@ -22,8 +22,8 @@ from rl_training.envs.vector import VectorEnvs, takes_seeds
 from rl_training.errors import InputError, TrainingError, warn
 from rl_training.policy.policy import Policy
 from rl_training.run.callbacks import Metrics
-from rl_training.run.environments import Environments
-from rl_training.run.horizon import Horizon
+from rl_training.run.environments import Environments, supported_spaces
+from rl_training.run.progress import Horizon
 from rl_training.run.signals import StopRequest
 from rl_training.spaces.observations import MASK_KEY
 
@@ -85,7 +85,7 @@ class Evaluator:
         self.close()
         self._env = environments.unwrapped(without + OF_REWARDS * (request.log is not None))
         try:
-            self._spaces = environments.spaces_of(self._env)
+            self._spaces = supported_spaces(self._env)
             yield
         finally:
             self.close()

@@ -7,8 +7,9 @@ import os
 import re
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 
@@ -16,8 +17,10 @@ from rl_training.config.reading import to_yaml
 from rl_training.config.train import TrainConfig
 from rl_training.errors import CheckpointError, InputError, warn
 from rl_training.run.callbacks import Metrics
+from rl_training.run.progress import Progress
 from rl_training.storage.atomic import remove_partial_writes, write_text
-from rl_training.storage.file import FORMAT, read_checkpoint
+from rl_training.storage.file import FORMAT, Checkpoint, read_checkpoint
+from rl_training.storage.tree import checkpoint_errors
 
 OWN_ENVIRONMENTS = "environment.json"  # the identities of `env=` and `eval_env=`, if any was given
 
@@ -53,6 +56,28 @@ def sole_writer(folder: Path, patience: float = 0) -> Iterator[None]:
         lock.release()
 
 
+@dataclass(frozen=True)
+class TrainResult:
+    """What `learn` returns.
+
+    Attributes:
+        run_dir: The run's folder. `load` takes it.
+        checkpoint_path: The latest checkpoint, which training continues from.
+        best_checkpoint_path: The checkpoint with the best evaluation, or None if there was none.
+        metrics: The last line of metrics, with `best_eval_return`.
+    """
+
+    run_dir: Path
+    checkpoint_path: Path
+    best_checkpoint_path: Path | None
+    metrics: Metrics
+
+
+class SavedRun(NamedTuple):
+    config: TrainConfig
+    progress: Progress
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path = path.absolute()
@@ -86,12 +111,6 @@ class RunFolder:
             ) from None
         return cls(path)
 
-    @classmethod
-    def around(cls, checkpoint: Path) -> "RunFolder | None":
-        """The run folder whose latest checkpoint, or the one before it, this is."""
-        folder = cls(checkpoint.absolute().parent.parent)
-        return folder if checkpoint.absolute() in (folder.latest, folder.previous) else None
-
     def holds_a_run(self) -> bool:
         if self.latest.exists() or self.previous.exists():
             return True
@@ -99,6 +118,16 @@ class RunFolder:
             return json.loads(self.metadata.read_bytes())["format"] == FORMAT
         except (OSError, ValueError, LookupError, TypeError):
             return False
+
+    def is_unstarted(self) -> bool:
+        """Whether its run was killed before it took a step."""
+        written = self.metrics.exists() and self.metrics.stat().st_size
+        return not (written or self.latest.exists() or self.previous.exists())
+
+    def require_no_strangers(self) -> None:
+        for path in (self.config, self.metadata, self.metrics, self.best):
+            if path.exists() and not self.holds_a_run():
+                raise InputError(f"{path} is in the way, and is not ours. Choose another folder.")
 
     @contextlib.contextmanager
     def writing(self, patience: float = 0) -> Iterator[None]:
@@ -130,10 +159,16 @@ class RunFolder:
         if named:
             write_text(self.baselines, json.dumps(self.read_baselines() | named, indent=2) + "\n")
 
-    def digest_of(self, path: Path) -> str | None:
-        """Which checkpoint is at `path`, if a readable one is."""
-        with contextlib.suppress(CheckpointError):
-            return read_checkpoint(path).digest
+    def result(self, metrics: Metrics) -> TrainResult:
+        return TrainResult(
+            self.path, self.latest, self.best if self.best.exists() else None, metrics
+        )
+
+    def saved_run(self) -> SavedRun | None:
+        """What the header of the latest checkpoint says, if it can be read."""
+        with contextlib.suppress(CheckpointError), checkpoint_errors(self.latest):
+            run = read_checkpoint(self.latest).tree["run"]
+            return SavedRun(TrainConfig(**run["config"]), Progress.restored(run["progress"]))
         return None
 
     def best_merit(self, config: TrainConfig) -> float | None:
@@ -174,12 +209,60 @@ class RunFolder:
         return lines
 
 
+@dataclass
+class Location:
+    """The checkpoint that a run was loaded from or last wrote, and the folder that it is in."""
+
+    folder: RunFolder
+    digest: str | None  # None while the folder has no checkpoint
+    fell_back: bool = False  # to the previous one, because the latest is damaged
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Location | None":
+        """None unless it is a run folder's latest checkpoint, or the one before that."""
+        path = checkpoint.path.absolute()
+        folder = RunFolder(path.parent.parent)
+        return cls(folder, checkpoint.digest) if path in (folder.latest, folder.previous) else None
+
+    @property
+    def lacks_latest(self) -> bool:
+        return self.digest is None or self.fell_back
+
+    def is_current(self) -> bool:
+        """Whether no other run has saved in the folder since."""
+        path = self.folder.previous if self.fell_back else self.folder.latest
+        try:
+            return read_checkpoint(path).digest == self.digest
+        except CheckpointError:
+            return self.digest is None
+
+
 def best_checkpoint(path: str | os.PathLike[str]) -> Path:
     """The checkpoint itself, or a run folder's best one, or its latest if it has no best."""
     if not Path(path).is_dir():
         return Path(path)
     folder = RunFolder(Path(path))
     return folder.best if folder.best.exists() else folder.latest
+
+
+class TensorBoardLog:
+    """A copy of `metrics.jsonl`. It is written anew, so a resumed run shows no step twice."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        for old in folder.tensorboard.glob("events.out.tfevents.*"):
+            old.unlink()
+        self._writer = SummaryWriter(str(folder.tensorboard), flush_secs=10)
+        for line in folder.read_metrics():
+            self.add(*line)
+
+    def add(self, step: int, metrics: Metrics) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self._writer.close()
 
 
 class MetricsFile:

@@ -1,93 +1,85 @@
-"""A run's progress as a bar in a terminal or a notebook, and as lines on stderr."""
+"""What a run's checkpoint records of its past, beside the agent and the environments."""
 
-import sys
-import time
-from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
-from rich.console import Console, RenderableType
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-from rich.text import Text
-
 from rl_training.config.train import TrainConfig
-from rl_training.run.callbacks import Callback, Metrics
+from rl_training.envs.making import AnyEnv, time_limit
+from rl_training.run.callbacks import Metrics
+from rl_training.storage.tree import Tree, count
 
-_QUIET_SECONDS = 30  # the longest that a log file goes without a line
-_NOTEBOOK_SECONDS = 0.25  # the shortest between two updates
-
-
-def _status(metrics: Metrics) -> str:
-    parts = {
-        "episode_return_mean": "return {:.1f}",
-        "eval_return_mean": "evaluation {:.1f}",
-        "steps_per_second": "{:,.0f} steps/s",
-    }
-    return "  ".join(form.format(metrics[name]) for name, form in parts.items() if name in metrics)
+SCORED_STEPS = 10_000  # at least, of an episode that never ends
+ENDLESS_STEPS = 1_000_000  # an episode that has not ended by then is taken to be endless
 
 
-class _Bar(Progress):
-    """The status has its own line, because a narrow terminal would cut it off beside the bar."""
+@dataclass
+class Horizon:
+    """How long an evaluation episode may last, where the environment declares no time limit.
 
-    def get_renderables(self) -> Iterable[RenderableType]:
-        yield from super().get_renderables()
-        yield from (Text(task.description) for task in self.tasks if task.description)
+    Episodes are played to their ends, until one proves to have none.
+    """
+
+    longest: int = 0  # of the evaluation episodes that have ended
+    endless: bool = False
+
+    def __post_init__(self) -> None:
+        count(self.longest)
+
+    def limits(self, config: TrainConfig, env: AnyEnv) -> tuple[int, int]:
+        """The steps that an episode is scored on if it does not end, and the most to wait for."""
+        if declared := config.eval_max_steps or time_limit(env):
+            return declared, declared
+        scored = max(SCORED_STEPS, self.longest)
+        return scored, scored if self.endless else ENDLESS_STEPS
+
+    def note(self, length: int, ended: bool) -> None:
+        if ended:
+            self.longest = max(self.longest, length)
+        self.endless |= not ended
 
 
-def is_watched() -> bool:
-    console = Console(stderr=True)
-    return console.is_jupyter or console.is_terminal
+@dataclass
+class Sources:
+    """What a run began from, so that a later run can tell whether it begins from the same."""
+
+    dataset: str | None = None  # a digest of its steps
+    init_from: str | None = None  # that checkpoint's digest
+    columns: dict[str, list[str]] = field(default_factory=dict)  # for `obs`, its parts, `actions`
+    guessed_actions: bool = False  # whether the action space is only what the logs had
 
 
-class ProgressDisplay(Callback):
-    def __init__(self, config: TrainConfig, total: int) -> None:
-        console, self._offline = Console(stderr=True), config.offline_updates
-        self._bar = _Bar(
-            BarColumn(bar_width=None),
-            MofNCompleteColumn(),
-            TimeRemainingColumn(),
-            console=console,
-            refresh_per_second=4,
-            disable=console.is_jupyter or not console.is_terminal,
-        )
-        self._total, self._in_notebook = self._offline + total, console.is_jupyter
-        self._task = self._bar.add_task("", total=self._total)
-        self._cell: Any = None  # a notebook's output, which needs no widget extension
-        self._said_at, self._latest = time.perf_counter(), Metrics()
+@dataclass
+class Progress:
+    planned_timesteps: int  # the total that the schedules were fixed for
+    reported_step: int = 0  # that of the last line of metrics
+    metrics: Metrics = field(default_factory=dict)  # that line
+    best_return: float | None = None
+    reached_goal: bool = False
+    seconds: float = 0.0
+    given_to_auto: dict[str, Any] | None = None  # the user's `algo_kwargs`, if `auto` chose
+    defaults: dict[str, Any] = field(default_factory=dict)  # its own, where they are not today's
+    logged: Metrics = field(default_factory=dict)  # the user's own, for the next line
+    baselines: dict[str, Metrics] = field(default_factory=dict)  # that wait for a folder
+    warning: str | None = None  # from a migration, to be given when the run next steps
+    horizon: Horizon = field(default_factory=Horizon)
+    sources: Sources = field(default_factory=Sources)
 
-    def _position(self, metrics: Metrics) -> float:
-        steps = metrics["total_steps"]
-        return steps + (self._offline if steps else min(self._offline, metrics["updates"]))
+    def __post_init__(self) -> None:
+        count(self.planned_timesteps), count(self.reported_step)
+        self.seconds, self.reached_goal = float(self.seconds), bool(self.reached_goal)
+        self.best_return = None if self.best_return is None else float(self.best_return)
+        self.metrics = {name: value + 0 for name, value in self.metrics.items()}
+        self.logged = {name: float(value) for name, value in self.logged.items()}
+        self.baselines = {name: dict(scores) for name, scores in self.baselines.items()}
+        self.defaults = dict(self.defaults)
+        self.warning = None if self.warning is None else str(self.warning)
 
-    def _html(self, metrics: Metrics) -> dict[str, str]:
-        done = self._position(metrics)
-        text = f"{done:,}/{self._total:,}  {_status(self._latest)}"
-        bar = f'<progress value="{done}" max="{self._total}"></progress>'
-        return {"text/html": f"{bar} {text}", "text/plain": text}
+    @classmethod
+    def restored(cls, state: Tree) -> "Progress":
+        horizon, sources = Horizon(**state["horizon"]), Sources(**state["sources"])
+        return cls(**{**state, "horizon": horizon, "sources": sources})
 
-    def on_start(self, model: Any, metrics: Metrics) -> None:
-        if self._in_notebook:
-            from IPython.display import display
-
-            self._cell = display(self._html(metrics), raw=True, display_id=True)
-        self._bar.update(self._task, completed=self._position(metrics))
-        self._bar.start()
-
-    def on_log(self, model: Any, metrics: Metrics) -> None:
-        self._latest |= metrics
-        done, quiet = self._position(metrics), time.perf_counter() - self._said_at
-        self._bar.update(self._task, completed=done, description=_status(self._latest))
-        if self._cell is not None:
-            if quiet > _NOTEBOOK_SECONDS or done == self._total:
-                self._said_at = time.perf_counter()
-                self._cell.update(self._html(metrics), raw=True)
-        elif (
-            (self._bar.disable and quiet > _QUIET_SECONDS)
-            or "eval_return_mean" in metrics
-            or (self._bar.disable and done == self._total)
-        ):
-            self._said_at = time.perf_counter()
-            print(f"step {done:>9,}  {_status(metrics)}", file=sys.stderr, flush=True)
-
-    def close(self) -> None:
-        if self._bar.live.is_started:
-            self._bar.stop()
+    def summary(self, counters: Metrics) -> Metrics:
+        """The last line of metrics, brought up to date by `counters`, and the best return."""
+        best = {} if self.best_return is None else {"best_eval_return": self.best_return}
+        return self.metrics | counters | best

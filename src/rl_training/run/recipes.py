@@ -31,7 +31,7 @@ class Task(NamedTuple):
     earlier: Earlier | None = None
 
 
-def _between(low: float, value: float, high: float) -> int:
+def _clamp(low: float, value: float, high: float) -> int:
     return round(min(max(value, low), high))
 
 
@@ -42,8 +42,8 @@ def _horizon(task: Task) -> int:
     """
     limit = task.time_limit or 1_000
     if limit > 1_000:
-        return _between(100, limit / 10, 300)
-    return _between(20, limit / 5 if task.actions.continuous else limit, 100)
+        return _clamp(100, limit / 10, 300)
+    return _clamp(20, limit / 5 if task.actions.continuous else limit, 100)
 
 
 def _shared(task: Task, total: int) -> Keys:
@@ -57,8 +57,8 @@ def _shared(task: Task, total: int) -> Keys:
         "layer_norm": True,
         "n_step": 3,
         "noise_repeat": 100,
-        "buffer_capacity": _between(100_000, total, 1_000_000),
-        "learning_starts": _between(100, total / 20, 5_000),
+        "buffer_capacity": _clamp(100_000, total, 1_000_000),
+        "learning_starts": _clamp(100, total / 20, 5_000),
     }
 
 
@@ -67,17 +67,17 @@ def _for_images(task: Task, total: int) -> Keys:
     if not task.obs.images:
         return {}
     keys: Keys = {"batch_size": 32, "learning_rate": 5e-4, "hidden_sizes": [256]}
-    keys["buffer_capacity"] = _between(10_000, total, 200_000)
+    keys["buffer_capacity"] = _clamp(10_000, total, 200_000)
     if task.actions.continuous:
         return keys | {"train_frequency": 2, "hidden_sizes": [256, 256]}
-    keys |= {"train_frequency": 4, "target_update_interval": _between(250, total / 100, 1_000)}
+    keys |= {"train_frequency": 4, "target_update_interval": _clamp(250, total / 100, 1_000)}
     if all(image.stack > 1 and min(image.shape[1:]) >= 64 for image in task.obs.images):
         keys |= {"encoder": "motion", "gamma": 0.99, "train_frequency": 8}
         keys |= {"double": False, "prioritized": True}
         keys |= {"n_step": 3, "n_step_start": 10, "n_step_interval": 300_000}
-        keys["buffer_capacity"] = _between(keys["buffer_capacity"], total / 5, 500_000)
-        keys["target_update_interval"] = _between(1_000, total / 250, 4_000)
-        keys["weight_averaging"] = _between(10, total / 1_000, 1_000)
+        keys["buffer_capacity"] = _clamp(keys["buffer_capacity"], total / 5, 500_000)
+        keys["target_update_interval"] = _clamp(1_000, total / 250, 4_000)
+        keys["weight_averaging"] = _clamp(10, total / 1_000, 1_000)
     return keys
 
 
@@ -100,13 +100,13 @@ def _continuous(task: Task, total: int) -> tuple[str, Keys]:
 def _discrete(task: Task, total: int) -> tuple[str, Keys]:
     return "c51", _shared(task, total) | {
         "hidden_sizes": [128, 128],
-        "target_update_interval": _between(50, total / 200, 250),
+        "target_update_interval": _clamp(50, total / 200, 250),
         "double": True,
         "dueling": True,
         "n_step": 5,
         "batch_size": 128,
         "learning_rate": 5e-4 if total >= 20_000 else 1e-3,
-        "train_frequency": _between(1, total / 10_000, 4),
+        "train_frequency": _clamp(1, total / 10_000, 4),
         "epsilon_end": 0.01,
         "exploration_steps": total // (10 if task.obs.images else 20),
     }
@@ -153,7 +153,7 @@ def rescheduled(
     return keys | {k: x for k, x in changes.items() if k in keys and k not in given}
 
 
-def chosen(config: TrainConfig, task: Task) -> TrainConfig:
+def apply_recipe(config: TrainConfig, task: Task) -> TrainConfig:
     """`config` with an algorithm and its settings in place of `auto`."""
     algo, keys = _recipe(task, config.offline_updates, config.total_timesteps)
     if (earlier := task.earlier) and earlier.settings.continuous == task.actions.continuous:

@@ -11,8 +11,7 @@ import ray
 
 from rl_training.cluster import connect, own_sources
 from rl_training.errors import describe
-from rl_training.run.folder import RunFolder
-from rl_training.run.tensorboard import TensorBoardLog
+from rl_training.run.folder import RunFolder, TensorBoardLog
 from rl_training.storage.atomic import replacing
 from rl_training.studies.jobs import Job, Outcome
 from rl_training.studies.node import CODE, PIECE, RUN, Node, travelling

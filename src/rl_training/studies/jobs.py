@@ -1,24 +1,12 @@
 """One run of a study: what it is, and how far its folder has come."""
 
-import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
 from rl_training.config.train import TrainConfig
-from rl_training.errors import CheckpointError
 from rl_training.run.callbacks import Metrics
 from rl_training.run.folder import RunFolder
-from rl_training.run.resolving import require_same_run
-from rl_training.storage.file import read_checkpoint
-from rl_training.storage.tree import checkpoint_errors
-
-
-def saved_run(folder: RunFolder) -> tuple[TrainConfig, dict[str, Any]] | None:
-    """The config and the progress in the latest checkpoint, if it can be read."""
-    with contextlib.suppress(CheckpointError), checkpoint_errors(folder.latest):
-        run = read_checkpoint(folder.latest).tree["run"]
-        return TrainConfig(**run["config"]), run["progress"]
-    return None
+from rl_training.run.spec import require_same_run
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,15 +25,13 @@ class Job:
 
     def finished(self) -> Metrics | None:
         """The last metrics if the run is complete. A folder with another run is refused."""
-        if (run := saved_run(self.folder)) is None:
+        if (run := self.folder.saved_run()) is None:
             return None  # the run itself falls back to its previous checkpoint, or says why not
         saved, progress = run
         require_same_run(self.folder.path, saved, progress, self.config)
-        total, best = self.config.total_timesteps, progress["best_return"]
-        at_goal = progress["reached_goal"] and total <= saved.total_timesteps
-        if not at_goal and progress["reported_step"] < self.config.length:
-            return None
-        return progress["metrics"] | ({} if best is None else {"best_eval_return": best})
+        at_goal = progress.reached_goal and self.config.total_timesteps <= saved.total_timesteps
+        is_done = at_goal or progress.reported_step >= self.config.length
+        return progress.summary({}) if is_done else None
 
 
 @dataclass(frozen=True)

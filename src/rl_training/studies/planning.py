@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,21 +12,23 @@ from typing import Any
 from rl_training.algorithms import registry
 from rl_training.config.fields import by_name, reworded
 from rl_training.config.reading import ConfigSource, merged, read_config
-from rl_training.config.study import StudyConfig
+from rl_training.config.study import MOST_RUNS, StudyConfig
 from rl_training.config.train import TrainConfig
 from rl_training.envs.making import EnvMaker, resolve_env_id
 from rl_training.errors import ConfigError, InputError, warn
-from rl_training.run.checking import config_of, require_trainable, supported_spaces
-from rl_training.run.folder import RunFolder, folder_name, task_name
-from rl_training.run.resolving import (
+from rl_training.run.environments import supported_spaces
+from rl_training.run.folder import RunFolder, SavedRun, folder_name, task_name
+from rl_training.run.spec import (
+    config_of,
     require_fit,
     require_same_run,
     resolve,
     with_defaults,
     with_offline_defaults,
 )
+from rl_training.run.state import require_trainable
 from rl_training.spaces.actions import Actions
-from rl_training.studies.jobs import Job, saved_run
+from rl_training.studies.jobs import Job
 from rl_training.studies.tuned import TunedConfigs
 
 Layers = dict[tuple[str, ...], Mapping[str, Any]]  # by their place in the file, the lowest first
@@ -73,9 +76,13 @@ class Planner:
         if registry.own_train_fn(config.algo):
             raise ConfigError(f"algo: {config.algo} has its own train_fn, which cannot resume.")
         if config.dataset is not None or config.init_from is not None:
-            config = with_offline_defaults(config)
-            require_trainable(config)
-            return config.replace(env_id=resolved.env_id, threads=config.threads or 1)
+            require_trainable(config := with_offline_defaults(config))
+        else:
+            self._require_fit(config, resolved)
+        return config.replace(env_id=resolved.env_id, threads=config.threads or 1)
+
+    def _require_fit(self, config: TrainConfig, resolved: TrainConfig) -> None:
+        """Each environment is made once, and an agent only where its inputs could be refused."""
         task = resolved.model_dump_json(include=_TASK)
         if task not in self._actions:
             with contextlib.closing(EnvMaker(resolved)()) as env:
@@ -85,9 +92,8 @@ class Planner:
         if registry.is_auto(config.algo):  # its keys are checked once it has chosen
             inputs = (json.dumps(config.algo_kwargs, default=str),)
         if inputs not in (("auto", False), ("auto", "auto")) and (task, inputs) not in self._built:
-            require_trainable(resolved)  # this needs torch
+            require_trainable(resolved)
             self._built.add((task, inputs))
-        return config.replace(env_id=resolved.env_id, threads=config.threads or 1)
 
     @contextlib.contextmanager
     def _locating(self, layers: Layers, what: str) -> Iterator[None]:
@@ -114,10 +120,23 @@ def _holds(layer: Mapping[str, Any], key: tuple[str, ...]) -> bool:
     return bool(key)
 
 
+def seeds_in(text: str) -> tuple[int, ...]:
+    seeds: list[int] = []
+    for part in text.strip("[] ").split(","):
+        match = re.fullmatch(r"\s*([0-9]{1,18})(?:-([0-9]{1,18}))?\s*", part)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not 0 < len(span) <= MOST_RUNS - len(seeds):
+            raise InputError(f"--seeds: {text!r} is not a list of seeds, like 0,1,2 or 0-4.")
+        seeds += span
+    if len(set(seeds)) < len(seeds):
+        raise InputError(f"--seeds: {text} has a seed twice, which would be the same run.")
+    return tuple(seeds)
+
+
 def seeded_jobs(variant: str, config: TrainConfig, seeds: tuple[int, ...], at: Path) -> list[Job]:
     """New seeds get the defaults of those that have begun, so that they can be compared."""
-    if (run := _first_run(at)) and run[0].algo == config.algo:
-        config = with_defaults(config, run[1]["defaults"])
+    if (run := _first_run(at)) and run.config.algo == config.algo:
+        config = with_defaults(config, run.progress.defaults)
     return [Job(variant, config.replace(seed=s), RunFolder(at / f"seed{s}")) for s in seeds]
 
 
@@ -154,18 +173,17 @@ def plan_study(source: ConfigSource, parent: Path | None, folder: Path | None) -
     return Study(folder.absolute(), jobs, tuned)
 
 
-def _first_run(at: Path) -> tuple[TrainConfig, dict[str, Any]] | None:
-    return next(filter(None, (saved_run(RunFolder(p)) for p in sorted(at.glob("seed*")))), None)
+def _first_run(at: Path) -> SavedRun | None:
+    return next(filter(None, (RunFolder(p).saved_run() for p in sorted(at.glob("seed*")))), None)
 
 
 def _other_run(at: Path, config: TrainConfig) -> TrainConfig | None:
     """The config of the seeds under `at`, if they have begun with another than `config`."""
     if run := _first_run(at):
-        saved = run[0]
         try:
-            require_same_run(at, saved, run[1], config.replace(seed=saved.seed))
+            require_same_run(at, *run, config.replace(seed=run.config.seed))
         except InputError:
-            return saved
+            return run.config
     return None
 
 
@@ -197,5 +215,5 @@ def plan_seeds(source: ConfigSource, seeds: tuple[int, ...], folder: Path | None
 
 def _is_for(folder: Path, config: TrainConfig) -> bool:
     run = _first_run(folder)
-    same_length = run is not None and run[0].total_timesteps == config.total_timesteps
+    same_length = run is not None and run.config.total_timesteps == config.total_timesteps
     return same_length and not _other_run(folder, config)

@@ -15,19 +15,20 @@ import optuna
 from optuna.trial import TrialState
 from sqlalchemy.exc import DBAPIError
 
-from rl_training.config.reading import to_yaml
+from rl_training.config.reading import read_config, to_yaml
 from rl_training.config.study import Range, TuneConfig
 from rl_training.config.train import TrainConfig
 from rl_training.errors import ConfigError, InputError, TrainingError, describe, warn
-from rl_training.run.resolving import resolve, with_defaults
+from rl_training.run.spec import resolve, with_defaults
 from rl_training.storage.atomic import write_text
 from rl_training.storage.file import VERSION as CHECKPOINT_VERSION
 from rl_training.storage.migrations import defaults_of
 from rl_training.studies.jobs import Job
-from rl_training.studies.planning import Study, seeded_jobs
+from rl_training.studies.planning import Study, folder_of, seeded_jobs
 from rl_training.studies.running import run_study
 from rl_training.studies.scheduler import Scheduler
 from rl_training.studies.space import Point, Space
+from rl_training.studies.tuned import TunedConfigs
 
 VERSION = 1  # of what the database's attributes mean
 _FORMAT = "checkpoint_format"  # the attribute for that of the release which began the search
@@ -48,6 +49,16 @@ def database_errors(folder: Path) -> Iterator[None]:
             f"Cannot write to {folder / DATABASE}. {cause}. "
             "Once that is mended, the same command goes on from here."
         ) from None
+
+
+def plan_search(
+    file: Path, parent: Path | None, folder: Path | None
+) -> tuple[TuneConfig, Space, Path]:
+    source = read_config(file)
+    with source.locating_errors():
+        tune = TuneConfig(**source.values)
+        folder = (folder or folder_of(source, tune.name, parent or tune.output_dir)).absolute()
+        return tune, Space(source, tune, TunedConfigs(folder)), folder
 
 
 def _storage(path: Path) -> optuna.storages.RDBStorage:
@@ -150,11 +161,14 @@ class Search:
     def _require_same_search(self) -> None:
         tune, saved = self._tune, self._study.user_attrs.get("search")
         space = {k: v.model_dump() if isinstance(v, Range) else v for k, v in tune.space.items()}
-        if saved is not None and saved["base"] != _written(self._space.base):
+        threads = {
+            "threads": (saved or {}).get("base", {}).get("threads", self._space.base.threads)
+        }
+        if saved is not None and saved["base"] != _written(self._space.base) | threads:
             self._space.adopt(saved["base"])
-            if saved["base"] == _written(self._space.base):
+            if saved["base"] == _written(self._space.base) | threads:
                 warn("The search began with other tuned settings, and keeps them.")
-        search = {"base": _written(self._space.base)}
+        search = {"base": _written(self._space.base) | threads}  # another count is no other search
         search |= json.loads(json.dumps({"space": space, "seeds": tune.seeds}))
         search |= {"objective": tune.objective, "format_version": VERSION}  # type: ignore[dict-item]
         if saved is None:

@@ -4,7 +4,6 @@ It reads its order as a line of JSON, and answers with one. It saves a checkpoin
 more input comes, which means stop, or when its input closes, which means that the driver has died.
 """
 
-import contextlib
 import json
 import logging
 import os
@@ -21,7 +20,6 @@ from rl_training.config.train import TrainConfig
 from rl_training.envs.making import import_module
 from rl_training.errors import InputError, TrainingError, TrainingWarning, describe
 from rl_training.machine import collect_garbage_less, peak_memory
-from rl_training.run.callbacks import Callbacks
 from rl_training.run.folder import RunFolder
 
 _SECONDS_TO_SAVE = 120  # after that, a run that was told to stop is taken to hang
@@ -50,8 +48,7 @@ def _stop_on_input(orders: int, runs: list[Any]) -> None:
 
 
 def _train(order: dict[str, Any], runs: list[Any]) -> None:
-    from rl_training.run.opening import run_at
-    from rl_training.run.training import Training
+    from rl_training.run.run import Run  # after the pipes are safe from what torch may print
 
     sys.path += [path for path in order["path"] if path not in sys.path]
     for module in order["imports"]:
@@ -59,10 +56,9 @@ def _train(order: dict[str, Any], runs: list[Any]) -> None:
     config, folder = TrainConfig(**order["config"]), RunFolder(Path(order["folder"]))
     with folder.writing(patience=_SECONDS_TO_SAVE):
         pass  # a killed driver's worker may still be saving
-    with contextlib.closing(run_at(folder, config).with_replay()) as run:
-        print(f"From step {run.agent.total_steps:,}, on {platform.node()}.", file=sys.stderr)
-        runs.append(run)
-        Training(run, config.total_timesteps, Callbacks(run, None))()
+    runs.append(run := Run.start(config, folder.path))
+    print(f"From step {run.state.agent.total_steps:,}, on {platform.node()}.", file=sys.stderr)
+    run.finish(config.total_timesteps)
 
 
 def main() -> None:

@@ -1,7 +1,12 @@
-"""Logs are of the bare environment, so they go through the config's wrappers as live steps do."""
+"""A run's logged steps: their digest, their fit to its environment, and their way into replay.
 
+Logs are of the bare environment, so they go through the config's wrappers as live steps do.
+"""
+
+import hashlib
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -9,6 +14,7 @@ import numpy as np
 
 from rl_training.config.train import TrainConfig
 from rl_training.datasets.dataset import Chunk, Dataset, Parts, refusal
+from rl_training.datasets.reading import is_dataset, read_dataset, settings_of
 from rl_training.envs.faults import located
 from rl_training.envs.making import EnvMaker
 from rl_training.envs.monitor import Monitor, reset_options
@@ -19,7 +25,36 @@ from rl_training.errors import InputError
 from rl_training.spaces.actions import actions_for
 from rl_training.spaces.observations import nested, parts_of, spaces_in_parts
 
+_DIGESTS: dict[object, str] = {}
 _REARRANGING = {"select", "flatten", "stack", "time"}
+
+
+def read_logs(config: TrainConfig) -> Dataset:
+    assert config.dataset is not None
+    return read_dataset(settings_of(config.dataset))
+
+
+def digest_of(dataset: Dataset) -> str:
+    digest = hashlib.sha256()
+    for _, obs, actions, rewards, next_obs, *flags in dataset.chunks():
+        for array in (*obs.values(), actions, rewards, *next_obs.values(), *flags):
+            digest.update(np.ascontiguousarray(array))  # type: ignore[arg-type]
+    return digest.hexdigest()
+
+
+def digest_now(config: TrainConfig) -> str | None:
+    """None if there is no such file. A study asks for each of its runs, so it is read once."""
+    assert config.dataset is not None
+    name = settings_of(config.dataset).path
+    path = Path(name or "").expanduser()
+    if name is None or not (path.exists() or (is_dataset(name) and not path.suffix)):
+        return None
+    status = path.stat() if path.is_file() else None
+    version = status and (path.resolve(), status.st_mtime_ns, status.st_size)
+    key = repr((config.dataset, config.algo_kwargs.get("info_fields"))), version
+    if status is None or key not in _DIGESTS:
+        _DIGESTS[key] = digest_of(read_logs(config))
+    return _DIGESTS[key]
 
 
 def _fits(dataset: Dataset, space: gymnasium.Space) -> bool:
@@ -98,20 +133,16 @@ class _Playback(gymnasium.Env):
 
 class WrappedLogs:
     def __init__(self, dataset: Dataset, config: TrainConfig, surface: Surface) -> None:
-        self._dataset, self._playback, self._names = (
-            dataset,
-            _Playback(surface),
-            changing(config.wrappers),
-        )
+        self._dataset, self._playback = dataset, _Playback(surface)
+        self._names = changing(config.wrappers)
         timed: gymnasium.Env = self._playback
         if surface.bare_time_limit:
             timed = gymnasium.wrappers.TimeLimit(timed, surface.bare_time_limit)
         # What a sticky action did is in the logs already.
         kept = [each for each in config.wrappers if each["name"].lower() != "stickyaction"]
         self._env = EnvMaker(config.replace(wrappers=kept), lambda: timed)()
-        self._commands, self._actions = map(
-            actions_for, (surface.bare_spaces[1], surface.spaces[1])
-        )
+        self._commands = actions_for(surface.bare_spaces[1])
+        self._actions = actions_for(surface.spaces[1])
 
     def gather(self) -> Statistics | None:
         """The running statistics that the wrappers have after all the logs, if they keep any."""
@@ -153,8 +184,8 @@ class WrappedLogs:
             after.append(last := _kept(obs))
             if chunk.terminated[row] or chunk.truncated[row]:
                 last = None
-        obs, following = (
+        obs, next_obs = (
             {place: np.array([one[place] for one in each]) for place in each[0]}
             for each in (before, after)
         )
-        return chunk._replace(obs=obs, actions=actions, rewards=rewards, next_obs=following), last
+        return chunk._replace(obs=obs, actions=actions, rewards=rewards, next_obs=next_obs), last

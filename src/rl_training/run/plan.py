@@ -1,27 +1,95 @@
-"""How a new run's agent comes about: from its spaces, `auto`, an earlier agent and a dataset."""
+"""A new run's plan: its config and agent, from its spaces, `auto`, `init_from` and a dataset."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from rl_training.agents.agent import Agent
 from rl_training.agents.builtin import agent_class_for
-from rl_training.agents.warm_start import UNITS, part_of_range, shared_settings, warm_start
+from rl_training.agents.saving import saved_spec
+from rl_training.agents.warm_start import (
+    UNITS,
+    misfit,
+    part_of_range,
+    saved_settings,
+    shared_settings,
+    warm_start,
+)
 from rl_training.algorithms.registry import get_algorithm_spec, is_auto
 from rl_training.config.train import AgentOptions, TrainConfig
 from rl_training.datasets.dataset import Chunk, Dataset
 from rl_training.datasets.fitting import fit, refuse_action_keys, require_numbers, spaces_in
-from rl_training.datasets.reading import read_dataset, settings_of
+from rl_training.datasets.reading import settings_of
+from rl_training.envs.statistics import Statistics, unpacked
+from rl_training.envs.wrappers import changing
+from rl_training.envs.wrapping import Wrapping
 from rl_training.replay.replay import rows_that_fit
-from rl_training.run.earlier import EarlierRun
 from rl_training.run.environments import Environments, spaces_for
-from rl_training.run.recipes import Earlier, Task, chosen
-from rl_training.run.resolving import require_fit, with_settings_resolved
-from rl_training.run.sources import Sources, columns_of, digest_of
-from rl_training.run.wrapped_logs import WrappedLogs, needs_wrapping, require_within
-from rl_training.spaces.actions import actions_for
-from rl_training.spaces.observations import nested, observations_for, space_in
+from rl_training.run.folder import best_checkpoint
+from rl_training.run.logs import WrappedLogs, digest_of, needs_wrapping, read_logs, require_within
+from rl_training.run.progress import Sources
+from rl_training.run.recipes import Earlier, Task, apply_recipe
+from rl_training.run.spec import require_fit, with_settings_resolved
+from rl_training.spaces.actions import actions_for, actions_from
+from rl_training.spaces.observations import nested, observations_for, observations_from, space_in
+from rl_training.storage.file import read_checkpoint
+from rl_training.storage.tree import checkpoint_errors
 
 
-class Start:
+class EarlierRun:
+    """What `init_from` names, and whether a new run gives its networks the same inputs."""
+
+    def __init__(self, name: str) -> None:
+        self.checkpoint = checkpoint = read_checkpoint(best_checkpoint(Path(name).expanduser()))
+        self.algo, self.settings = saved_spec(checkpoint).name, saved_settings(checkpoint)
+        self.sources = Sources()
+        self.statistics: Statistics | None = None  # its wrappers'
+        self._wrapping: Wrapping | None = None
+        self._wrappers: list[dict] | None = None  # a step-wise agent knows of none
+        with checkpoint_errors(checkpoint.path):
+            agent, run = checkpoint.tree["agent"], checkpoint.tree.get("run")
+            self.observations = observations_from(agent["observations"])
+            self.actions = actions_from(agent["actions"])
+            if run is not None:
+                config = TrainConfig(**run["config"])
+                self.sources = Sources(**run["progress"]["sources"])
+                self._wrappers = config.wrappers
+                self._wrapping = run["wrapping"] and Wrapping(**run["wrapping"])
+                copies = 1 if config.vectorized else config.num_envs
+                self.statistics = unpacked(run["collector"]["statistics"], copies)[0]
+
+    def require_same_wrappers(self, config: TrainConfig, wrapping: Wrapping) -> None:
+        difference = None
+        if self._wrapping is not None:
+            difference = self._wrapping.difference(wrapping)
+        elif self._wrappers is not None:
+            theirs, ours = (changing(x, rewards=False) for x in (self._wrappers, config.wrappers))
+            if [name.lower() for name in theirs] != [name.lower() for name in ours]:
+                difference = f"the wrappers {theirs}, not {ours}"
+        if difference:
+            raise misfit(self.checkpoint, difference)
+
+    def require_same_columns(self, columns: dict[str, list[str]]) -> None:
+        """Columns may be renamed, but a name that both tables have must keep its place."""
+
+        def places(named: dict[str, list[str]]) -> dict[tuple[bool, str], tuple[str, int]]:
+            return {
+                (part == "actions", name.casefold()): (part, at)
+                for part, names in named.items()
+                for at, name in enumerate(names)
+            }
+
+        theirs, ours = places(self.sources.columns), places(columns)
+        for name in theirs.keys() & ours.keys():
+            if theirs[name] != ours[name]:
+                part = theirs[name][0]
+                raise misfit(
+                    self.checkpoint,
+                    f"the columns {self.sources.columns[part]} as {part}, not {columns.get(part)}. "
+                    f"List them in that order under dataset.{part}",
+                )
+
+
+class Plan:
     """It takes a resolved config and discovered environments, and completes the config.
 
     `given` are the `algo_kwargs` that the user set. The others may follow the dataset, the earlier
@@ -40,7 +108,7 @@ class Start:
         if self._earlier is not None:
             self._follow(self._earlier)
         if is_auto(config.algo):
-            self.config = with_settings_resolved(chosen(config, self._task()))
+            self.config = with_settings_resolved(apply_recipe(config, self._task()))
         require_fit(self.config, environments.spaces[1])
         if self._earlier is not None:
             self._keep_initial_range(self._earlier)
@@ -51,10 +119,11 @@ class Start:
     def _default(self, key: str, value: object) -> None:
         keys = self.config.algo_kwargs
         if key in keys.keys() - self._given and keys[key] != value:
-            self.config, self.defaults[key] = (
-                self.config.replace(algo_kwargs=keys | {key: value}),
-                value,
-            )
+            self._set_default(key, value)
+
+    def _set_default(self, key: str, value: object) -> None:
+        self.config = self.config.replace(algo_kwargs=self.config.algo_kwargs | {key: value})
+        self.defaults[key] = value
 
     def _read_dataset(self) -> Dataset | None:
         config, environments = self.config, self._environments
@@ -63,8 +132,11 @@ class Start:
         settings = settings_of(config.dataset)
         if environments.can_evaluate:
             refuse_action_keys(settings, "the environment has its action space")
-        require_numbers(dataset := read_dataset(settings))
-        self.sources.dataset, self.sources.columns = digest_of(dataset), columns_of(dataset)
+        require_numbers(dataset := read_logs(config))
+        self.sources.dataset = digest_of(dataset)
+        for (array, place), names in dataset.columns.items():
+            if array in ("obs", "actions"):
+                self.sources.columns[".".join(map(str, (array, *place)))] = list(names)
         if not environments.can_evaluate:
             kind = None if is_auto(config.algo) else get_algorithm_spec(config.algo).settings
             spaces = spaces_in(dataset, settings, None if kind is None else kind.continuous)
@@ -95,12 +167,11 @@ class Start:
 
     def _keep_initial_range(self, earlier: EarlierRun) -> None:
         """Bounds that were guessed from logs are only where the earlier actor begins."""
-        kept, keys = earlier.settings.active().get("initial_range"), self.config.algo_kwargs
+        kept = earlier.settings.active().get("initial_range")
         if earlier.sources.guessed_actions:
             kept = kept or part_of_range(earlier.actions, self._environments.spaces[1])
         if kept and self._environments.spaces[1].continuous and "initial_range" not in self._given:
-            self.config = self.config.replace(algo_kwargs=keys | {"initial_range": kept})
-            self.defaults["initial_range"] = kept
+            self._set_default("initial_range", kept)
 
     def _task(self) -> Task:
         (observations, actions), earlier = self._environments.spaces, None
@@ -160,6 +231,6 @@ class Start:
             agent.use_goals_of(self._environments.for_goals())
         if self._earlier is not None:
             warm_start(agent, self._earlier.checkpoint, self._earlier.sources.guessed_actions)
-        for _, obs, actions, rewards, following, *flags in self._logs():
-            agent.add_transitions(nested(obs), actions, rewards, nested(following), *flags)
+        for _, obs, actions, rewards, next_obs, *flags in self._logs():
+            agent.add_transitions(nested(obs), actions, rewards, nested(next_obs), *flags)
         return agent

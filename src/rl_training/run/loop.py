@@ -1,0 +1,106 @@
+"""The one training loop: offline updates and then steps, with pauses to report and to save."""
+
+import functools
+import math
+import time
+
+from rl_training.agents.diagnostics import diagnostics
+from rl_training.errors import warn
+from rl_training.run.callbacks import Callbacks, Metrics
+from rl_training.run.collector import collect
+from rl_training.run.evaluation import Request
+from rl_training.run.signals import StopRequest
+from rl_training.run.state import RunState
+from rl_training.run.store import Store
+
+CHECKPOINT_SECONDS = 300.0  # unless `checkpoint_interval` is set
+_UPDATES_AT_ONCE = 8  # offline, between two looks at the time and at signals
+_DIAGNOSTICS_INTERVAL = 50_000  # and at each evaluation
+
+
+def train(state: RunState, total: int, store: Store, notify: Callbacks, stop: StopRequest) -> None:
+    """Go on to step `total`, to the run's `stop_return`, or until `stop` is requested."""
+    agent, config, progress = state.agent, state.config, state.progress
+    end = config.offline_updates + total
+    patience = CHECKPOINT_SECONDS if config.checkpoint_interval is None else math.inf
+    each_step, listener = notify.listen_to("on_step"), None
+    if notify.listen_to("on_episode_end"):
+        listener = functools.partial(notify, "on_episode_end")
+    notify("on_start", state.summary())
+    _report_if_due(state, end, store, notify, stop)  # a run that stopped just before one owes it
+    while state.position < end and not (stop.requested or progress.reached_goal):
+        deadline, step = store.saved_at + patience, agent.total_steps
+        if state.position < config.offline_updates:
+            _learn_offline(state, deadline, stop)
+        else:
+            pause = step + 1 if each_step else _next_pause(state, step, total)
+            collect(state.rollout, pause, deadline, stop, listener)
+            if each_step and agent.total_steps > step:
+                notify("on_step", state.rollout.last_step())
+        stop.unpause()
+        store.describe()
+        _report_if_due(state, end, store, notify, stop)
+        if _on_multiple(state, config.checkpoint_interval) or time.perf_counter() >= deadline:
+            store.save()
+
+
+def _next_pause(state: RunState, done: int, total: int) -> int:
+    """In the count of the phase that the run is in, as the intervals are."""
+    config = state.config
+    intervals = (config.log_interval, config.eval_interval, config.checkpoint_interval)
+    return min([total, *((done // interval + 1) * interval for interval in intervals if interval)])
+
+
+def _on_multiple(state: RunState, interval: int | None) -> bool:
+    done = state.agent.total_steps or state.position
+    return interval is not None and interval > 0 and done % interval == 0
+
+
+def _learn_offline(state: RunState, deadline: float, stop: StopRequest) -> None:
+    agent = state.agent
+    pause = _next_pause(state, agent.updates, state.config.offline_updates)
+    while (left := pause - agent.updates) > 0:
+        agent.update(min(left, _UPDATES_AT_ONCE))
+        if stop.pausing or time.perf_counter() >= deadline:
+            return
+
+
+def _report_if_due(
+    state: RunState, end: int, store: Store, notify: Callbacks, stop: StopRequest
+) -> None:
+    config, progress, step = state.config, state.progress, state.position
+    last = step in (config.offline_updates, end)  # of a phase
+    evaluating = config.eval_interval and (last or _on_multiple(state, config.eval_interval))
+    due = last or evaluating or _on_multiple(state, config.log_interval)
+    if not due or step == progress.reported_step:
+        return
+    speed = store.speed() or progress.metrics.get("steps_per_second", 0.0)  # if it was owed
+    metrics = state.counters() | {"steps_per_second": round(speed, 1)}
+    if evaluating:
+        request = Request(state.policy, progress.horizon, stop)
+        if (scores := state.evaluator(config.eval_episodes, None, request)) is None:
+            return
+        metrics |= scores
+    with state.lock.mutex:
+        if evaluating or _on_multiple(state, _DIAGNOSTICS_INTERVAL):
+            metrics |= diagnostics(state.agent.executor, state.agent.replay)
+        metrics, progress.logged = progress.logged | metrics, {}
+    store.append(step, metrics)
+    if evaluating:
+        _judge(state, store, metrics)
+        notify("on_eval", metrics)
+    notify("on_log", metrics)
+
+
+def _judge(state: RunState, store: Store, metrics: Metrics) -> None:
+    config, progress, mean = state.config, state.progress, metrics["eval_return_mean"]
+    if progress.best_return is None or mean > progress.best_return:
+        progress.best_return = mean
+    progress.reached_goal = config.stop_return is not None and mean >= config.stop_return
+    if (merit := config.merit(metrics)) is not None:
+        store.save_if_best(merit)
+    else:
+        warn(
+            f"best_metric is {config.best_metric}, which no episode has given at step "
+            f"{progress.reported_step:,}, so this evaluation cannot make a best checkpoint."
+        )
