@@ -84,4 +84,4 @@ def test_switches_combine_and_resume(case):
     assert stored_arrays(result.checkpoint_path) == stored_arrays(expected.checkpoint_path)
     assert metric_lines(result.run_dir) == metric_lines(expected.run_dir)
     if case["task"] == "atari":  # lives have been lost without the game ending
-        assert whole.agent.replay._dones.sum() > expected.metrics["episodes"]
+        assert whole.agent.replay.fields.terminated.sum() > expected.metrics["episodes"]

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from rl_training.agents.builtin import agent_class_for
-from rl_training.agents.saving import FilePath, saved_options, saved_spec
+from rl_training.agents.factory import restored_agent
+from rl_training.agents.saving import FilePath
 from rl_training.api.managed import ManagedAlgorithm
 from rl_training.config.train import TrainConfig
 from rl_training.envs.making import EnvFactory
@@ -45,8 +45,7 @@ def load(
     if not Path(path).is_dir() and "run" not in (checkpoint := read_checkpoint(Path(path))).tree:
         if env is not None or eval_env is not None:
             raise InputError(f"{path} holds a step-wise agent, which takes no environment.")
-        spec, options = saved_spec(checkpoint), saved_options(checkpoint, device, backend)
-        return agent_class_for(spec.settings).restored(checkpoint, spec, options)
+        return restored_agent(checkpoint, **choices)
     return ManagedAlgorithm.load(path, env=env, eval_env=eval_env, **choices)
 
 

@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 
 from rl_training.agents.locking import reading
 from rl_training.config.fields import positive_count, whole_number
-from rl_training.datasets.recording import Recording, in_replay
+from rl_training.datasets.recording import Recording
 from rl_training.envs.wrappers import changing
 from rl_training.errors import CheckpointError, InputError, require_extra, warn
 from rl_training.policy.policy import Policy
+from rl_training.replay.stored import stored_episodes
 from rl_training.run.callbacks import Metrics
 from rl_training.run.evaluation import Controller, Request
 from rl_training.run.run import Run
@@ -140,9 +141,5 @@ class Player:
             if not len(replay):
                 raise InputError("Replay is empty. A best checkpoint holds none.")
             replay.open()
-            longest = agent.settings.n_step_start or agent.settings.n_step
-            single_steps = longest == 1 or replay.sequences is not None
             spaces = agent.observations.space(), agent.actions.space()
-            write_minari(
-                path, spaces, in_replay(replay, single_steps, agent.observations, agent.actions)
-            )
+            write_minari(path, spaces, stored_episodes(replay, agent.observations, agent.actions))

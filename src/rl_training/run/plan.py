@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rl_training.agents.agent import Agent
-from rl_training.agents.builtin import agent_class_for
+from rl_training.agents.factory import new_agent
 from rl_training.agents.saving import saved_spec
 from rl_training.agents.warm_start import (
     UNITS,
@@ -223,9 +223,7 @@ class Plan:
             seed=config.seed, device=config.device, backend=config.backend, threads=config.threads
         )
         settings = spec.settings(**config.algo_kwargs)
-        agent = agent_class_for(spec.settings).of(
-            spec, settings, options, *self._environments.spaces
-        )
+        agent = new_agent(spec, settings, options, *self._environments.spaces)
         agent.replay.open()  # one that cannot fit in memory is refused now
         if settings.hindsight:
             agent.use_goals_of(self._environments.for_goals())

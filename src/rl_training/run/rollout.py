@@ -4,8 +4,6 @@ import bisect
 from collections import deque
 from collections.abc import Callable
 
-import numpy as np
-
 from rl_training.agents.agent import Agent
 from rl_training.config.train import TrainConfig
 from rl_training.envs.batch import EnvBatch, Seeds
@@ -13,7 +11,6 @@ from rl_training.envs.episode import MAX_RECORDED_STEPS
 from rl_training.envs.measures import Measured, Measures, means
 from rl_training.envs.separate import SeparateEnvs
 from rl_training.envs.statistics import Statistics, packed, unpacked
-from rl_training.envs.steps import Steps
 from rl_training.envs.vector import VectorEnvs
 from rl_training.envs.wrapping import changes_in, noted_changes
 from rl_training.errors import warn
@@ -31,7 +28,7 @@ class Rollout:
 
     def __init__(self, config: TrainConfig, environments: Environments, agent: Agent) -> None:
         self._environments, self.agent, self._restore_env = environments, agent, config.restore_env
-        self.steps = steps = Steps(*environments.spaces, config.num_envs)
+        self.steps = steps = agent.new_steps(config.num_envs)
         self.envs: EnvBatch
         if config.vectorized:
             self.envs = VectorEnvs(
@@ -43,7 +40,7 @@ class Rollout:
             )
         else:
             self.envs = SeparateEnvs(steps, agent.actions, config)
-        self.envs.is_known = self._has_seen
+        self.envs.is_known = agent.has_seen
         self.seeds = Seeds(config.seed)
         self.chosen = False  # whether this round's actions have been chosen
         self._finished = 0
@@ -73,15 +70,6 @@ class Rollout:
                 "needs episodes that reset(seed=...) and the actions fully decide, and that last "
                 f"at most {MAX_RECORDED_STEPS:,} steps. `rl-training doctor` can say more."
             )
-
-    def _has_seen(self, obs: np.ndarray) -> bool:
-        """Whether an episode may have begun with `obs`. Replay tells, unless it has lost steps."""
-        agent, replay = self.agent, self.agent.replay
-        features = agent.observations.layout.split(obs)[0]
-        waiting = agent.episodes.state()["windows"]["obs"]
-        stored = replay.rows[: len(replay), : len(features)]
-        found = (stored == features).all(1).any() or (waiting == obs).all(1).any()
-        return bool(found) or replay.added > replay.capacity
 
     def _agent_is_in_step(self, pending: range) -> bool:
         """It is not if its step-wise methods have been called since the run last trained."""

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rl_training.agents.agent import Agent
-from rl_training.agents.builtin import agent_class_for
+from rl_training.agents.factory import restored_agent
 from rl_training.agents.locking import reading
-from rl_training.agents.saving import saved_options, saved_spec
 from rl_training.algorithms.registry import AUTO, is_auto
 from rl_training.config.conventions import Conventions
 from rl_training.config.dataset import from_checkpoint
@@ -86,7 +85,7 @@ class RunState:
         *,
         device: str | None = None,
         backend: str | None = None,
-        threads: int | str | None = None,
+        threads: Any = None,
         cluster: Remote | None = None,
     ) -> "RunState":
         """No environment is made and no replay is read until training or evaluation needs it."""
@@ -95,8 +94,7 @@ class RunState:
                 f"{checkpoint.path} holds a step-wise agent, which has no environment or config. "
                 "Open it in Python, with rl_training.load."
             )
-        spec, options = saved_spec(checkpoint), saved_options(checkpoint, device, backend)
-        agent = agent_class_for(spec.settings).restored(checkpoint, spec, options)
+        agent = restored_agent(checkpoint, device=device, backend=backend, threads=threads)
         with checkpoint_errors(checkpoint.path):
             saved = checkpoint.tree["run"]
             config = TrainConfig(**saved["config"])
@@ -172,7 +170,7 @@ class RunState:
             return
         asked = self.config.replace(algo=AUTO, algo_kwargs=given, total_timesteps=total)
         plan = Plan(asked, self.environments, given)
-        agent.become(plan.agent())
+        agent.take(plan.agent().parts)
         self.config, self._replay = plan.config, agent.replay
         self.progress = dataclasses.replace(
             self.progress, planned_timesteps=total, defaults=plan.defaults, sources=plan.sources
