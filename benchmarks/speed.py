@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.baseline import Baseline, find_baseline
-from benchmarks.chart import draw_chart
 from benchmarks.measuring import (
     BRIEFLY,
     ROOT,
@@ -117,7 +116,6 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3)
-    parser.add_argument("--chart", type=Path, help="write an SVG chart here")
     parser.add_argument(
         "--peers", nargs="*", choices=[*PEERS, "none"], default=list(PEERS), help="run only these"
     )
@@ -164,9 +162,6 @@ def main() -> None:
     print(f"\nCeiling: {best:.0f} GFLOP/s ({min(ceilings):.0f} to {max(ceilings):.0f}). Our share:")
     for name, found in speeds.items():
         print(f"{name}: {found[OURS] * WORKLOADS[name].flops_per_step() / 1e9 / best:.0%}")
-    if options.chart:
-        titled = {f"{name}: {WORKLOADS[name].title}": found for name, found in speeds.items()}
-        options.chart.write_text(draw_chart(titled))
 
 
 if __name__ == "__main__":
