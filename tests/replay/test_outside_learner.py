@@ -54,7 +54,8 @@ class CostLearner(Learner):
         window, (value, ahead) = batch.window, self.net.online(batch.obs).unbind(1)
         following = self.net.target(batch.next_obs)[:, 0]
         losses = self.loss_fn(value, batch.info["cost"], batch.discounts, following)
-        losses = losses + (ahead - (window.valid * window.info["cost"]).sum(0)).square()
+        is_whole = (window.valid[-1] == 1) | (window.discounts[-1] == 0)  # or it is still running
+        losses = losses + is_whole * (ahead - (window.valid * window.info["cost"]).sum(0)).square()
         self.net.descend((batch.weights * losses).mean(), self.updates)
         self.stats[0] = losses.detach().mean()
         return losses
@@ -101,7 +102,7 @@ def test_it_learns_the_true_costs_compiled(kind):
     values = model.agent.networks["net"].weight.detach().numpy()
     discounted = [COSTS[at:] @ GAMMA ** np.arange(7 - at) for at in range(7)]
     np.testing.assert_allclose(values[0], discounted, atol=0.03)
-    np.testing.assert_allclose(values[1], [COSTS[at : at + 5].sum() for at in range(7)], atol=0.05)
+    np.testing.assert_allclose(values[1], [COSTS[at : at + 5].sum() for at in range(7)], atol=0.03)
 
 
 @pytest.mark.parametrize(
@@ -258,10 +259,10 @@ def test_a_misspelt_key_stops_the_first_step(kind):
 
 
 def test_a_learner_that_reads_a_key_which_is_not_kept_is_told_so():
-    with pytest.raises(ConfigError, match=r"Add 'cost' to it"):
+    with pytest.raises(TrainingError, match=r"Add 'cost' to it"):
         model_of(keys={"info_fields": []}, backend="auto").learn()
 
 
 def test_targets_that_get_shorter_are_refused_with_windows():
-    with pytest.raises(ConfigError, match="n_step_start.* reads windows"):
+    with pytest.raises(ConfigError, match=r"n_step_start.* reads windows"):
         model_of(keys={"n_step_start": 4}).learn()

@@ -456,7 +456,11 @@ class Agent:
         self._check_support(logs.episode)
 
     def update(self, n: int = 1) -> dict[str, float]:
-        """Make `n` updates now, and return the last one's losses."""
+        """Make `n` updates now, and return the last one's losses.
+
+        Each counts as a step towards the next target copy, and on the schedules of the learning
+        rate and beta. With `train_frequency=None`, those follow steps or updates, whichever lead.
+        """
         n = positive_count(n, "n")
         while True:
             made, losses = self._update_up_to(n)

@@ -27,7 +27,7 @@ Initialiser = TypeVar("Initialiser", bound=Callable[..., None])
 def _observations(shape: Any, name: str, actions: Actions, settings: Settings) -> Observations:
     obey_mask = getattr(settings, "obey_mask", None)
     if isinstance(shape, gymnasium.Space):
-        return observations_for(shape, actions, settings.encoder, obey_mask)
+        return observations_for(shape, actions, getattr(settings, "encoder", "auto"), obey_mask)
     if obey_mask:
         raise settings.error("obey_mask", f"needs the Dict space as {name}.")
     sides = shape if isinstance(shape, Sequence) and not isinstance(shape, str) else [shape]

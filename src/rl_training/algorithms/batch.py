@@ -24,8 +24,8 @@ class Info(dict[str, Tensor]):
 class Window(NamedTuple):
     """T consecutive single steps of one episode, for each of a batch's B samples.
 
-    Step 0 is the sample's own. If the episode has fewer than T stored steps from there, its last
-    one is repeated, and `valid` is 0 for the repeats.
+    Step 0 is the sample's own. If fewer than T steps follow, because the episode ended or is still
+    running, the last is repeated with `valid` 0. `discounts[-1]` is 0 only if it terminated.
 
     Attributes:
         obs: `(T, B, ...)`.

@@ -64,11 +64,7 @@ class AgentReplay:
         self.action_width = action_size if settings.continuous else 1
         self.choices = 0 if settings.continuous else action_size
         self.is_linked, self._memory_size = consecutive or memory_size > 0, memory_size
-        self.info = Schema(
-            settings.info_shapes()
-            if hasattr(settings, "info_shapes")
-            else dict.fromkeys(settings.info_fields, ())
-        )  # of the field `info`
+        self.info = Schema(settings.info_shapes())  # of the field `info`
         self.schema = transition_schema(
             obs.features, self.action_width, self.choices, self.info.width
         )
