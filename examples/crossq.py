@@ -15,26 +15,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from pydantic import PositiveInt, field_validator
+from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 from rl_training import ManagedAlgorithm
-from rl_training.algorithms import Batch, Learner, SACSettings, sac_loss
+from rl_training.algorithms import ActorAndCritics, Batch, Entropy, Learner, sac_loss
 from rl_training.experiment.registry import AlgorithmSpec, register_algorithm
 
-FIXED = ("tau", "critic", "critic_activation", "embedding_size", "layer_norm", "encoder")
 
-
-class CrossQSettings(SACSettings):
+class CrossQSettings(ActorAndCritics, Entropy):
     policy_delay: PositiveInt = 3
-
-    @field_validator(*FIXED)
-    @classmethod
-    def refuse(cls, value: Any, info: Any) -> Any:
-        if value != cls.model_fields[info.field_name].default:
-            raise ValueError("would be ignored by crossq. Remove it")
-        return value
 
 
 def mlp(size: int, hidden_sizes: tuple[int, ...], outputs: int) -> nn.Module:
@@ -62,11 +53,11 @@ class CrossQLearner(Learner[CrossQSettings]):
         settings, self.action_size = self.settings, action_size
         actor = mlp(obs.features, settings.hidden_sizes, 2 * action_size)
         self.actor = self.trainable("actor", actor.eval(), settings.actor_lr)
-        hidden = settings.critic_hidden_sizes or settings.hidden_sizes
+        hidden = settings.critic_sizes()
         critics = Critics(mlp(obs.features + action_size, hidden, 1) for _ in range(2))
         self.critics = self.trainable("critics", critics.eval(), settings.critic_lr)
         logarithm = nn.ParameterDict({"log": torch.tensor([settings.initial_temperature]).log()})
-        self.temperature = self.trainable("temperature", logarithm, settings.actor_lr)
+        self.temperature = self.trainable("temperature", logarithm, settings.actor_lr, decay=False)
         given = settings.target_entropy
         self.target_entropy = -action_size if given is None else given
 

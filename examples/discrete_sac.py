@@ -11,28 +11,28 @@ import math
 from typing import Any
 
 import torch
-from pydantic import Field, PositiveFloat, field_validator
+from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 from torch.distributions import Categorical
 
 from rl_training import ManagedAlgorithm
-from rl_training.algorithms import Batch, DQNSettings, Learner, sac_loss
+from rl_training.algorithms import (
+    Batch,
+    DiscreteActions,
+    HardTargets,
+    HiddenLayers,
+    Learner,
+    sac_loss,
+)
 from rl_training.experiment.registry import AlgorithmSpec, register_algorithm
 
-FIXED = ("exploration", "temperature", "double", "dueling", "noisy", "recurrent", "layer_norm")
 
+class DiscreteSACSettings(DiscreteActions, HardTargets, HiddenLayers):
+    """With `DiscreteActions`, the agent samples from the softmax of `outputs`: the policy."""
 
-class DiscreteSACSettings(DQNSettings):
-    exploration: str = "multinomial"  # draws from the softmax of `outputs`, which is the policy
+    max_grad_norm: PositiveFloat | None = 10.0
     initial_temperature: PositiveFloat = 1.0
     entropy_fraction: float = Field(0.98, ge=0, lt=1)  # the target, over a uniform policy's entropy
-
-    @field_validator(*FIXED, "encoder")
-    @classmethod
-    def refuse(cls, value: Any, info: Any) -> Any:
-        if value != cls.model_fields[info.field_name].default:
-            raise ValueError("cannot be used with discrete_sac. Remove it")
-        return value
 
 
 def mlp(size: int, hidden_sizes: tuple[int, ...], outputs: int) -> nn.Module:
@@ -56,7 +56,7 @@ class DiscreteSACLearner(Learner[DiscreteSACSettings]):
         self.actor = self.trainable("actor", mlp(*sizes))
         self.critics = self.trainable("critics", Critics([mlp(*sizes), mlp(*sizes)]))
         logarithm = nn.ParameterDict({"log": torch.tensor([settings.initial_temperature]).log()})
-        self.temperature = self.trainable("temperature", logarithm)
+        self.temperature = self.trainable("temperature", logarithm, decay=False)
         self.target_entropy = settings.entropy_fraction * math.log(action_size)
 
     def outputs(self, obs: Tensor, noise: None, memory: None) -> tuple[Tensor, None]:

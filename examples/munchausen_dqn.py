@@ -10,25 +10,19 @@ import argparse
 from typing import Any
 
 import torch
-from pydantic import NonNegativeFloat, NonPositiveFloat, PositiveFloat, field_validator
+from pydantic import NonNegativeFloat, NonPositiveFloat, PositiveFloat
 from torch import Tensor, nn
 
 from rl_training import ManagedAlgorithm
-from rl_training.algorithms import Batch, DQNSettings, Learner
+from rl_training.algorithms import Batch, DiscreteExploration, HardTargets, HiddenLayers, Learner
 from rl_training.experiment.registry import AlgorithmSpec, register_algorithm
 
 
-class MunchausenSettings(DQNSettings):
+class MunchausenSettings(DiscreteExploration, HardTargets, HiddenLayers):
+    max_grad_norm: PositiveFloat | None = 10.0
     tau: PositiveFloat = 0.03  # the weight of entropy
     alpha: NonNegativeFloat = 0.9  # the weight of the log-policy in the reward
     log_policy_min: NonPositiveFloat = -1.0  # the paper's l0
-
-    @field_validator("double", "dueling", "noisy", "recurrent", "layer_norm", "encoder")
-    @classmethod
-    def refuse(cls, value: Any, info: Any) -> Any:
-        if value != cls.model_fields[info.field_name].default:
-            raise ValueError("would be ignored by munchausen_dqn. Remove it")
-        return value
 
 
 def huber_loss(q: Tensor, rewards: Tensor, discounts: Tensor, next_value: Tensor) -> Tensor:

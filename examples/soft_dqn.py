@@ -15,11 +15,21 @@ from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from rl_training import ManagedAlgorithm
-from rl_training.algorithms import Batch, DQNSettings, Learner, dqn_loss
+from rl_training.algorithms import (
+    Batch,
+    DiscreteExploration,
+    HardTargets,
+    HiddenLayers,
+    Learner,
+    dqn_loss,
+)
 from rl_training.experiment.registry import AlgorithmSpec, register_algorithm
 
 
-class SoftDQNSettings(DQNSettings):
+class SoftDQNSettings(DiscreteExploration, HardTargets, HiddenLayers):
+    """It lists the groups of keys that apply, and any other key is refused."""
+
+    max_grad_norm: PositiveFloat | None = 10.0
     sharpness: PositiveFloat = 5.0  # the higher, the nearer the target is to DQN's
 
 

@@ -12,28 +12,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from pydantic import NonNegativeInt, PositiveInt, field_validator
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 from rl_training import ManagedAlgorithm
-from rl_training.algorithms import Batch, Learner, SACSettings
+from rl_training.algorithms import ActorAndCritics, Batch, Entropy, Learner, SoftTargets
 from rl_training.experiment.registry import AlgorithmSpec, register_algorithm
 
-FIXED = ("critic", "critic_activation", "embedding_size", "policy_delay", "layer_norm", "encoder")
 
-
-class TQCSettings(SACSettings):
+class TQCSettings(ActorAndCritics, Entropy, SoftTargets):
     ensemble_size: PositiveInt = 5  # the paper's N
     n_quantiles: PositiveInt = 25  # M, for each critic
     dropped_quantiles: NonNegativeInt = 2  # d, for each critic
-
-    @field_validator(*FIXED)
-    @classmethod
-    def refuse(cls, value: Any, info: Any) -> Any:
-        if value != cls.model_fields[info.field_name].default:
-            raise ValueError("would be ignored by tqc. Remove it")
-        return value
 
 
 def quantile_loss(quantiles: Tensor, rewards: Tensor, discounts: Tensor, atoms: Tensor) -> Tensor:
@@ -70,14 +61,14 @@ class TQCLearner(Learner[TQCSettings]):
             raise settings.error("dropped_quantiles", "must be below n_quantiles.")
         actor = mlp(obs.features, settings.hidden_sizes, 2 * action_size)
         self.actor = self.trainable("actor", actor, settings.actor_lr)
-        hidden = settings.critic_hidden_sizes or settings.hidden_sizes
+        hidden = settings.critic_sizes()
         critics = Critics(
             mlp(obs.features + action_size, hidden, settings.n_quantiles)
             for _ in range(settings.ensemble_size)
         )
         self.critics = self.trainable("critics", critics, settings.critic_lr)
         logarithm = nn.ParameterDict({"log": torch.tensor([settings.initial_temperature]).log()})
-        self.temperature = self.trainable("temperature", logarithm, settings.actor_lr)
+        self.temperature = self.trainable("temperature", logarithm, settings.actor_lr, decay=False)
         given = settings.target_entropy
         self.target_entropy = -action_size if given is None else given
 

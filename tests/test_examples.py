@@ -6,6 +6,7 @@ import pytest
 
 from rl_training import ManagedAlgorithm
 from rl_training.errors import ConfigError
+from rl_training.experiment.registry import get_algorithm_spec
 from tests.helpers import ROOT, metric_lines, stored_arrays
 
 EXAMPLES = ROOT / "examples"
@@ -86,6 +87,7 @@ def test_an_algorithm_from_a_paper_learns_compiled(name):
     [
         ("munchausen_dqn", "dueling", True),
         ("discrete_sac", "exploration", "epsilon_greedy"),
+        ("soft_dqn", "munchausen", True),
         ("tqc", "layer_norm", True),
         ("tqc", "dropped_quantiles", 25),
         ("crossq", "tau", 0.1),
@@ -93,8 +95,17 @@ def test_an_algorithm_from_a_paper_learns_compiled(name):
 )
 def test_an_algorithm_from_a_paper_refuses_what_it_cannot_honour(name, key, value):
     runpy.run_path(str(EXAMPLES / f"{name}.py"))
+    env_id = PAPERS[name][0] if name in PAPERS else "CartPole-v1"
     with pytest.raises(ConfigError, match=f"algo_kwargs.{key}"):
-        ManagedAlgorithm(algo=name, env_id=PAPERS[name][0], algo_kwargs={key: value})
+        ManagedAlgorithm(algo=name, env_id=env_id, algo_kwargs={key: value})
+
+
+@pytest.mark.parametrize("name", ["discrete_sac", "tqc", "crossq"])
+def test_weight_decay_spares_a_learned_temperature(name):
+    runpy.run_path(str(EXAMPLES / f"{name}.py"))
+    spec = get_algorithm_spec(name)
+    learner = spec.learner(spec.settings(hidden_sizes=[4], weight_decay=0.5), 3, 2)
+    assert (learner.actor.weight_decay, learner.temperature.weight_decay) == (0.5, 0)
 
 
 @pytest.mark.parametrize("name", ["huber_dqn", "soft_dqn", *PAPERS])

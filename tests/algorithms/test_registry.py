@@ -4,9 +4,14 @@ import pytest
 
 import rl_training
 from rl_training import TrainConfig
-from rl_training.algorithms import registry
+from rl_training.algorithms import DQNLearner, HiddenLayers, registry
 from rl_training.errors import CheckpointError, InputError
-from rl_training.experiment.registry import get_algorithm_spec, list_algorithms, register_algorithm
+from rl_training.experiment.registry import (
+    AlgorithmSpec,
+    get_algorithm_spec,
+    list_algorithms,
+    register_algorithm,
+)
 from tests.helpers import parameters
 
 
@@ -30,9 +35,26 @@ def test_a_derived_algorithm_uses_its_loss_compiled(small):
         rl_training.load(result.run_dir)
 
 
-def test_a_name_is_registered_once():
+@pytest.mark.parametrize("name", ["dqn", "iqn", "td7", "auto", "mine"])
+def test_a_name_is_registered_once(name):
+    register_algorithm(get_algorithm_spec("sac").derive("mine"))
     with pytest.raises(InputError, match="already"):
-        register_algorithm(get_algorithm_spec("c51").derive("dqn"))
+        register_algorithm(get_algorithm_spec("c51").derive(name))
+
+
+def test_settings_need_a_group_for_their_actions():
+    with pytest.raises(InputError, match="DiscreteExploration"):
+        register_algorithm(AlgorithmSpec("mine", HiddenLayers, DQNLearner))
+
+
+@pytest.mark.parametrize(
+    ("name", "learner", "keys"),
+    [("iqn", "QRDQNLearner", {}), ("iqn", "IQNLearner", {"risk": 1}), ("auto", "DQNLearner", {})],
+)
+def test_a_stored_algorithm_of_the_users_is_not_taken_for_a_built_in_one(name, learner, keys):
+    assert registry.spec_of_stored("iqn", "IQNLearner", {"kappa": 1}).name == "iqn"
+    with pytest.raises(CheckpointError, match=f"your own {learner} under the name '{name}'"):
+        registry.spec_of_stored(name, learner, keys)
 
 
 def test_the_command_line_calls_a_specs_own_functions(cli):

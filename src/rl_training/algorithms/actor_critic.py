@@ -12,7 +12,7 @@ from rl_training.algorithms.dqn import huber_loss
 from rl_training.algorithms.embeddings import PairEmbedding, StateEmbedding, next_embedding_errors
 from rl_training.algorithms.support import CategoricalLearner
 from rl_training.algorithms.trainable import Trainable, descend_together
-from rl_training.config.fields import Count, IsName, PositiveCount, Sizes
+from rl_training.config.fields import Count, IsName
 from rl_training.config.groups import ActorCriticNetworks, SoftTargets, TDLoss
 from rl_training.config.settings import SHAPING, Atoms, Memory
 from rl_training.networks.actor_critic import Critics
@@ -23,13 +23,9 @@ from rl_training.spaces.layout import ObsLayout
 AnySettings = TypeVar("AnySettings", bound="ActorCriticSettings")
 
 
-class ActorCriticSettings(Atoms, Memory, SoftTargets, TDLoss, ActorCriticNetworks):
+class ActorCriticSettings(ActorCriticNetworks, Atoms, Memory, SoftTargets, TDLoss):
     """The groups that TD3, DDPG, SAC and IQL read."""
 
-    batch_size: PositiveCount = 256
-    """Transitions in each update. If recurrent, sequences: by default, enough for 256 steps."""
-    buffer_capacity: PositiveCount = 1_000_000
-    hidden_sizes: Annotated[Sizes, SHAPING] = (256, 256)
     embedding_size: Annotated[Count, SHAPING] = 0
     """The width of the learned embeddings that the critics see. 0 turns them off."""
     critic: Annotated[Literal["scalar", "categorical"], IsName, SHAPING] = "scalar"

@@ -27,7 +27,6 @@ from rl_training.config.fields import (
     NonNegative,
     Positive,
     PositiveCount,
-    Sizes,
 )
 from rl_training.config.groups import ActorCriticNetworks, HardTargets, TDLoss
 from rl_training.config.settings import SHAPING
@@ -42,14 +41,11 @@ _RELIEF = 0.1  # the share that the record loses when one episode gives way to t
 _RECENT = 10  # episodes
 
 
-class TD7Settings(DelayAndSmoothing, HardTargets, TDLoss, ActorCriticNetworks):
+class TD7Settings(ActorCriticNetworks, DelayAndSmoothing, HardTargets, TDLoss):
     """Settings of `td7`. The defaults are the paper's."""
 
     title = "TD7"
 
-    batch_size: PositiveCount = 256
-    buffer_capacity: PositiveCount = 1_000_000
-    hidden_sizes: Annotated[Sizes, SHAPING] = (256, 256)
     learning_rate: Positive = 3e-4
     loss: Annotated[Literal["squared", "huber"], IsName] = "huber"
     learning_starts: Count = 25_000

@@ -174,8 +174,12 @@ class QHead(Network):
 
 
 class ActorAndCritics(HiddenLayers):
-    """An actor and critics, which may differ in size and in learning rate."""
+    """An actor and critics, which have larger defaults. List it first, so that they apply."""
 
+    batch_size: PositiveCount = 256
+    """Transitions in each update. If recurrent, sequences: by default, enough for 256 steps."""
+    buffer_capacity: PositiveCount = 1_000_000
+    hidden_sizes: Annotated[Sizes, SHAPING] = (256, 256)
     critic_hidden_sizes: Annotated[Sizes | None, SHAPING] = None
     """The widths of the critics' hidden layers. By default, `hidden_sizes`."""
     actor_lr: Positive | None = None

@@ -172,8 +172,8 @@ class Settings(Scaling, Optimizer, Replay):
     """The keys that the agent obeys for any learner: replay, the optimizer and scaling.
 
     Every other group extends this class. An algorithm's settings inherit from one group for its
-    actions and from each group that its learner reads, and any other key is refused. If one of
-    the bases is an algorithm's settings, put it first, so that its defaults apply.
+    actions and from each group that its learner reads, and any other key is refused. Where the
+    bases differ in a default, the first one decides.
 
     Example:
         ```python
