@@ -18,7 +18,7 @@ from rl_training.algorithms import (
     dqn_loss,
     registry,
 )
-from rl_training.algorithms.unread_keys import unread_keys
+from rl_training.algorithms.unread_keys import _ANY_KEY, _reachable_words, unread_keys
 from rl_training.errors import ConfigError
 from rl_training.experiment.registry import AlgorithmSpec
 
@@ -159,3 +159,5 @@ def test_a_built_in_learner_reads_every_key_that_it_lists(algo):
     spec = registry.get_algorithm_spec(algo)
     all_changed = spec.settings.model_construct(**dict.fromkeys(spec.settings.model_fields, ...))
     assert unread_keys(all_changed, spec.learner_class()) == []
+    assert "layer_norm" in unread_keys(all_changed, Plain)
+    assert _ANY_KEY not in _reachable_words(spec.settings, spec.learner_class())

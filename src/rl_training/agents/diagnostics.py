@@ -37,8 +37,9 @@ def _clipped_share(executor: Executor, rows: np.ndarray, replay: AgentReplay) ->
     support, chances = executor.distribution(replay.encoded(rows, True), None)
     if chances.ndim == 3:
         chances = chances[np.arange(len(rows)), (chances @ support).argmax(1)]
-    rewards, discounts, dones = replay.rows[rows, replay.layout.reward : replay.layout.mask].T
-    targets = rewards[:, None] + (discounts * (1 - dones))[:, None] * support
+    fields = replay.fields
+    discounts = fields.discounts[rows] * (1 - fields.terminated[rows])
+    targets = fields.rewards[rows][:, None] + discounts[:, None] * support
     margin = (support[1] - support[0]) / 2
     outside = (targets < support[0] - margin) | (targets > support[-1] + margin)
     return float((chances * outside).sum(1).mean())

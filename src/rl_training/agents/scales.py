@@ -36,12 +36,6 @@ class Scales:
         self.rewards = RewardSizes() if settings.normalize_reward == "auto" else None
         self.is_settled = False  # whether networks have learned with these scales
 
-    def clear(self) -> None:
-        self.is_settled = False
-        for part in (self.normalizer, self.rewards):
-            if part is not None:
-                part.clear()
-
     def review(self, learner: Learner, replay: AgentReplay) -> None:
         if replay.return_range is not None and abs(replay.return_range).max() >= OVERLOAD:
             raise TrainingError(
@@ -62,7 +56,7 @@ class Scales:
     def _review_features(self, normalizer: Normalizer, replay: AgentReplay) -> None:
         early = normalizer.count <= _EARLY_STEPS
         if early and 2 * len(replay) > normalizer.count:  # or the figures are an earlier agent's
-            normalizer.drop_early_outliers(replay.rows[: len(replay), : replay.layout.action])
+            normalizer.drop_early_outliers(replay.fields.obs[: len(replay)])
         if self._decides_on_features and not (self.is_settled and normalizer.is_on):
             band = WIDE if normalizer.count < _FEW_STEPS else NEAR
             on = bool(

@@ -43,7 +43,6 @@ class _Evidence:
 
     def __init__(self, learner: Learner[Any], features: int, inputs: int, outputs: int) -> None:
         self._learner = learner
-        self._rows = learner.replay_rows = learner.variable("replay_rows", torch.ones(1))
         self._saved_means = learner.variable("evidence_means", torch.zeros(len(_Means._fields)))
         self._value = self._model("value", features, 1, _VALUE_DECAY)
         self._spread = self._model("spread", features, 2, _ADVANTAGE_DECAY)
@@ -99,13 +98,14 @@ class _Evidence:
         logs = self._log_variances(obs)
         self._descend(self._spread, (logs + squares * (-logs).exp()).sum(1), batch)
 
-    def _proven(self, obs: Tensor, gains: Tensor, shares: Tensor) -> Tensor:
+    def _proven(self, batch: Batch, obs: Tensor, gains: Tensor, shares: Tensor) -> Tensor:
         """Lower bounds on the `gains` of actions with these `shares` of the logs, or else 0.
 
         Shapes: (B, features), and then (B, N). States whose errors have k times the mean variance
         can be no more than a kth of the logs, so their rows count for that much less.
         """
-        means, rows = self._means(), shares * self._rows
+        assert batch.replay_size is not None
+        means, rows = self._means(), shares * batch.replay_size
         given_action, in_all = self._log_variances(obs).exp().split(1, dim=1)
         variances = given_action.maximum(means.unexplained) * in_all.clamp(min=1)
         doubt = _STANDARD_ERRORS * (variances / rows.clamp(min=1)).sqrt()
@@ -134,9 +134,9 @@ class DiscreteEvidence(_Evidence):
         with torch.no_grad():
             advantages, shares = self._advantage.online(obs), self._shares.online(obs).softmax(1)
             usual = advantages.gather(1, shares.argmax(1, keepdim=True))
-            over_usual = self._proven(obs, advantages - usual, shares)
+            over_usual = self._proven(batch, obs, advantages - usual, shares)
             ranks = torch.where(over_usual > 0, 1 + over_usual, shares)
-            over_taken = self._proven(obs, advantages - advantages.gather(1, taken), shares)
+            over_taken = self._proven(batch, obs, advantages - advantages.gather(1, taken), shares)
             spared = (ranks == ranks.amax(1, keepdim=True)) & (over_taken > 0)
             hinge_weights = _HINGE * spared * (1 - shares / shares.amax(1, keepdim=True))
         own = values.gather(1, taken)
@@ -170,5 +170,5 @@ class ContinuousEvidence(_Evidence):
         with torch.no_grad():
             proposals = self._proposal.online(obs).tanh()
             gains = self._advantages(obs, proposals) - self._advantages(obs, batch.actions).relu()
-            proven = self._proven(obs, gains, self._shares.online(obs).sigmoid()) > 0
+            proven = self._proven(batch, obs, gains, self._shares.online(obs).sigmoid()) > 0
             return torch.where(proven, proposals, batch.actions)

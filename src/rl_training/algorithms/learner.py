@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_training.algorithms.batch import Batch as Batch
-from rl_training.algorithms.batch import SequenceBatch as SequenceBatch
+from rl_training.algorithms.batch import Batch
 from rl_training.algorithms.trainable import Snapshot, Trainable
 from rl_training.compiler.torch_state import seeded
 from rl_training.config.groups import TDLoss
@@ -218,10 +217,6 @@ class Learner(ABC, Generic[AnySettings]):
     def needs_episode_returns(self) -> bool:
         """Whether the agent has to call `end_episode`. By default, if a subclass overrides it."""
         return type(self).end_episode is not Learner.end_episode
-
-    @property
-    def assesses_episodes(self) -> bool:
-        return self.needs_episode_returns
 
     def multiply_adds(self) -> int:
         """Roughly, the work of passing one sample through every network."""

@@ -173,9 +173,3 @@ def spec_of_stored(name: str, learner: str, settings: Mapping[str, Any]) -> Algo
 
 
 RESERVED = {"dqn", "n_step_dqn", "c51", "rainbow", "qr_dqn", "td3", "ddpg", "sac"}
-
-
-def __getattr__(name: str) -> Any:
-    if name != "BUILT_IN":
-        raise AttributeError(name)
-    return built_in()
