@@ -72,7 +72,7 @@ def test_evaluation_leaves_the_figures_alone_and_they_are_saved(small, algo, bac
     whole, parted = (small(algo, SWITCHES, backend=backend) for _ in "ab")
     expected = whole.learn()
     parted.learn(40)
-    best = rl_training.load(parted._run.location.folder.best)
+    best = rl_training.load(parted._run.state.location.folder.best)
     assert best.evaluate(seed=1) == parted.evaluate(seed=1)
     result = rl_training.load(parted.save("file")).learn(120)
     assert stored_arrays(result.checkpoint_path) == stored_arrays(expected.checkpoint_path)

@@ -6,7 +6,8 @@ import sys
 import pytest
 import torch
 
-from rl_training import TrainConfig
+import rl_training
+from rl_training import ManagedAlgorithm, TrainConfig
 from rl_training.algorithms import (
     DiscreteExploration,
     DQNLearner,
@@ -161,3 +162,15 @@ def test_a_built_in_learner_reads_every_key_that_it_lists(algo):
     assert unread_keys(all_changed, spec.learner_class()) == []
     assert "layer_norm" in unread_keys(all_changed, Plain)
     assert _ANY_KEY not in _reachable_words(spec.settings, spec.learner_class())
+
+
+def test_a_new_run_refuses_an_unread_key_but_a_stored_one_goes_on(monkeypatch):
+    fields = {"algo": "mine", "env_id": "CartPole-v1"}
+    fields["algo_kwargs"] = {"hidden_sizes": [2], "dueling": True}
+    registry.register_algorithm(AlgorithmSpec("mine", DQNSettings, Plain))
+    with pytest.raises(ConfigError, match="dueling would be ignored"):
+        ManagedAlgorithm(**fields)
+    with monkeypatch.context() as release_without_the_check:
+        release_without_the_check.setattr(registry, "unread_keys", lambda *code: [])
+        folder = ManagedAlgorithm(**fields).learn(5).run_dir
+    assert rl_training.load(folder).learn(9).run_dir == folder

@@ -34,7 +34,7 @@ class QLearningSettings(Conservative, Munchausen, DiscreteExploration, HardTarge
 
 
 class DQNSettings(QLearningSettings, TDLoss):
-    """Settings of `dqn`."""
+    """Settings of `dqn`. The defaults suit small tasks. `loss: huber` is the paper's clipping."""
 
     title = "DQN"
 

@@ -80,7 +80,7 @@ class Learner(ABC, Generic[AnySettings]):
         loss_fn: Callable[..., Tensor] | None = None,
     ) -> None:
         self.settings, self.device = settings, torch.device(device)
-        self.loss_fn = self._chosen_form(loss_fn or self.own_loss())
+        self.loss_fn = self._with_huber_if_set(loss_fn or self.own_loss())
         self.obs = obs if isinstance(obs, ObsLayout) else ObsLayout(obs)
         self.updates = 0
         self.target_interval: int = getattr(settings, "target_update_interval", 0)
@@ -95,7 +95,7 @@ class Learner(ABC, Generic[AnySettings]):
     def own_loss(self) -> Callable[..., Tensor]:
         return type(self).default_loss
 
-    def _chosen_form(self, loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def _with_huber_if_set(self, loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
         settings, huber = self.settings, self.huber_losses.get(loss)
         if not isinstance(settings, TDLoss):
             return loss
@@ -123,7 +123,7 @@ class Learner(ABC, Generic[AnySettings]):
 
     @contextlib.contextmanager
     def greedy_weights(self) -> Iterator[None]:
-        """Meanwhile the networks have their averaged weights, if there are any yet."""
+        """Within this context, the networks use their averaged weights, if they have any."""
         with contextlib.ExitStack() as stack:
             for part in self.trainables.values() if self.updates else ():
                 stack.enter_context(part.averaged())
@@ -202,15 +202,15 @@ class Learner(ABC, Generic[AnySettings]):
         """
 
     def begin_on_logs(self) -> None:
-        """Take note that replay has logged steps, and none of the agent's own."""
+        """Called when replay holds logged steps, and none of the agent's own."""
         return
 
     def begin_first_episode(self) -> None:
-        """Take note that it acts from now on. Any updates so far were made on logs."""
+        """Called when the agent first acts. Any updates so far were made on logs."""
         return
 
     def end_episode(self, total_reward: float) -> None:
-        """Take note of a training episode's return."""
+        """Called with the return of each training episode."""
         return
 
     @property

@@ -17,7 +17,7 @@ from rl_training.spaces.layout import ObsLayout
 
 
 class QRDQNSettings(QLearningSettings):
-    """Settings of `qr_dqn`."""
+    """Settings of `qr_dqn`. The paper has 200 quantiles for Atari."""
 
     title = "QR-DQN"
 

@@ -170,6 +170,3 @@ def spec_of_stored(name: str, learner: str, settings: Mapping[str, Any]) -> Algo
             "built-in algorithm. Open it with the version of rl-training that wrote it."
         )
     return get_algorithm_spec(name)
-
-
-RESERVED = {"dqn", "n_step_dqn", "c51", "rainbow", "qr_dqn", "td3", "ddpg", "sac"}

@@ -30,7 +30,7 @@ class DelayAndSmoothing(ActionNoise):
 
 
 class TD3Settings(ActorCriticSettings, DelayAndSmoothing):
-    """Settings of `td3`."""
+    """Settings of `td3`. The noise, the delay and `tau` (0.005) default to the paper's."""
 
     title = "TD3"
 

@@ -150,7 +150,10 @@ def _actions(policy: list[Snapshot], obs: Inputs) -> Tensor:
 
 
 class TD7Learner(Learner[TD7Settings]):
-    """The actor and the critics see `embedder.target`, and their targets the copy before that."""
+    """Each update moves the embedder, the critics and, every `policy_delay`, the actor.
+
+    The actor and the critics see `embedder.target`, and their targets the copy before that.
+    """
 
     stat_names = ("critic_loss", "q_mean", "embedding_loss", "actor_loss")
     default_loss = td3_loss  # for `loss: squared`
@@ -204,9 +207,9 @@ class TD7Learner(Learner[TD7Settings]):
         return self.critics.target(batch.next_obs, actions, states, pairs).clamp(low, high)
 
     def learn(self, batch: Batch) -> Tensor:
-        """It returns each sample's larger TD error, or 1 if that is more."""
+        """It returns the priorities (LAP): each sample's larger TD error, and at least 1."""
         obs, fixed, delay = batch.obs, self.embedder.target, self.settings.policy_delay
-        live = self.embedder.online
+        live = self.embedder.online  # it learns to predict the next state's embedding
         embedding_loss = next_embedding_errors(live.state, live.pair, batch, self.settings).mean()
         self.embedder.descend(embedding_loss, self.updates)
 

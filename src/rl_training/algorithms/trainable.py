@@ -166,13 +166,13 @@ class Trainable:
                 eps=self._eps,
                 maximize=False,
             )
-            if self.average is not None:  # corrected as Adam's moments are, so its start is no part
+            if self.average is not None:  # with Adam's bias correction
                 share = 1 / self._averaging
                 self.average.lerp_(self.params, share / (1 - (1 - share) ** step))
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
-        """Meanwhile, the parameters of `online` are views of `average`."""
+        """Within this context, the parameters of `online` are views of `average`."""
         pairs = zip(self.parameters, self._average_views, strict=False)
         swaps = [(parameter, parameter.data, view) for parameter, view in pairs]
         try:
