@@ -159,14 +159,13 @@ def list_algorithms() -> list[str]:
 def spec_of_stored(name: str, learner: str, settings: Mapping[str, Any]) -> AlgorithmSpec:
     """The algorithm of a checkpoint, given the name of its learner's class and its settings."""
     spec = built_in().get(name)
-    if name == AUTO or (
-        spec
-        and (
-            learner != spec.learner_class().__name__ or settings.keys() - spec.settings.model_fields
-        )
-    ):
+    if spec is None and name != AUTO:
+        return get_algorithm_spec(name)
+    unknown = sorted(settings.keys() - spec.settings.model_fields) if spec else []
+    if spec is None or unknown or learner != spec.learner_class().__name__:
+        has = f"the settings {unknown}" if unknown else f"a {learner}"
         raise CheckpointError(
-            f"it was trained by your own {learner} under the name {name!r}, which is now a "
-            "built-in algorithm. Open it with the version of rl-training that wrote it."
+            f"The checkpoint's {name!r} is not the built-in algorithm of that name: it has {has}. "
+            "If you registered it yourself, open it with the version of rl-training that wrote it."
         )
-    return get_algorithm_spec(name)
+    return spec
