@@ -13,7 +13,7 @@ from gymnasium import spaces
 import rl_training
 from rl_training import TD3BC
 from rl_training.config.dataset import DatasetSettings, from_checkpoint
-from rl_training.datasets.fitting import spaces_in
+from rl_training.datasets.checks import spaces_in
 from rl_training.datasets.reading import read_dataset
 from rl_training.errors import ConfigError, TrainingWarning
 from tests.datasets.logs import episodes, lines, read, read_table, steps

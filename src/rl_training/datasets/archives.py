@@ -3,6 +3,7 @@
 import math
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from rl_training.datasets.dataset import (
     Account,
     Dataset,
     Parts,
+    no_info,
     refusal,
     require_room,
     steps_among,
@@ -49,7 +51,7 @@ def _require_room(path: Path) -> None:
     require_room(str(path), rows, size)
 
 
-def _load(path: Path, account: Account) -> dict[str, Parts]:
+def _load(path: Path, account: Account, info_fields: Sequence[str]) -> dict[str, Parts]:
     """A part of a Dict observation is named like `obs.position`."""
     found: dict[str, Parts] = {}
     try:
@@ -62,8 +64,13 @@ def _load(path: Path, account: Account) -> dict[str, Parts]:
                     place = tuple(int(key) if key.isdigit() else key for key in keys)
                     found.setdefault(role, {})[place] = archive[name]
                     account.roles.setdefault(role, []).append(name)
-                else:
+                elif name not in info_fields:
                     account.unused.append(name)
+            for key in info_fields:
+                if key not in archive.files:
+                    raise no_info(str(path), key, "it has no array", archive.files)
+                found[f"info {key!r}"] = {(): archive[key]}
+                account.roles.setdefault("info", []).append(key)
     except InputError:
         raise
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -92,8 +99,8 @@ def _require_rows(name: str, found: dict[str, Parts]) -> None:
                 raise refusal(name, f"{where}, which is not true or false.")
 
 
-def read_archive(path: Path) -> Dataset:
-    found = _load(path, account := Account())
+def read_archive(path: Path, info_fields: Sequence[str]) -> Dataset:
+    found = _load(path, account := Account(), info_fields)
     _require_rows(str(path), found)
     obs, actions, rewards = found["obs"], found["actions"][()], found["rewards"][()].ravel()
     terminated, truncated, done = (
@@ -111,7 +118,6 @@ def read_archive(path: Path) -> Dataset:
         features = [part for part in obs.values() if part.ndim < 3]
         require_one_machine(str(path), Motion(features), episodes, np.arange(len(rewards)))
         steps, truncated = steps_among(terminated, terminated | truncated)
-    flags = terminated, truncated
-    return Dataset(
-        str(path), obs, actions, rewards, following, *flags, steps=steps, account=account
-    )
+    arrays = obs, actions, rewards, following, terminated, truncated
+    info = {key: found[f"info {key!r}"][()].ravel() for key in info_fields}
+    return Dataset(str(path), *arrays, steps=steps, account=account, info=info)

@@ -1,13 +1,13 @@
 """Logged steps as arrays, whatever file they came from."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from gymnasium import Space
 
-from rl_training.errors import ConfigError
+from rl_training.errors import ConfigError, suggest
 from rl_training.machine import require_memory
 from rl_training.spaces.observations import Place
 
@@ -18,6 +18,11 @@ _CHUNK_BYTES = 2**22
 
 def refusal(name: str, problem: str) -> ConfigError:
     return ConfigError(f"dataset {name}: {problem}", ("dataset",))
+
+
+def no_info(name: str, key: str, lacking: str, choices: Iterable[str]) -> ConfigError:
+    problem = f"algo_kwargs.info_fields has {key!r}, but {lacking} of that name"
+    return refusal(name, f"{problem}. Add it, or remove the key. {suggest(key, choices)}".strip())
 
 
 def require_room(name: str, rows: int, size: int, roughly: bool = False) -> None:
@@ -68,7 +73,7 @@ class Dataset:
     actions: np.ndarray
     rewards: np.ndarray
     next_obs: Parts
-    terminated: np.ndarray
+    terminated: np.ndarray  # bool, as is `truncated`
     truncated: np.ndarray
     spaces: tuple[Space, Space] | None = None  # if the file says
     columns: dict[tuple[str, Place], list[str]] = field(default_factory=dict)  # a table's names
@@ -76,6 +81,7 @@ class Dataset:
     steps: np.ndarray | None = None
     file_rows: np.ndarray | None = None  # where each row is in a table
     account: Account = field(default_factory=Account)
+    info: dict[str, np.ndarray] = field(default_factory=dict)  # (rows,) for each of `info_fields`
 
     def __len__(self) -> int:
         return len(self.rewards) if self.steps is None else int(np.count_nonzero(self.steps))
@@ -91,7 +97,7 @@ class Dataset:
         """Mark as truncated each step whose `next_obs` is not the `obs` of the step after it."""
         if self.steps is not None or self.obs.keys() != self.next_obs.keys():
             return
-        going_on = (self.terminated == 0) & (self.truncated == 0)
+        going_on = ~(self.terminated | self.truncated)
         gaps, first = np.zeros(len(going_on), bool), ""
         for place, part in self.obs.items() if len(going_on) > 1 else ():
             size = max(1, _CHUNK_BYTES // max(1, part[0].nbytes))
@@ -109,7 +115,7 @@ class Dataset:
             why = "which is not the last row's next_obs, though no episode ended"
             self.account.add_gaps(int(gaps.sum()), f"before {first}, {why}")
         gaps[-1:] = going_on[-1:]
-        self.truncated = np.where(gaps, True, self.truncated)
+        self.truncated = self.truncated | gaps
 
     def chunks(self) -> Iterator[Chunk]:
         """All steps in order. Each chunk ends with an episode, unless that is too long for it."""
@@ -117,7 +123,7 @@ class Dataset:
         start, size = 0, max(1_024, _CHUNK_BYTES // max(row_bytes, 64))
         while start < len(self.rewards):
             span = slice(start, start + size)
-            ends = np.flatnonzero(np.logical_or(self.terminated[span], self.truncated[span]))
+            ends = np.flatnonzero(self.terminated[span] | self.truncated[span])
             stop = start + ends[-1] + 1 if len(ends) else min(start + size, len(self.rewards))
             rows, start = np.arange(start, stop), stop
             if len(rows := rows if self.steps is None else rows[self.steps[rows]]):
@@ -132,6 +138,10 @@ class Dataset:
             following[place][terminated] = obs[place][terminated]
         steps = self.actions[rows], self.rewards[rows]
         return Chunk(rows, obs, *steps, following, terminated, self.truncated[rows])
+
+    def info_at(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """What `add_transitions` takes as `info`, for a chunk's `rows`."""
+        return {key: values[rows] for key, values in self.info.items()}
 
 
 def steps_among(terminated: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

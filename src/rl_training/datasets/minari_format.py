@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from gymnasium import Space
 from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 
-from rl_training.datasets.dataset import Dataset, refusal, require_room
+from rl_training.datasets.dataset import Dataset, no_info, refusal, require_room
 from rl_training.datasets.recording import Trajectory
 from rl_training.errors import InputError, describe
 from rl_training.spaces.observations import parts_of
@@ -29,7 +29,19 @@ def _require_whole(name: str, episode: dict[str, Any]) -> None:
                 raise refusal(name, f"{problem}, and needs {needed:,}. Mend it or remove it.")
 
 
-def _read(name: str, folder: Path) -> Dataset:
+def _info_column(name: str, episode: dict[str, Any], key: str) -> np.ndarray:
+    """Minari's collector also keeps the reset's `info`, before those of the steps."""
+    infos, steps = episode.get("infos") or {}, len(episode["rewards"])
+    if key not in infos:
+        raise no_info(name, key, f"episode {episode['id']} has no info", infos)
+    values = np.asarray(infos[key])
+    if values.dtype.kind not in "biuf" or not steps <= values.size == len(values) <= steps + 1:
+        problem = f"episode {episode['id']} has {values.dtype}{values.shape} as info {key!r}"
+        raise refusal(name, f"{problem}, and needs one number for each of its {steps:,} steps.")
+    return values.ravel()[len(values) - steps :]
+
+
+def _read(name: str, folder: Path, info_fields: Sequence[str]) -> Dataset:
     described = json.loads((folder / "metadata.json").read_bytes())
     if not {"observation_space", "action_space"} <= described.keys():
         raise refusal(name, "it does not list its spaces, and its environment is never imported.")
@@ -46,7 +58,7 @@ def _read(name: str, folder: Path) -> Dataset:
     flags = np.zeros(rows, bool), np.zeros(rows, bool)
     spaces = storage.observation_space, storage.action_space
     found = Dataset(name, obs, room_for(action), np.zeros(rows), following, *flags, spaces)
-    start = 0
+    found.info, start = {key: np.zeros(rows) for key in info_fields}, 0
     for episode in storage.get_episodes(range(storage.total_episodes)):
         span = slice(start, start := start + len(episode["rewards"]))
         _require_whole(name, episode)
@@ -55,6 +67,8 @@ def _read(name: str, folder: Path) -> Dataset:
         for place, part in parts_of(episode["observations"]).items():
             obs[place][span], following[place][span] = part[:-1], part[1:]
         found.actions[span], found.rewards[span] = episode["actions"], episode["rewards"]
+        for key in info_fields:
+            found.info[key][span] = _info_column(name, episode, key)
         found.terminated[span] = episode["terminations"]
         found.truncated[span], found.truncated[start - 1] = episode["truncations"], True
     if start != rows:
@@ -62,9 +76,9 @@ def _read(name: str, folder: Path) -> Dataset:
     return found
 
 
-def read_minari(name: str, folder: Path) -> Dataset:
+def read_minari(name: str, folder: Path, info_fields: Sequence[str]) -> Dataset:
     try:
-        return _read(name, folder)
+        return _read(name, folder, info_fields)
     except InputError:
         raise
     except (OSError, ValueError, LookupError, TypeError, AssertionError, ImportError) as error:

@@ -1,7 +1,7 @@
 """From a config's `dataset` to the reader of its format."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from rl_training.config.dataset import TABLE_KEYS, DatasetSettings
@@ -36,7 +36,9 @@ def _refuse_keys(settings: DatasetSettings, keys: Iterable[str], reason: str) ->
             raise settings.error(key, f"would be ignored, because {reason}.")
 
 
-def _read_table(settings: DatasetSettings, path: Path | None) -> Dataset:
+def _read_table(
+    settings: DatasetSettings, path: Path | None, info_fields: Sequence[str]
+) -> Dataset:
     import pyarrow as pa
 
     from rl_training.datasets import frames, sheets
@@ -53,23 +55,22 @@ def _read_table(settings: DatasetSettings, path: Path | None) -> Dataset:
         elif suffix in _PARQUET:
             source = frames.parquet_source(path)
         else:
-            source = (sheets.csv_source if suffix in _CSV else sheets.workbook_source)(
-                path, settings
-            )
-        return read_table(source, settings)
+            read = sheets.csv_source if suffix in _CSV else sheets.workbook_source
+            source = read(path, settings)
+        return read_table(source, settings, info_fields)
     except (OSError, UnicodeError, pa.ArrowException) as error:
         raise refusal(name, f"it cannot be read. {describe(error)}") from None
 
 
-def _read(settings: DatasetSettings) -> Dataset:
+def _read(settings: DatasetSettings, info_fields: Sequence[str]) -> Dataset:
     if settings.path is None:
         if getattr(settings.table, "value", None) is None:
             problem = "is text, and no table. A table is not saved, so pass it again from Python"
             raise settings.error("table", f"{settings.table!r} {problem}, or set dataset.path.")
-        return _read_table(settings, None)
+        return _read_table(settings, None, info_fields)
     name, path = settings.path, Path(settings.path).expanduser()
     if path.is_file() and path.suffix.lower() in _TABLES:
-        return _read_table(settings, path)
+        return _read_table(settings, path, info_fields)
     folder = _minari_folder(name)
     if folder is None and not (path.is_file() and path.suffix.lower() == ".npz"):
         if path.exists():
@@ -79,16 +80,16 @@ def _read(settings: DatasetSettings) -> Dataset:
         raise refusal(name, "there is no such file, and no Minari dataset with this id is here.")
     _refuse_keys(settings, TABLE_KEYS, f"{name} is not a table")
     if folder is None:
-        return read_archive(path)
+        return read_archive(path, info_fields)
     require_extra("A Minari dataset", "minari", "minari", "h5py")
     from rl_training.datasets.minari_format import read_minari
 
-    return read_minari(name, folder)
+    return read_minari(name, folder, info_fields)
 
 
-def read_dataset(settings: DatasetSettings) -> Dataset:
+def read_dataset(settings: DatasetSettings, info_fields: Sequence[str] = ()) -> Dataset:
     """Whole episodes in time order, with each gap marked as truncated."""
-    dataset = _read(settings)
+    dataset = _read(settings, info_fields)
     if not len(dataset):
         problem = "it has no steps. A step needs the observation after it too"
         raise refusal(dataset.name, f"{'. Left out: '.join([problem, *dataset.account.losses])}.")

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 
 from rl_training.config.dataset import ROLE_KEYS, DatasetSettings
 from rl_training.datasets.clocks import CLOCK_UNITS
-from rl_training.datasets.dataset import refusal
+from rl_training.datasets.dataset import no_info, refusal
 from rl_training.datasets.names import bare, has_role, listed, spelled, usual
-from rl_training.datasets.numerals import SWITCHES
+from rl_training.datasets.numerals import SWITCHES, holds_numbers
 from rl_training.datasets.source import Source, is_text, share_matching
 from rl_training.datasets.stamps import has_dates, has_times_of_day
 from rl_training.errors import suggest
@@ -43,6 +43,7 @@ class Roles:
     step: list[int] = field(default_factory=list)
     index: list[int] = field(default_factory=list)  # a counter that shows no order
     quality: list[int] = field(default_factory=list)
+    info: dict[str, int] = field(default_factory=dict)  # for each of `info_fields`
     named: set[int] = field(default_factory=set)  # by the settings
     free: list[int] = field(default_factory=list)  # with no role, and not ignored
 
@@ -59,7 +60,8 @@ class Roles:
         found |= {"reward": [] if self.reward is None else [self.reward]}
         found |= {"next_obs": self.following} | {key: [x] for key, x in self.flags.items()}
         found |= {"episode": self.episode, "time": self.time, "step": self.step + self.index}
-        return {key: x for key, x in (found | {"quality": self.quality}).items() if x}
+        found |= {"quality": self.quality, "info": list(self.info.values())}
+        return {key: x for key, x in found.items() if x}
 
 
 class Header:
@@ -268,7 +270,18 @@ def _find_ends(source: Source, header: Header, roles: Roles, free: list[int]) ->
         roles.episode += header.usual(role, [x for x in free if x not in roles.flags.values()])
 
 
-def find_roles(source: Source, settings: DatasetSettings, reward_is_column: bool) -> Roles:
+def _info_column(source: Source, header: Header, key: str) -> int:
+    if not header.alike(key):
+        raise no_info(source.name, key, "it has no column", filter(None, header.names))
+    if not holds_numbers(source.sample[column := header.find(key)]):
+        problem = f"algo_kwargs.info_fields has {key!r}, but that column does not hold numbers"
+        raise refusal(source.name, f"{problem}. Give it a number in every row.")
+    return column
+
+
+def find_roles(
+    source: Source, settings: DatasetSettings, reward_is_column: bool, info_fields: Sequence[str]
+) -> Roles:
     header, sample = Header(source), source.sample
     keys = [key for key in ROLE_KEYS if key != "reward" or reward_is_column]
     given = {key: header.find_all(listed(getattr(settings, key))) for key in keys}
@@ -299,6 +312,9 @@ def find_roles(source: Source, settings: DatasetSettings, reward_is_column: bool
     counters += [x for x in roles.observed if re.search("step|^t$", header.names[x])]
     roles.step = roles.step or [x for x in counters if _is_numeric(sample[x])]
     roles.index = [x for x in header.usual("index", free) if _is_whole(sample[x])][:1]
+    # Such a column keeps a role that its name gives it, but gets none from its values.
+    roles.info = {key: _info_column(source, header, key) for key in info_fields}
+    free = [column for column in free if column not in roles.info.values()]
     if not (roles.index or roles.step or roles.time or roles.episode or roles.flags):
         roles.index = [x for x in free if _counts(header.names[x], sample[x])][:1]
     before = {x - 1 for x in roles.observed + roles.actions}

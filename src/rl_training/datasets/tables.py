@@ -1,6 +1,6 @@
 """From a table's named columns to steps and episodes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,7 @@ from rl_training.config.dataset import DatasetSettings
 from rl_training.datasets import machines, rewards
 from rl_training.datasets.clocks import share
 from rl_training.datasets.columns import Columns
-from rl_training.datasets.dataset import (
-    Account,
-    Dataset,
-    counted,
-    refusal,
-    steps_among,
-)
+from rl_training.datasets.dataset import Account, Dataset, counted, refusal, steps_among
 from rl_training.datasets.roles import ColumnParts, Roles, find_roles
 from rl_training.datasets.source import Source
 from rl_training.datasets.timeline import Timeline
@@ -23,14 +17,13 @@ from rl_training.datasets.timeline import Timeline
 
 def _load(columns: Columns, roles: Roles, suspects: list[int], everything: bool) -> None:
     source, reward = columns.source, [] if roles.reward is None else [roles.reward]
-    features = [*roles.observed, *roles.following, *roles.actions, *reward, *roles.flags.values()]
-    exact, labels = (
-        roles.time + roles.other_times + roles.step + roles.index,
-        roles.episode + roles.quality + suspects,
-    )
+    single = [*reward, *roles.flags.values(), *roles.info.values()]  # one number in each row
+    features = [*roles.observed, *roles.following, *roles.actions, *single]
+    exact = roles.time + roles.other_times + roles.step + roles.index
+    labels = roles.episode + roles.quality + suspects
     for column in range(len(source.header)) if everything else ():
         (exact if rewards.is_numeric(columns, column) else labels).append(column)
-    for column in (*reward, *roles.flags.values(), *roles.time, *roles.step):
+    for column in single + roles.time + roles.step:
         if (width := columns.width(column) or 1) > 1:
             problem = f"column {source.header[column]!r} has lists of {width} values"
             raise refusal(source.name, f"{problem}, but needs one. Give each step a row.")
@@ -117,6 +110,8 @@ class _Steps:
             self._missing([roles.reward], has_codes=False)  # a crash may well cost 9999
             self.rewards = columns.numbers(roles.reward)[self._rows].ravel()
         self.rewards = self.rewards.astype(np.float32)
+        self._missing(info := list(roles.info.values()), has_codes=False)
+        self.info = columns.matrix(info, self._rows)[:-1]
         self._missing(roles.actions)
         self.actions = self._columns.matrix(roles.actions, self._rows)[:-1]
         if not roles.next_obs:
@@ -143,6 +138,7 @@ class _Steps:
             self.actions = _moved_up(self.actions, ends, np.nan)
         if late_rewards or self._roles.reward is None:
             self.rewards = _moved_up(self.rewards, ends, np.nan)
+            self.info = _moved_up(self.info, ends, np.nan)
         self.terminated = _moved_up(self.terminated, ends, False)
         self._no_flag &= ~first
         moved = " and ".join(["action"] * bool(late_actions) + ["reward"] * bool(late_rewards))
@@ -195,11 +191,11 @@ class _Steps:
     def select(self) -> tuple[np.ndarray, np.ndarray]:
         """The rows to keep, and for each whether its episode ends or is cut after it."""
         roles, line = self._roles, self._line
-        no_action, no_reward = np.isnan(self.actions).any(1), np.isnan(self.rewards)
+        no_reward, no_info = np.isnan(self.rewards), np.isnan(self.info).any(1)
+        incomplete = np.isnan(self.actions).any(1) | no_reward | no_info | self._no_flag
         bad, last = self._missing(roles.observed) | self._poor_quality(), line.ends | line.gaps
         if roles.next_obs:
-            bad |= no_action | no_reward | self._no_flag
-            bad |= self._missing(roles.following) & ~self.terminated
+            bad |= incomplete | (self._missing(roles.following) & ~self.terminated)
             closing = bad & False
         else:
             # A row with nothing but an observation closes its episode.
@@ -207,8 +203,7 @@ class _Steps:
             late = np.flatnonzero((closing & self.terminated & ~bad)[1:] & ~last[:-1])
             self.terminated[late], last[late] = True, True
             self.terminated &= ~closing
-            is_step = self.terminated | ~(last | closing)
-            bad |= is_step & (no_action | no_reward | self._no_flag)
+            bad |= incomplete & (self.terminated | ~(last | closing))
         if bad.any():
             if 2 * bad.sum() > len(bad):
                 problem = f"{self._fault(bad)}, and {bad.sum():,} of {len(bad):,} rows lack a value"
@@ -271,11 +266,12 @@ def _require_most(dataset: Dataset, rows: int) -> None:
         )
 
 
-def read_table(source: Source, settings: DatasetSettings) -> Dataset:
+def read_table(source: Source, settings: DatasetSettings, info_fields: Sequence[str]) -> Dataset:
     if not source.sample:
         raise refusal(source.name, "it has no rows.")
     function = rewards.reward_function(source, settings)
-    roles, columns = find_roles(source, settings, function is None), Columns(source, settings)
+    roles = find_roles(source, settings, function is None, info_fields)
+    columns = Columns(source, settings)
     suspects = [] if roles.next_obs else machines.suspects(columns, roles.free)
     _load(columns, roles, suspects, everything=function is not None)
     line = Timeline(columns, roles, account := Account(columns.rows), suspects)
@@ -287,6 +283,7 @@ def read_table(source: Source, settings: DatasetSettings) -> Dataset:
     kept, last = found.select()
     rows, terminated, last = line.rows[kept], found.terminated[kept], last[kept]
     actions, reward = found.actions[kept], found.rewards[kept]
+    info = dict(zip(roles.info, found.info[kept].T, strict=True))
     _complete(account, source, roles, found.reward_columns)
     named: dict[str, ColumnParts] = {
         "obs": roles.obs,
@@ -312,9 +309,7 @@ def read_table(source: Source, settings: DatasetSettings) -> Dataset:
     else:
         following = {place: part[1:] for place, part in padded.items()}
         steps, truncated = steps_among(terminated, last)
-    flags = terminated, truncated
-    dataset = Dataset(
-        source.name, obs, actions, reward, following, *flags, None, names, steps, rows, account
-    )
+    arrays = obs, actions, reward, following, terminated, truncated
+    dataset = Dataset(source.name, *arrays, None, names, steps, rows, account, info)
     _require_most(dataset, total)
     return dataset

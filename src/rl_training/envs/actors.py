@@ -14,8 +14,8 @@ import gymnasium
 import ray
 
 from rl_training.cluster import connect, own_sources
+from rl_training.envs.factory import import_module
 from rl_training.envs.faults import EnvironmentLost
-from rl_training.envs.making import import_module
 from rl_training.envs.remote import Answer, RemoteEnv, Server
 from rl_training.errors import describe
 
