@@ -3,16 +3,17 @@ BIN := .venv/bin
 PIP_INSTALL := pip install --quiet --constraint constraints.txt
 # The libraries that `make bench` installs and runs, such as PEERS=sb3 or PEERS=none.
 PEERS := $(filter-out d3rlpy,$(basename $(notdir $(wildcard benchmarks/requirements/*.txt))))
-CASES := --sample
+# `make test SAMPLE_SEED=...` repeats the sample of an earlier run.
+CASES := --sample --sample-seed=$(SAMPLE_SEED)
 PLATFORMS := windows arm oldest
 
-.PHONY: demo test test-all lint pytest bench $(PLATFORMS:%=test-%)
+.PHONY: demo test test-all lint docs pytest bench $(PLATFORMS:%=test-%)
 
 demo: .venv/installed
 	$(BIN)/rl-training train --config configs/n_step_dqn/cartpole.yaml
 
 test: .venv/installed-dev
-	$(MAKE) --no-print-directory --jobs 2 lint pytest
+	$(MAKE) --no-print-directory --jobs 2 pytest lint docs
 
 test-all:
 	$(MAKE) --no-print-directory test CASES=
@@ -22,6 +23,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The site goes to build/site. A broken link fails the build.
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build --strict
 
 # Tests share the cores, so idle threads must not spin on them.
 pytest: .venv/installed-dev

@@ -1,6 +1,5 @@
 import contextlib
 import json
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -12,8 +11,8 @@ from rl_training.experiment.registry import get_algorithm_spec, list_algorithms
 from rl_training.run.folder import MetricsFile
 from rl_training.storage.file import read_checkpoint
 from rl_training.storage.tree import read
+from tests.processes import ROOT, python  # noqa: F401 (most tests take them from here)
 
-ROOT = Path(__file__).parent.parent
 ALGORITHMS = list_algorithms()
 BACKENDS = ["fused", "torch"]
 TIMES = {"steps_per_second", "time_elapsed"}
@@ -54,8 +53,11 @@ def stored(agent):
     """An agent's replay, oldest first while it is not full."""
     replay, size = agent.replay, len(agent.replay)
     replay.open()
-    names = ("obs", "actions", "rewards", "next_obs", "dones", "discounts")
-    return {name: np.array(getattr(replay, f"_{name}")[:size]) for name in names}
+    names = ("obs", "actions", "rewards", "next_obs", "terminated", "discounts")
+    found = {name: np.array(getattr(replay.fields, name)[:size]) for name in names}
+    found["actions"] = found["actions"] if agent.actions.continuous else found["actions"][:, 0]
+    found["dones"] = found.pop("terminated")
+    return found
 
 
 def append_metrics(folder, step, metrics):
@@ -70,11 +72,6 @@ def metric_lines(run_dir):
         (line["step"], {k: v for k, v in line["metrics"].items() if k not in TIMES})
         for line in lines
     ]
-
-
-def python(*arguments, cwd=ROOT, **options):
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, **options)
 
 
 def same_run(folder, other):

@@ -1,6 +1,13 @@
-"""Which cases `make test` leaves to `make test-all`, to stay within minutes on two cores."""
+"""Which cases `make test` runs, to stay within minutes on two cores.
+
+The sample turns with the commit, so every case has its turn. `make test-all` runs them all.
+"""
 
 import collections
+import datetime
+import math
+import random
+import subprocess
 
 # Of each of these tests, one case in so many is run.
 ONE_IN = {
@@ -33,29 +40,36 @@ ONE_IN = {
     "test_onnx_gives_the_commands_that_were_scored": 23,
     "test_a_plain_algorithm_learns_in_any_units": 2,
 }
-# Each of these takes from half a minute to several.
-LEFT_OUT = {
-    "test_runs_on_ray_survive_a_lost_node_and_a_killed_driver",
-    "test_a_killed_search_goes_on_and_its_winner_is_ready_to_train",
-    "test_a_crafted_state_with_valid_checksums_works_or_is_refused",
+# Each takes from half a minute to several, so one is run. To make time for it, the tests above are
+# thinned so many times more.
+LONG = {
+    "test_runs_on_ray_survive_a_lost_node_and_a_killed_driver": 4,
+    "test_a_killed_search_goes_on_and_its_winner_is_ready_to_train": 1,
+    "test_a_crafted_state_with_valid_checksums_works_or_is_refused": 1,
 }
 # Whole runs take ten times as long on torch as compiled, and both run the same learner's code.
 TRUE_VALUES_ON_TORCH = 8
 
 
-def _digit_sum(number, base):
-    """Unlike the number itself, it does not fall in step with the period of one parameter."""
-    return number and number % base + _digit_sum(number // base, base)
+def default_seed(folder):
+    """The commit's hash, or outside a git checkout today's date."""
+    command = ["git", "rev-parse", "HEAD"]
+    try:
+        return subprocess.check_output(command, cwd=folder, stderr=subprocess.PIPE, text=True)[:8]
+    except (OSError, subprocess.CalledProcessError):
+        return str(datetime.date.today())
 
 
-def sample(items):
-    """Those that are run, and those that are left out."""
-    seen, parts = collections.Counter(), ([], [])
+def sample(items, seed):
+    """Those that are run, and those that are left out, each in their order."""
+    long, groups = random.Random(seed).choice(list(LONG)), collections.defaultdict(list)
     for item in items:
-        group, one_in = item.originalname, ONE_IN.get(item.originalname, 1)
         if item.path.name == "test_true_values.py" and "torch" in item.name:
-            group, one_in = item.path.name, TRUE_VALUES_ON_TORCH
-        thinned = one_in > 1 and _digit_sum(seen[group], one_in) % one_in > 0
-        parts[thinned or group in LEFT_OUT].append(item)
-        seen[group] += 1
-    return parts
+            groups[item.path.name, TRUE_VALUES_ON_TORCH].append(item)
+        elif item.originalname in ONE_IN:
+            groups[item.originalname, ONE_IN[item.originalname]].append(item)
+    left_out = {item for item in items if item.originalname in LONG.keys() - {long}}
+    for (name, one_in), cases in groups.items():
+        count = math.ceil(len(cases) / (one_in * LONG[long]))
+        left_out |= {*cases} - {*random.Random(f"{seed} {name}").sample(cases, count)}
+    return [x for x in items if x not in left_out], [x for x in items if x in left_out]

@@ -5,19 +5,39 @@ import importlib.util
 import warnings
 from collections.abc import Iterable
 
-__all__ = ["CheckpointError", "ConfigError", "InputError", "TrainingError", "TrainingWarning"]
+__all__ = [
+    "CheckpointError",
+    "ConfigError",
+    "InputError",
+    "NotCompiledError",
+    "TrainingError",
+    "TrainingWarning",
+]
 
 
 class InputError(ValueError):
-    """Input was refused, and nothing was changed. The command line exits with status 2."""
+    """Input was refused, and nothing was changed. The command line exits with status 2.
+
+    Example:
+        ```python
+        try:
+            agent.step(float("nan"), state)
+        except InputError as error:
+            print(error)  # the agent is as it was, so it can go on
+        ```
+    """
 
 
 class ConfigError(InputError):
-    """A setting is unknown, out of range or does not fit the others."""
+    """A setting is unknown, out of range or does not fit the others.
+
+    Attributes:
+        key: The setting's place in a config, such as `("algo_kwargs", "gamma")`, or `()`.
+    """
 
     def __init__(self, message: str, key: tuple[str, ...] = ()) -> None:
         super().__init__(message)
-        self.key = key  # lets whoever read the file add the line
+        self.key = key
 
 
 class IgnoredKeyError(ConfigError):
@@ -25,7 +45,7 @@ class IgnoredKeyError(ConfigError):
 
 
 class CheckpointError(InputError):
-    """A file is not a checkpoint that can be loaded."""
+    """A checkpoint is missing, damaged or of a newer format, or the file is not a checkpoint."""
 
 
 class DamagedCheckpointError(CheckpointError):
@@ -45,7 +65,7 @@ class TrainingError(RuntimeError):
 
 
 class NotCompiledError(ConfigError, TrainingError):
-    """`backend: fused` was asked for and cannot be had. The first updates may be what shows it."""
+    """`backend: fused` is set, but the update cannot be compiled. The first updates raise it."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(
@@ -54,7 +74,7 @@ class NotCompiledError(ConfigError, TrainingError):
 
 
 class TrainingWarning(UserWarning):
-    """Work goes on, but perhaps not as intended."""
+    """Training continues, but perhaps not as you intended. The message says why."""
 
 
 def warn(message: str) -> None:

@@ -1,4 +1,3 @@
-import contextlib
 import json
 from pathlib import Path
 
@@ -8,7 +7,7 @@ from hypothesis import strategies as st
 
 from rl_training.config.reading import read_config, to_yaml
 from rl_training.config.train import TrainConfig
-from rl_training.errors import ConfigError
+from rl_training.errors import ConfigError, InputError
 from rl_training.run.resolving import resolve
 
 PATH = Path("config.yaml")
@@ -186,9 +185,11 @@ def test_a_mutated_config_is_read_or_refused(edits):
     text = CLEAN
     for start, length, piece in edits:
         text = text[:start] + piece + text[start + length :]
-    with contextlib.suppress(ConfigError):
+    try:
         config = resolved(text)
-        assert resolved(to_yaml(config)) == config
+    except InputError:
+        return
+    assert resolved(to_yaml(config)) == config
 
 
 TEXT = st.text(max_size=6) | st.sampled_from(

@@ -1,4 +1,3 @@
-import contextlib
 import io
 import zipfile
 from pathlib import Path
@@ -7,11 +6,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import rl_training
-from rl_training.errors import CheckpointError, InputError, TrainingError
+from rl_training.errors import CheckpointError, InputError
 from rl_training.storage.file import read_checkpoint, write_checkpoint
 from tests.helpers import ROOT
 from tests.run.test_resume import materialised
@@ -149,7 +148,7 @@ JUNK = [
 
 @pytest.mark.filterwarnings("ignore::rl_training.errors.TrainingWarning")
 @pytest.mark.filterwarnings("ignore:NumPy will stop allowing")  # NumPy 1 takes a negative seed
-@settings(max_examples=250)
+@settings(max_examples=250, phases=[Phase.generate])  # one changed value needs no shrinking
 @given(st.data())
 def test_a_crafted_state_with_valid_checksums_works_or_is_refused(data):
     tree = materialised(read_checkpoint(ROOT / "tests/fixtures/format-1.safetensors").tree)
@@ -161,10 +160,12 @@ def test_a_crafted_state_with_valid_checksums_works_or_is_refused(data):
         node = node[key]
     node[last] = data.draw(st.sampled_from(JUNK))
     write_checkpoint(PATH, tree)
-    with contextlib.suppress(InputError, TrainingError):
+    try:
         model = rl_training.load(PATH)
-        assert model.predict([0, 0, 0]).size == 1
-        assert model.learn(30).metrics["total_steps"] == 30
+    except CheckpointError:
+        return
+    assert model.predict([0, 0, 0]).size == 1
+    assert model.learn(30).metrics["total_steps"] == 30
 
 
 @given(st.data())

@@ -94,17 +94,17 @@ class DatasetSettings(Section):
     table: Annotated[Any, PlainValidator(_table), _AS_TEXT] = None
     """From Python, a pandas, Polars or Arrow table in place of `path`."""
     obs: Parts = None
-    """Columns, or a list for each key of a Dict. By default `obs`, or `obs_0`, `obs_1` and on."""
+    """Observation columns, or a list for each Dict key. By default `obs`, or `obs_0` and on."""
     actions: Names | None = None
-    """Columns, by default named like `action` or `action_0`."""
+    """Action columns. By default, those named like `action` or `action_0`."""
     reward: Annotated[Any, PlainValidator(_reward), _AS_TEXT] = None
-    """A column, by default `reward`. Or a function of the columns, or `module:function`."""
+    """The reward column (by default `reward`), a function of the columns, or `module:name`."""
     next_obs: Parts = None
-    """Columns, by default named like `next_obs_0`. Without them, the next row's `obs`."""
+    """Next-observation columns, such as `next_obs_0`. Without them, the next row is used."""
     terminated: str | None = None
-    """A column that is true where the step ended its episode for good."""
+    """A column that is true where the episode terminated."""
     truncated: str | None = None
-    """The same for an episode that was only cut short."""
+    """A column that is true where the episode was truncated, as by a time limit."""
     episode: str | Names | None = None
     """One or more columns that say which episode or machine a row belongs to."""
     time: str | Names | None = None
@@ -112,21 +112,21 @@ class DatasetSettings(Section):
     step: str | None = None
     """A column that counts steps. An episode begins where it starts again."""
     ignore: Names | None = None
-    """Columns that get no role, whatever their names and values suggest."""
+    """Columns to leave out, whatever their names and values suggest."""
     decimal: Literal[".", ","] | None = None
-    """The decimal mark, where the file leaves it in doubt."""
+    """The decimal mark, for a file in which it is ambiguous."""
     day_first: bool | None = None
     """Whether 01/02/2026 is in February. By default, the other dates decide."""
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     """A CSV's encoding, if it is neither Unicode nor Windows-1252."""
     sheet: str | None = None
-    """A workbook's sheet. By default, the one that has the columns."""
+    """The sheet of a workbook to read. By default, the one that has the named columns."""
     action_low: Bounds | None = None
     """Without an environment, the actions' lower bounds. By default, the lowest logged ones."""
     action_high: Bounds | None = None
-    """Their upper bounds."""
+    """Without an environment, the actions' upper bounds. By default, the highest logged ones."""
     num_actions: PositiveCount | None = None
-    """Without an environment, says that actions are discrete, and numbered from 0."""
+    """Without an environment, the number of discrete actions, which count from 0."""
 
     def _check(self) -> None:
         if self.path is None and self.table is None:

@@ -33,7 +33,23 @@ _QUEUEING = (_WRAPPERS["DelayObservation"], _WRAPPERS["FrameStackObservation"])
 
 
 def register_wrapper(name: str, factory: Callable[..., gymnasium.Env]) -> None:
-    """Let configs name `factory(env, **kwargs)` under `wrappers`."""
+    """Let configs name a wrapper of your own under `wrappers`.
+
+    A checkpoint holds only the name, so register it again before you load one.
+
+    Args:
+        name: The name in configs. Letter case makes no difference.
+        factory: A class or function. `factory(env, **kwargs)` returns the wrapped environment.
+
+    Raises:
+        InputError: Another wrapper has this name.
+
+    Example:
+        ```python
+        register_wrapper("DeadBand", DeadBand)
+        TD3(env_id="Pendulum-v1", wrappers=[{"DeadBand": {"width": 0.1}}])
+        ```
+    """
     if not isinstance(name, str) or not callable(factory):
         raise InputError("register_wrapper takes a name and a function or class that wraps an env.")
     if any(
