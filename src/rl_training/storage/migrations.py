@@ -63,14 +63,19 @@ def _from_1(tree: Tree) -> None:
             part["padded"] = False
     core = tree["agent"]["core"]
     core["schedule_lead"] = 0
+    core["learner"]["not_compiled"] = None
+    for network in core["learner"]["networks"].values():
+        network |= {"target_fixed": network["fixed"], "training": [], "frozen": []}
     if core["normalizer"]:
         core["normalizer"]["floors"] = np.array([1e-8, 0.0])  # what its networks were trained with
     if "run" in tree:
         tree["run"]["own_environments"] = None  # not known
-    if experience := tree["agent"]["core"]["experience"]:
+    if experience := core["experience"]:
         experience["episodes"] = _episodes(experience.pop("rows"))
         for store in experience["replay"]["images"]:
             del store["recent"]  # where repeats were looked for
+            used = read(store["slots"], store["slots"].shape, store["slots"].dtype)
+            store["free"] = np.setdiff1d(np.arange(store["frames"].shape[0]), used).astype(np.int32)
     if collector := tree.get("run", {}).get("collector"):
         collector["stepped"], collector["statistics"] = collector["turn"], None
         names = {wrapper["name"].lower() for wrapper in tree["run"]["config"]["wrappers"]}
@@ -99,7 +104,10 @@ def _from_2(tree: Tree) -> None:
     if any(part.get("is_mask") for part in agent["observations"]):
         defaults["obey_mask"] = True
     agent["settings"] = defaults | agent["settings"]
-    core["learner"].setdefault("variables", {})
+    if agent["learner"] == "TD3Learner" and "policy_delay" not in agent["settings"]:
+        agent["learner"] = "DDPGLearner"
+    core["learner"] = {"variables": {}, "acts_on_torch": False} | core["learner"]
+    core.setdefault("return_range", None)
     core |= {"reward_sizes": None, "scales_settled": True}
     if core["normalizer"]:
         core["normalizer"] |= {"ranges": None, "on": True}
@@ -121,6 +129,8 @@ def _run_from_2(run: Tree, defaults: Tree) -> None:
     obs = keys.get("obs")
     parts = {f"obs.{k}": x for k, x in obs.items()} if isinstance(obs, dict) else {"obs": obs}
     columns = {k: x for k, x in (parts | {"actions": keys.get("actions")}).items() if x}
+    run["collector"].setdefault("measured", [])
+    run["progress"].setdefault("given_to_auto", None)
     run["progress"] |= {
         "defaults": defaults,
         "horizon": {"longest": 0, "endless": True},  # every episode was cut at 10,000 steps
