@@ -114,6 +114,13 @@ def _from_2(tree: Tree) -> None:
     if run := tree.get("run"):
         run["config"]["algo_kwargs"] = defaults | run["config"]["algo_kwargs"]
         _run_from_2(run, defaults)
+        if run["collector"].pop("had_wrapped_scores"):
+            run["collector"] |= {"recent": [], "measured": []}
+            run["progress"]["warning"] = (
+                f"This run's scores up to step {core['total_steps']:,} are of the wrapped rewards, "
+                "and later ones are of the raw task. They cannot be compared, so its best "
+                "checkpoint may not be the best."
+            )
 
 
 def _run_from_2(run: Tree, defaults: Tree) -> None:
