@@ -1,4 +1,3 @@
-import contextlib
 import json
 import sys
 import time
@@ -8,7 +7,6 @@ import numpy as np
 import pytest
 
 from rl_training.experiment.registry import get_algorithm_spec, list_algorithms
-from rl_training.run.folder import MetricsFile
 from rl_training.storage.file import read_checkpoint
 from rl_training.storage.tree import read
 from tests.processes import ROOT, python  # noqa: F401 (most tests take them from here)
@@ -61,8 +59,8 @@ def stored(agent):
 
 
 def append_metrics(folder, step, metrics):
-    with contextlib.closing(MetricsFile(folder)) as file:
-        file.append(step, metrics)
+    with folder.metrics.open("a") as file:
+        print(json.dumps({"step": step, "metrics": metrics}), file=file)
 
 
 def metric_lines(run_dir):

@@ -2,13 +2,10 @@
 
 import atexit
 import contextlib
-import ctypes
 import functools
 import gc
-import math
 import os
 import platform
-import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -61,19 +58,12 @@ def peak_memory() -> int | None:
 
 
 @functools.cache
-def memory_limit() -> float:
-    """Bytes of memory that this process could have at most; infinite where that is unknown."""
-    limits: list[float] = [math.inf]
-    limits += _numbers_in(_CGROUP / "memory.max")
-    limits += _numbers_in(_CGROUP / "memory/memory.limit_in_bytes")
-    if sys.platform == "win32":
-        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX: its own size, then physical memory
-        if ctypes.windll.kernel32.GlobalMemoryStatusEx(status):
-            limits.append(status[1])
-    else:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    return min(limits)
+def memory_limit() -> int:
+    """Bytes of memory that this process could have at most: the machine's, or its container's."""
+    import psutil  # here, so that commands which train nothing start sooner
+
+    files = _CGROUP / "memory.max", _CGROUP / "memory/memory.limit_in_bytes"
+    return min([psutil.virtual_memory().total, *(n for file in files for n in _numbers_in(file))])
 
 
 def require_memory(size: int, what: str, remedy: str) -> None:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rl_training.config.reading import read_config, to_yaml
 from rl_training.config.train import TrainConfig
 from rl_training.errors import ConfigError, InputError
-from rl_training.run.resolving import resolve
+from rl_training.run.spec import resolve
 
 PATH = Path("config.yaml")
 CLEAN = """\

@@ -1,14 +1,13 @@
-import dataclasses
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from rl_training import Callback, TrainConfig
-from rl_training.envs.making import EnvMaker, time_limit
+from rl_training.envs.factory import EnvMaker, time_limit
 from rl_training.errors import ConfigError
-from rl_training.run.history import Progress
-from rl_training.run.resolving import require_same_run, resolve
+from rl_training.run.progress import Progress
+from rl_training.run.spec import require_same_run, resolve
 from tests.helpers import stored
 
 
@@ -104,7 +103,7 @@ def test_a_run_from_before_fire_was_pressed_is_still_the_run_of_its_config():
     assert saved["atari"].pop("fire_after_life_loss") is True
     old = TrainConfig(**saved)
     assert not old.atari.fire_after_life_loss
-    progress = dataclasses.asdict(Progress(config.total_timesteps))
+    progress = Progress(config.total_timesteps)
     require_same_run(Path("run"), old, progress, config)
 
 

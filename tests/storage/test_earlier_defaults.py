@@ -45,7 +45,7 @@ def test_its_wrappers_are_exported_only_through_a_new_run(cli):
     new = rl_training.DQN(
         env=Drift, wrappers=STACK, algo_kwargs=SMALL, init_from="wrappers.safetensors"
     )
-    statistics, reading = old._run.collector.statistics(), np.float32([0.1, -0.4, 0.3])
+    statistics, reading = old._run.state.rollout.statistics(), np.float32([0.1, -0.4, 0.3])
     mean, variance = (statistics[f"NormalizeObservation0.obs_rms.{x}"] for x in ("mean", "var"))
     wrapped = (reading - mean) / np.sqrt(variance + 1e-8)
     np.testing.assert_allclose(new.q_values(reading), old.q_values(wrapped), atol=1e-6)
