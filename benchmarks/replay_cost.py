@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rl_training import TD3
 from rl_training.machine import peak_memory
-from rl_training.run.training import CHECKPOINT_SECONDS
+from rl_training.run.loop import CHECKPOINT_SECONDS
 
 
 def resident_megabytes() -> float:

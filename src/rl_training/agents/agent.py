@@ -43,9 +43,8 @@ class Agent:
         self._fixed_names = parts.settings.fixed_names() - vars(self).keys()
 
     @classmethod
-    def of(cls: type[Self], parts: Any, *old: Any) -> Self:
+    def of(cls: type[Self], parts: Parts) -> Self:
         """An agent of this class, whatever arguments its constructor has."""
-        parts = Parts(parts, *old) if old else parts
         agent = cls.__new__(cls)
         Agent.__init__(agent, parts)
         return agent
@@ -552,13 +551,6 @@ class Agent:
             for name, part in parts.executor.learner.trainables.items():
                 part.adopt(self.executor.learner.trainables[name])
         self.take(parts)
-
-    def become(self, other: "Agent") -> None:
-        self.take(other.parts)
-
-    @classmethod
-    def restored(cls, checkpoint: Any, spec: Any, options: Any) -> "Agent":
-        return cls.of(Parts.restored(checkpoint.tree["agent"], checkpoint.path, spec, options))
 
     def __reduce__(self) -> Any:
         raise TypeError("Agents cannot be pickled. Use save(path) and rl_training.load(path).")

@@ -21,6 +21,7 @@ from rl_training.spaces.observations import Observations, observations_for
 from rl_training.spaces.values import as_numbers
 
 Shape = int | Sequence[int] | gymnasium.Space
+_OPTIONS = ("seed", "device", "backend", "threads", "autoreset")
 Initialiser = TypeVar("Initialiser", bound=Callable[..., None])
 
 
@@ -39,11 +40,12 @@ class _NamedAgent(Agent):
 
     algo: ClassVar[str]
 
-    def _create(self, settings: Settings, shape: Shape, actions: Actions, **options: Any) -> None:
+    def _create(self, settings: Settings, shape: Shape, actions: Actions, *options: Any) -> None:
         name = "state_dim" if actions.continuous else "state_shape"
         observations = _observations(shape, name, actions, settings)
         spec, scheduled = get_algorithm_spec(self.algo), settings.scheduled_for(None)
-        super().__init__(Parts(spec, scheduled, AgentOptions(**options), observations, actions))
+        chosen = AgentOptions(**dict(zip(_OPTIONS, options, strict=True)))
+        super().__init__(Parts(spec, scheduled, chosen, observations, actions))
         self.replay.open()  # one that cannot fit in memory is refused now
 
 
@@ -60,16 +62,9 @@ class _DiscreteAgent(_NamedAgent):
         autoreset: str = "next_step",
         **settings: Any,
     ) -> None:
-        self._create(
-            get_algorithm_spec(self.algo).settings(**settings),
-            state_shape,
-            DiscreteActions(positive_count(num_actions, "num_actions")),
-            seed=seed,
-            device=device,
-            backend=backend,
-            threads=threads,
-            autoreset=autoreset,
-        )
+        own = get_algorithm_spec(self.algo).settings(**settings)
+        actions = DiscreteActions(positive_count(num_actions, "num_actions"))
+        self._create(own, state_shape, actions, seed, device, backend, threads, autoreset)
 
 
 class _ContinuousAgent(_NamedAgent):
@@ -87,16 +82,9 @@ class _ContinuousAgent(_NamedAgent):
         autoreset: str = "next_step",
         **settings: Any,
     ) -> None:
-        self._create(
-            get_algorithm_spec(self.algo).settings(**settings),
-            state_dim,
-            _box(action_dim, action_low, action_high),
-            seed=seed,
-            device=device,
-            backend=backend,
-            threads=threads,
-            autoreset=autoreset,
-        )
+        own = get_algorithm_spec(self.algo).settings(**settings)
+        actions = _box(action_dim, action_low, action_high)
+        self._create(own, state_dim, actions, seed, device, backend, threads, autoreset)
 
 
 class DQNAgent(_DiscreteAgent):
@@ -166,6 +154,8 @@ _TD3_NAMES = {
     "mini_batch_size": "batch_size",
     "update_start_size": "learning_starts",
 }
+_TD3_ARGUMENTS = [*_TD3_NAMES, "actor_lr", "critic_lr", "tau", "noise_std", "policy_delay"]
+_TD3_ARGUMENTS += ["target_noise_std", "target_noise_clip"]
 # What each of `algo_kwargs` sets, in terms of those arguments.
 _TD3_ALIASES = {setting: (argument,) for argument, setting in _TD3_NAMES.items()} | {
     "hidden_sizes": ("policy_net_architecture", "q_net_architecture"),
@@ -225,32 +215,10 @@ class TD3Agent(_NamedAgent):
         autoreset: str = "next_step",
         **settings: Any,
     ) -> None:
-        arguments = {
-            "policy_net_architecture": policy_net_architecture,
-            "q_net_architecture": q_net_architecture,
-            "actor_lr": actor_lr,
-            "critic_lr": critic_lr,
-            "discount": discount,
-            "tau": tau,
-            "update_frequency": update_frequency,
-            "buffer_size": buffer_size,
-            "mini_batch_size": mini_batch_size,
-            "update_start_size": update_start_size,
-            "noise_std": noise_std,
-            "policy_delay": policy_delay,
-            "target_noise_std": target_noise_std,
-            "target_noise_clip": target_noise_clip,
-        }
-        self._create(
-            _td3_settings(arguments, self._named, settings),
-            state_dim,
-            _box(action_dim, action_low, action_high),
-            seed=seed,
-            device=device,
-            backend=backend,
-            threads=threads,
-            autoreset=autoreset,
-        )
+        given = locals()
+        own = _td3_settings({name: given[name] for name in _TD3_ARGUMENTS}, self._named, settings)
+        actions = _box(action_dim, action_low, action_high)
+        self._create(own, state_dim, actions, seed, device, backend, threads, autoreset)
 
 
 def _box(action_dim: int, low: Any, high: Any) -> BoxActions:

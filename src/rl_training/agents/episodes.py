@@ -154,7 +154,7 @@ class Episodes:
     def _flush(self, row: int, terminated: bool, all_of_them: bool) -> None:
         """Put the row's finished transitions into replay."""
         queue, replay = self._queue, self._replay
-        shortened = queue.n_step - self._clock.counts[EXPERIENCE] // self._n_step_interval
+        shortened = queue.longest - self._clock.counts[EXPERIENCE] // self._n_step_interval
         while queue.lengths[row] >= (1 if all_of_them else max(self._n_step, shortened)):
             reward, is_last = queue.oldest_reward(row), all_of_them and queue.lengths[row] == 1
             number = queue.pop(row, self.obs[row], self.allowed[row], terminated)

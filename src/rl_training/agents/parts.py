@@ -97,7 +97,7 @@ class Parts:
         )
 
     def new_steps(self, rows: int) -> Steps:
-        return Steps(self.observations, self.actions, rows, InfoFields(self.replay.info.shapes))
+        return Steps(self.observations, self.actions, rows, InfoFields(self.replay.info.slices))
 
     def _new_episodes(self, rows: int, source: int) -> Episodes:
         experience = Experience(self.replay, self.scales, self.clock, self.hindsight)

@@ -46,35 +46,27 @@ class Forward:
         inputs = (*self._obs, self._noise, self._memory)
         self.batch_axes = [(x, 0) for x in inputs if x is not None and x.numel()]
 
-    def outputs(self) -> None:
-        self.keep(self.compute(*send(self.inputs(), self._learner.device)))
-
-    def inputs(self) -> tuple[Inputs, Tensor | None, Tensor | None]:
-        """On the host: the observations, the memory and the noise."""
+    def _inputs(self) -> tuple[Inputs, Tensor | None, Tensor | None]:
+        """The observations, the noise and the memory, on the learner's device."""
         features, *images = self._obs
         obs = as_inputs([copied(x) for x in (normalized(features, self._scaling), *images)])
-        memory = None if self._memory is None else copied(self._memory)
-        return obs, memory, None if self._noise is None else copied(self._noise)
+        memory, noise = (None if x is None else copied(x) for x in (self._memory, self._noise))
+        return send((obs, noise, memory), self._learner.device)
 
-    def compute(self, obs: Inputs, memory: Tensor | None, noise: Tensor | None) -> list[Tensor]:
-        with torch.no_grad():
-            outputs, memory = self._learner.outputs(obs, noise, memory)
+    @torch.no_grad()
+    def outputs(self) -> None:
+        outputs, memory = self._learner.outputs(*self._inputs())
         if outputs.shape != self._outputs.shape:
             raise TrainingError(
                 f"the learner's outputs have shape {tuple(outputs.shape)}, "
                 f"but must have shape {tuple(self._outputs.shape)}."
             )
-        return [outputs] if memory is None or self._memory is None else [outputs, memory]
+        self._outputs.copy_(outputs)
+        if memory is not None and self._memory is not None:
+            self._next_memory.copy_(memory)
 
-    def keep(self, results: list[Tensor]) -> None:
-        with torch.no_grad():
-            for place, result in zip((self._outputs, self._next_memory), results, strict=False):
-                place.copy_(result)
-
+    @torch.no_grad()
     def distribution(self) -> list[np.ndarray]:
-        obs, memory, _ = send(self.inputs(), self._learner.device)
-        with torch.no_grad():
-            returns, probabilities = self._learner.distribution(obs, memory)
-            return [
-                x.cpu().numpy().copy() for x in (self._learner.unscaled(returns), probabilities)
-            ]
+        obs, _, memory = self._inputs()
+        returns, probabilities = self._learner.distribution(obs, memory)
+        return [x.cpu().numpy().copy() for x in (self._learner.unscaled(returns), probabilities)]

@@ -1,7 +1,6 @@
 """From a sampler's rows of replay to the tensors that a learner takes, for both backends.
 
-`gather` does what needs NumPy. `learn` is all in torch, so it is compiled with the update. Of its
-three parts, `compute` runs on the learner's device, and `inputs` and `keep` on the host.
+`gather` does what needs NumPy. `learn` is all in torch, so it is compiled with the update.
 """
 
 from abc import ABC, abstractmethod
@@ -80,19 +79,12 @@ class Batches(ABC):
         return losses
 
     def learn(self) -> None:
+        learner, extremes = self._learner, self._return_range
         with torch.inference_mode(False), torch.enable_grad():
-            self.keep(self.compute(*send(self.inputs(), self._learner.device)))
-
-    def inputs(self) -> tuple[Tensor | None, Batch]:
-        return None if self._return_range is None else copied(self._return_range), self.batch()
-
-    def compute(self, return_range: Tensor | None, batch: Batch) -> list[Tensor]:
-        losses = self._learner.learn(self._learner.prepared(batch, return_range))
-        return [losses.detach()] if self._learner.settings.prioritized else []
-
-    def keep(self, results: list[Tensor]) -> None:
-        for losses in results:  # priorities are on the host, so this waits
-            self._losses.copy_(self._sample_losses(losses.cpu()))
+            inputs = self.batch(), None if extremes is None else copied(extremes)
+            losses = learner.learn(learner.prepared(*send(inputs, learner.device)))
+            if learner.settings.prioritized:  # priorities are on the host, so this waits
+                self._losses.copy_(self._sample_losses(losses.detach().cpu()))
 
     def _observations(self, features: Tensor, images: list[Tensor]) -> Inputs:
         return as_inputs([copied(normalized(features, self._scaling)), *images])

@@ -44,9 +44,3 @@ class Recording:
             actions, rewards, flags = zip(*steps, strict=True)
             obs = concatenate(self.spaces[0], observations, empty)
             yield Trajectory(obs, np.array(actions), np.array(rewards), flags[-1])
-
-
-def in_replay(replay: Any, single_steps: bool, *spaces: Any) -> Iterator[Trajectory]:
-    from rl_training.replay.stored import stored_episodes
-
-    return stored_episodes(replay, *spaces)

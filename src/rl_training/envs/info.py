@@ -1,7 +1,5 @@
 """The keys of `info` that replay keeps, read into rows of numbers."""
 
-import itertools
-import math
 import reprlib
 from collections.abc import Mapping
 from typing import Any
@@ -13,15 +11,13 @@ from rl_training.spaces.values import as_numbers, require_finite
 
 
 class InfoFields:
-    """A row has the numbers of each key, in the order of `shapes`.
+    """`columns` say where in a row each key's numbers go.
 
     Every step must give every key. Reading a missing one as 0 would hide a misspelling.
     """
 
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        ends = [0, *itertools.accumulate(map(math.prod, shapes.values()))]
-        self._columns = dict(zip(shapes, map(slice, ends, ends[1:]), strict=True))
-        self.width = ends[-1]
+    def __init__(self, columns: Mapping[str, slice]) -> None:
+        self._columns, self.width = columns, max((x.stop for x in columns.values()), default=0)
 
     def _missing(self, key: str, info: Any) -> InputError:
         if isinstance(info, Mapping):

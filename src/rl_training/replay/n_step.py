@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from rl_training.machine import require_memory
+from rl_training.replay.pending import PendingSteps
 from rl_training.replay.replay import AgentReplay
-from rl_training.storage.tree import Tree, read
 
 
 class NStepReturn:
@@ -23,7 +23,7 @@ class NStepReturn:
         return total
 
 
-class NStepQueue:
+class NStepQueue(PendingSteps):
     """A ring of up to `n_step` steps for each environment. `push` and `pop` are compiled."""
 
     def __init__(self, rows: int, n_step: int, gamma: float, replay: AgentReplay) -> None:
@@ -31,17 +31,18 @@ class NStepQueue:
         step = obs.size * np.dtype(obs.dtype).itemsize + 4 * (width + info) + 8
         what = f"Keeping {n_step:,} steps of {rows:,} environments"
         require_memory(rows * n_step * step, what, "Lower n_step.")
-        self.n_step, self._return, self._replay = n_step, NStepReturn(gamma, n_step), replay
+        super().__init__(rows, n_step)
+        self._return, self._replay = NStepReturn(gamma, n_step), replay
         self._obs: np.ndarray = np.zeros((rows, n_step, obs.size), obs.dtype)
         self._actions = np.zeros((rows, n_step, width), np.float32)
         self._rewards = np.zeros((rows, n_step))
         self._info = np.zeros((rows, info, n_step), np.float32)
-        self._oldest, self.lengths = np.zeros(rows, np.int64), np.zeros(rows, np.int64)
+        self._oldest = np.zeros(rows, np.int64)
 
     def push(
         self, row: int, obs: np.ndarray, action: np.ndarray, reward: float, info: np.ndarray
     ) -> None:
-        at = (self._oldest[row] + self.lengths[row]) % self.n_step
+        at = (self._oldest[row] + self.lengths[row]) % self.longest
         self._obs[row, at], self._actions[row, at], self._rewards[row, at] = obs, action, reward
         for column in range(len(info)):
             self._info[row, column, at] = info[column]
@@ -53,7 +54,7 @@ class NStepQueue:
     def pop(self, row: int, next_obs: np.ndarray, allowed: np.ndarray, terminated: bool) -> int:
         """Put the transition from the oldest step to `next_obs` into replay. Return its number."""
         replay, at, steps = self._replay, self._oldest[row], self.lengths[row]
-        self._oldest[row], self.lengths[row] = (at + 1) % self.n_step, steps - 1
+        self._oldest[row], self.lengths[row] = (at + 1) % self.longest, steps - 1
         reward, discount = self._return.of(self._rewards[row], at, steps), self._return.discounts
         obs, action = self._obs[row, at], self._actions[row, at]
         number = replay.put(obs, action, reward, next_obs, allowed, terminated, discount[steps])
@@ -62,23 +63,11 @@ class NStepQueue:
             replay.columns.info[number % replay.capacity, column] = total
         return number
 
-    def _places(self) -> tuple[np.ndarray, np.ndarray]:
-        """Of all waiting steps, a row at a time and the oldest first."""
-        rows, ages = np.nonzero(np.arange(self.n_step) < self.lengths[:, None])
-        return rows, (self._oldest[rows] + ages) % self.n_step
+    def _places(self) -> tuple[Any, ...]:
+        """A row at a time, and the oldest first."""
+        rows, ages = super()._places()
+        return rows, (self._oldest[rows] + ages) % self.longest
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        arrays = {"obs": self._obs, "actions": self._actions, "rewards": self._rewards}
-        return arrays | ({"info": self._info.swapaxes(1, 2)} if self._info.size else {})
-
-    def state(self) -> Tree:
-        places = self._places()
-        return {"lengths": self.lengths} | {name: a[places] for name, a in self._arrays().items()}
-
-    def restore(self, state: Tree) -> None:
-        self.lengths[:] = read(state["lengths"], self.lengths.shape, np.int64)
-        if not ((self.lengths >= 0) & (self.lengths < self.n_step)).all():
-            raise ValueError("an n-step window has too many steps")
-        places = self._places()
-        for name, array in self._arrays().items() if self.lengths.any() else ():
-            array[places] = read(state[name], (len(places[0]), *array.shape[2:]), array.dtype)
+        info = self._info.swapaxes(1, 2)
+        return {"obs": self._obs, "actions": self._actions, "rewards": self._rewards, "info": info}

@@ -101,7 +101,7 @@ class AgentReplay:
         self._stores = [
             FrameStore(capacity, *pair) for pair in zip(obs.images, obs.starts, strict=True)
         ]
-        f, at = self.fields, self.schema._columns  # noqa: SLF001
+        f, at = self.fields, self.schema.slices
         self._obs, self._dones, self._actions = f.obs, f.terminated, f.actions
         self._rewards, self._discounts, self._next_obs = f.rewards, f.discounts, f.next_obs
         if not settings.continuous:
@@ -109,7 +109,6 @@ class AgentReplay:
         self.layout = SimpleNamespace(
             action=at["actions"].start, reward=at["rewards"].start, mask=at["forbidden"].start
         )
-        self.sequences = None
         self.origins = Origins(capacity)
         self.links = Links(capacity, self._memory_size) if self.is_linked else None
         self.priorities = None

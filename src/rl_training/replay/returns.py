@@ -4,27 +4,28 @@ import math
 
 import numpy as np
 
-from rl_training.storage.tree import Tree, read, read_into
+from rl_training.replay.pending import PendingSteps
+from rl_training.storage.tree import Tree, read_into
 
 LOWEST, HIGHEST = range(2)
 
 
-class ReturnScan:
+class ReturnScan(PendingSteps):
     """Finds the lowest and the highest discounted return in each episode of N environments.
 
     An episode of more than `longest` steps is scanned in pieces. `add` is written to be compiled.
     """
 
     def __init__(self, gamma: float, rows: int, longest: int) -> None:
-        self._gamma, self._longest = float(gamma), longest
-        self.rewards, self.lengths = np.zeros((rows, longest), np.float32), np.zeros(rows, np.int64)
+        super().__init__(rows, longest)
+        self._gamma, self.rewards = float(gamma), np.zeros((rows, longest), np.float32)
         self.extremes = np.zeros(2)  # of the last scan
 
     def add(self, row: int, reward: float, is_last: bool) -> int:
         """Take in a reward. If that completes a scan, return how many steps it had."""
         length = self.lengths[row] + 1
         self.rewards[row, length - 1], self.lengths[row] = reward, length
-        if not is_last and length < self._longest:
+        if not is_last and length < self.longest:
             return 0
         value, lowest, highest, self.lengths[row] = 0.0, math.inf, -math.inf, 0
         for back in range(length):
@@ -33,17 +34,8 @@ class ReturnScan:
         self.extremes[LOWEST], self.extremes[HIGHEST] = lowest, highest
         return length
 
-    def _held(self) -> np.ndarray:
-        return np.arange(self._longest) < self.lengths[:, None]
-
-    def state(self) -> Tree:
-        return {"lengths": self.lengths, "rewards": self.rewards[self._held()]}
-
-    def restore(self, state: Tree) -> None:
-        read_into(self.lengths, state["lengths"])
-        if not ((self.lengths >= 0) & (self.lengths < self._longest)).all():
-            raise ValueError("an episode has too many rewards")
-        self.rewards[self._held()] = read(state["rewards"], (int(self.lengths.sum()),))
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {"rewards": self.rewards}
 
 
 class ReturnWatch:

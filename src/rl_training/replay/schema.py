@@ -17,12 +17,12 @@ class Schema:
     def __init__(self, shapes: Shapes) -> None:
         self.shapes = dict(shapes)
         ends = [0, *itertools.accumulate(map(math.prod, shapes.values()))]
-        self._columns = dict(zip(shapes, map(slice, ends, ends[1:]), strict=True))
+        self.slices = dict(zip(shapes, map(slice, ends, ends[1:]), strict=True))
         self.width = ends[-1]
 
     def field(self, rows: Any, name: str) -> Any:
         """One field, as `(..., *its shape)`."""
-        shape, columns = self.shapes[name], self._columns[name]
+        shape, columns = self.shapes[name], self.slices[name]
         if len(shape) > 1:
             return rows[..., columns].reshape(*rows.shape[:-1], *shape)
         return rows[..., columns if shape else columns.start]
@@ -33,4 +33,4 @@ class Schema:
 
     def columns(self, rows: Any) -> dict[str, Any]:
         """Every field as `(..., its width)`, which is the form that compiled loops can index."""
-        return {name: rows[..., columns] for name, columns in self._columns.items()}
+        return {name: rows[..., columns] for name, columns in self.slices.items()}

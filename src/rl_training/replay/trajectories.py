@@ -5,17 +5,18 @@ import numpy as np
 from rl_training.compiler.scalar.methods import counters
 from rl_training.envs.steps import Steps
 from rl_training.machine import require_memory
+from rl_training.replay.pending import PendingSteps
 from rl_training.replay.replay import AgentReplay
-from rl_training.storage.tree import Tree, read, read_into
 
 LONGEST = 1_000  # a longer episode is relabelled in pieces of this many steps
 ROW, TERMINATED = range(2)
 
 
-class Trajectories:
+class Trajectories(PendingSteps):
     """`obs` has the observation after the last step too. `push` is written to be compiled."""
 
     def __init__(self, rows: int, replay: AgentReplay) -> None:
+        super().__init__(rows, LONGEST)
         obs, shape = replay.obs_layout, (rows, LONGEST + 1)
         step = obs.size * np.dtype(obs.dtype).itemsize + replay.choices
         step += 4 * (replay.action_width + replay.info.width)
@@ -26,7 +27,6 @@ class Trajectories:
         self.rewards = np.zeros(shape)
         self.allowed = np.zeros((*shape, replay.choices), bool)  # after each step
         self.info = np.zeros((*shape, replay.info.width), np.float32)
-        self.lengths = np.zeros(rows, np.int64)
         self.finished = counters(2)  # the row of the last step, and whether that terminated
 
     def push(self, row: int, obs: np.ndarray, action: np.ndarray, steps: Steps, at: int) -> bool:
@@ -41,20 +41,6 @@ class Trajectories:
 
     def _arrays(self) -> dict[str, np.ndarray]:
         """A step's `obs` is written again with the next one, so the last need not be saved."""
-        names = ("obs", "actions", "rewards", "allowed", *["info"] * bool(self.info.size))
-        return {name: getattr(self, name) for name in names}
-
-    def _held(self) -> np.ndarray:
-        return np.arange(LONGEST + 1) < self.lengths[:, None]
-
-    def state(self) -> Tree:
-        held = self._held()
-        return {"lengths": self.lengths} | {name: a[held] for name, a in self._arrays().items()}
-
-    def restore(self, state: Tree) -> None:
-        read_into(self.lengths, state["lengths"])
-        if not ((self.lengths >= 0) & (self.lengths < LONGEST)).all():
-            raise ValueError("an episode has too many steps for hindsight")
-        held, count = self._held(), int(self.lengths.sum())
-        for name, array in self._arrays().items():
-            array[held] = read(state[name], (count, *array.shape[2:]), array.dtype)
+        return {
+            name: getattr(self, name) for name in ("obs", "actions", "rewards", "allowed", "info")
+        }
