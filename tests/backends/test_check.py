@@ -55,7 +55,7 @@ def test_a_wrong_gradient_sends_the_run_to_torch_with_no_update_lost(small, plan
 def test_with_backend_fused_that_is_an_error_and_nothing_is_learned(small, plant):
     plant("sinh", lambda y, x: y * 1.1)
     agent = small("wavy_loss", backend="fused").agent
-    obs = np.ones((4, *agent.replay._obs.shape[1:]))
+    obs = np.ones((4, *agent.replay.fields.obs.shape[1:]))
     agent.add_transitions(obs, [0] * 4, [1.0] * 4, obs, [True] * 4, [False] * 4)
     before = parameters(agent)
     with pytest.raises(ConfigError, match="other results"):

@@ -282,7 +282,7 @@ def test_with_backend_fused_that_is_an_error(model, change):
 
 def test_a_refused_update_leaves_the_networks_as_they_were(model):
     agent = model(branch_on_a_value, backend="fused").agent
-    obs = np.zeros((4, *agent.replay._obs.shape[1:]))
+    obs = np.zeros((4, *agent.replay.fields.obs.shape[1:]))
     agent.add_transitions(obs, [0] * 4, [1.0] * 4, obs, [True] * 4, [False] * 4)
     before = parameters(agent)
     with pytest.raises(ConfigError):
@@ -430,7 +430,7 @@ def test_draws_in_acting_vary_when_exploring_and_repeat_in_a_copy(small, backend
     register_algorithm(AlgorithmSpec("guessing", DQNSettings, Guessing, "Guessing"))
     settings = {"epsilon_start": 0, "epsilon_end": 0}
     agent = small("guessing", settings, backend=backend).agent
-    obs = np.zeros(agent.replay._obs.shape[1:])
+    obs = np.zeros(agent.replay.fields.obs.shape[1:])
     twin = copy.deepcopy(agent)
     ours, theirs = ([one.predict(obs, False) for _ in range(30)] for one in (agent, twin))
     assert ours == theirs
@@ -448,7 +448,7 @@ def test_a_counter_in_acting_moves_only_acting_to_torch(small):
 
     register_algorithm(AlgorithmSpec("counting", DQNSettings, Counting, "Counting"))
     agent = small("counting").agent
-    obs = np.zeros(agent.replay._obs.shape[1:])
+    obs = np.zeros(agent.replay.fields.obs.shape[1:])
     with pytest.warns(TrainingWarning, match=re.escape(marked_line(Counting.outputs))):
         actions = [agent.predict(obs) for _ in range(5)]
     assert len(set(actions)) == 1
@@ -481,5 +481,5 @@ def test_a_loss_that_reads_the_runs_progress_learns_what_torch_does(small, name)
 def test_a_hook_that_draws_on_a_built_in_network_draws_anew_each_time(small):
     agent = small("dqn").agent
     agent.networks["q"].head.register_forward_hook(lambda _, __, y: y + torch.randn_like(y))
-    obs = np.zeros(agent.replay._obs.shape[1:])
+    obs = np.zeros(agent.replay.fields.obs.shape[1:])
     assert len({agent.q_values(obs).tobytes() for _ in range(6)}) == 6

@@ -19,7 +19,10 @@ EXACT = {
         torch.empty(30).random_(9),
         torch.empty(8).byte().random_(3, 200),
     ],
-    "bernoulli": lambda: [torch.empty(4, 200).bernoulli_(0.3), torch.bernoulli(torch.ones(9) / 2)],
+    "bernoulli": lambda: [
+        torch.empty(4, 200, dtype=torch.bool).bernoulli_(0.3),
+        torch.bernoulli(torch.ones(9) / 2),
+    ],
     "permutations": lambda: [torch.randperm(n) for n in (1, 700, 0, 5)] + [torch.rand(3)],
     "strided": lambda: [torch.empty(6, 9).t().uniform_(), torch.empty(6, 9)[:, ::2].uniform_()],
     "geometric": lambda: [torch.empty(50).geometric_(0.2)],

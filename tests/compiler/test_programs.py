@@ -186,9 +186,10 @@ def test_a_loop_computes_the_counters_formulas_or_stops(name):
     assert float(summing.total) == pytest.approx(sum(map(term, range(1, holds + 1))), rel=1e-14)
 
 
-def test_a_formula_that_needs_python_is_named():
-    with pytest.raises(UnsupportedError, match=r"cannot be called from a loop.* meets xor"):
-        Sum(lambda n: n ^ 5).program.for_loops()
+@pytest.mark.parametrize(("term", "name"), [(lambda n: n ^ 5, "xor"), (lambda n: 3**39 % n, 3**39)])
+def test_a_formula_that_needs_python_is_named(term, name):
+    with pytest.raises(UnsupportedError, match=rf"cannot be called from a loop.* meets {name}"):
+        Sum(term).program.for_loops()
 
 
 def test_a_worker_does_a_whole_program_that_the_submitter_has_only_opened():

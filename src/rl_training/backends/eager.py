@@ -8,8 +8,6 @@ from rl_training.backends.acting import Forward
 from rl_training.backends.batches import Batches
 from rl_training.compiler.torch_state import seeded, torch_threads
 
-__all__ = ["Seeded", "TorchBackend", "torch_threads"]
-
 Seeded = Callable[[int | None], Any]  # it takes a seed for torch's draws
 
 

@@ -73,7 +73,8 @@ class LoadedProgram:
         own |= {n: torch.zeros((), dtype=dtype) for n, (_, dtype) in program.cells.items()}
         own |= {name: torch.zeros(1, dtype=torch.int64) for name in (COUNTER, UNFIT)}
         own[FAULT] = torch.zeros(1, dtype=torch.int32)
-        self._memory, self._tables = own | dict(inputs), list[np.ndarray]()
+        self._memory, self._tables = own, list[np.ndarray]()
+        own |= {number: inputs[number].detach() for number in program.inputs}
         self._cells = [(f.evaluator(), own[n].numpy()) for n, (f, _) in program.cells.items()]
         self._counter, self._unfit, self._fault = (
             own[name].numpy().data for name in (COUNTER, UNFIT, FAULT)
@@ -128,12 +129,12 @@ class LoadedProgram:
     def _draws_as_torch_does(self) -> bool:
         """Some builds of torch draw otherwise, as with MKL. One more word shows the count too."""
         self._draw(0, by_torch=False)
-        ours = [self._memory[name].clone() for name in self.program.draws]
+        ours = {n: self._memory[n].to(torch.float64, copy=True) for n in self.program.draws}
         self._draw(0, by_torch=True)
         following = torch.randint(2**24, (), generator=self._workspace.generator)
         return bool(following == self._memory[WORDS][-1] % 2**24) and all(
-            torch.allclose(x, self._memory[name], rtol=1e-4, atol=1e-5 * float(x.abs().max()))
-            for name, x in zip(self.program.draws, ours, strict=True)
+            torch.allclose(x, self._memory[name].double(), 1e-4, 1e-5 * float(x.abs().max()))
+            for name, x in ours.items()
             if x.numel()
         )
 

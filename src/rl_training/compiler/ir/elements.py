@@ -12,4 +12,4 @@ def cost(name: str) -> int:
     """Roughly, the cycles that an operation takes on one vector."""
     if name in FROM_LIBRARY or name == "fmod":
         return 200
-    return 20 if name in POLYNOMIALS else {"div": 6, "sqrt": 8, "copy": 0}.get(name, 1)
+    return 20 if name in POLYNOMIALS else {"div": 6, "sqrt": 8}.get(name, 1)

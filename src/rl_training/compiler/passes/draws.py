@@ -117,6 +117,8 @@ class _Draws:
             case "bernoulli_", p:
                 return self._uniform(count) < p
             case "random_", *start, int(stop) if (span := stop - sum(start)) <= 2**31:
+                if draw.kind == F32 and span + abs(stop) > 2**24:  # torch moves such limits
+                    return None
                 *upper, rest = self._words(count, 1 if span < 2**28 else 2)
                 for word in upper:
                     rest += word.apply("fmod", span) * (2**32 % span)

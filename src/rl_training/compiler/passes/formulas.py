@@ -34,7 +34,7 @@ def lower_formulas(cells: dict[int, tuple[Formula, torch.dtype]], guards: list[G
     needed = [counter.abs() < 2**53]
 
     def value(x: Any) -> Array:
-        if isinstance(x, int | float):
+        if isinstance(x, int | float) and abs(x) < 2**53:
             return counter.full(x, (1,))
         name = x.function.__name__ if isinstance(x, Formula) else repr(x)
         if name not in (*_RULES, "pos", "pow", "bool"):

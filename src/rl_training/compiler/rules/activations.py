@@ -5,14 +5,10 @@ from collections.abc import Callable
 
 from rl_training.compiler.ir.arrays import Array
 from rl_training.compiler.rules.arithmetic import real, sign
-from rl_training.compiler.rules.table import Context, rule
+from rl_training.compiler.rules.table import Context, define, rule
 
 _NONE, _MEAN = 0, 1  # PyTorch's reductions of a loss. The third is the sum.
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
-
-
-def _define(name: str, function: Callable[..., Array]) -> None:
-    rule(name)(lambda cx, *args, **kwargs: function(*args, **kwargs))
 
 
 def _sigmoid(x: Array) -> Array:
@@ -59,29 +55,29 @@ def _softplus_backward(grad: Array, x: Array, beta: float, threshold: float) -> 
     return (x * beta > threshold).where(grad, grad * _sigmoid(x * beta))
 
 
-_define("relu", lambda x: x.apply("max", 0))
-_define("threshold", lambda x, limit, value: (x <= limit).where(value, x))
-_define("threshold_backward", lambda grad, x, limit: (x <= limit).where(0, grad))
-_define("leaky_relu", lambda x, slope: (x > 0).where(x, x * slope))
-_define("leaky_relu_backward", lambda grad, x, slope, _: (x > 0).where(grad, grad * slope))
-_define("hardtanh", Array.clamp)
-_define("hardtanh_backward", lambda grad, x, a, b: ((x <= a) | (x >= b)).where(0, grad))
-_define("sigmoid", _sigmoid)
-_define("sigmoid_backward", lambda grad, y: grad * (1 - y) * y)
-_define("tanh_backward", lambda grad, y: grad * (1 - y * y))
-_define("softplus", _softplus)
-_define("softplus_backward", _softplus_backward)
-_define("elu", _elu)
-_define("elu_backward", _elu_backward)
-_define("celu", lambda x, alpha: _elu(x, alpha, 1, 1 / alpha))
-_define("gelu", lambda x, approximate: x * _gelu_gate(x, approximate))
-_define("gelu_backward", _gelu_backward)
-_define("silu", lambda x: x * _sigmoid(x))
-_define("silu_backward", lambda grad, x: grad * _sigmoid(x) * (x * (1 - _sigmoid(x)) + 1))
-_define("mish", lambda x: x * _softplus(x).apply("tanh"))
-_define("mish_backward", _mish_backward)
-_define("log_sigmoid_forward", lambda x: x.apply("min", 0) - (-x.abs()).exp().apply("log1p"))
-_define("log_sigmoid_backward", lambda grad, x, _: grad * _sigmoid(-x))
+define("relu", lambda x: x.apply("max", 0))
+define("threshold", lambda x, limit, value: (x <= limit).where(value, x))
+define("threshold_backward", lambda grad, x, limit: (x <= limit).where(0, grad))
+define("leaky_relu", lambda x, slope: (x > 0).where(x, x * slope))
+define("leaky_relu_backward", lambda grad, x, slope, _: (x > 0).where(grad, grad * slope))
+define("hardtanh", Array.clamp)
+define("hardtanh_backward", lambda grad, x, a, b: ((x <= a) | (x >= b)).where(0, grad))
+define("sigmoid", _sigmoid)
+define("sigmoid_backward", lambda grad, y: grad * (1 - y) * y)
+define("tanh_backward", lambda grad, y: grad * (1 - y * y))
+define("softplus", _softplus)
+define("softplus_backward", _softplus_backward)
+define("elu", _elu)
+define("elu_backward", _elu_backward)
+define("celu", lambda x, alpha: _elu(x, alpha, 1, 1 / alpha))
+define("gelu", lambda x, approximate: x * _gelu_gate(x, approximate))
+define("gelu_backward", _gelu_backward)
+define("silu", lambda x: x * _sigmoid(x))
+define("silu_backward", lambda grad, x: grad * _sigmoid(x) * (x * (1 - _sigmoid(x)) + 1))
+define("mish", lambda x: x * _softplus(x).apply("tanh"))
+define("mish_backward", _mish_backward)
+define("log_sigmoid_forward", lambda x: x.apply("min", 0) - (-x.abs()).exp().apply("log1p"))
+define("log_sigmoid_backward", lambda grad, x, _: grad * _sigmoid(-x))
 
 
 def _loss(name: str, value: Callable[..., Array], slope: Callable[..., Array]) -> None:

@@ -9,7 +9,7 @@ from rl_training.compiler.errors import UnsupportedError
 from rl_training.compiler.ir.arrays import Array, promoted
 from rl_training.compiler.ir.elements import BOOL, F32, FLOATS, FROM_LIBRARY, POLYNOMIALS, U8
 from rl_training.compiler.ir.graph import Map
-from rl_training.compiler.rules.table import RULES, Context, Number, rule
+from rl_training.compiler.rules.table import RULES, Context, Number, define, rule
 
 _LARGEST_FLOAT32 = 3.4028234663852886e38
 
@@ -42,10 +42,6 @@ def _asinh(size: Array) -> Array:
     return (size > 1e9).where(size.log() + math.log(2), small)
 
 
-def _unary(names: str, function: Callable[[Array], Array]) -> None:
-    rule(*names.split())(lambda cx, x: function(x))
-
-
 def _binary(names: str, function: Callable[[Array, Array], Array]) -> None:
     rule(*names.split())(lambda cx, a, b: function(*operands(cx, a, b)))
 
@@ -67,9 +63,9 @@ def _logical(name: str) -> Callable[[Array, Array], Array]:
 
 
 for _name in {*POLYNOMIALS, *FROM_LIBRARY, "sqrt"} - {"pow"}:
-    (_binary if _name == "atan2" else _unary)(_name, _of_reals(_name))
+    (_binary if _name == "atan2" else define)(_name, _of_reals(_name))
 for _name in ("floor", "ceil", "trunc"):
-    _unary(_name, _rounding(_name))
+    define(_name, _rounding(_name))
 for _name in ("and", "or", "xor"):
     _binary(f"bitwise_{_name} {_name}", _primitive(_name))
     _binary(f"logical_{_name}", _logical(_name))
@@ -84,21 +80,21 @@ _binary("fmin", lambda a, b: (b.isnan() | (a < b)).where(a, b))
 _binary("lshift bitwise_left_shift", _primitive("shl"))
 _binary("rshift bitwise_right_shift", _primitive("shr"))
 _binary("xlogy", lambda a, b: (a.equals(0) & ~b.isnan()).where(0.0, real(a) * real(b).log()))
-_unary("neg", operator.neg)
-_unary("abs", Array.abs)
-_unary("sign sgn", sign)
-_unary("bitwise_not", operator.invert)
-_unary("logical_not", lambda x: ~x.to(BOOL))
-_unary("isnan", Array.isnan)
-_unary("isinf", lambda x: real(x).abs().equals(math.inf))
-_unary("reciprocal", lambda x: 1 / real(x))
-_unary("rsqrt", lambda x: 1 / real(x).sqrt())
-_unary("log2", lambda x: real(x).log() / math.log(2))
-_unary("log10", lambda x: real(x).log() / math.log(10))
-_unary("exp2", lambda x: x.full(2, (), real(x).kind).apply("pow", real(x)))
-_unary("frac", lambda x: x - x.apply("trunc"))
-_unary("asinh", lambda x: sign(real(x)) * _asinh(real(x).abs()))
-_unary("atanh", lambda x: (real(x).apply("log1p") - (-real(x)).apply("log1p")) * 0.5)
+define("neg", operator.neg)
+define("abs", Array.abs)
+define("sign sgn", sign)
+define("bitwise_not", operator.invert)
+define("logical_not", lambda x: ~x.to(BOOL))
+define("isnan", Array.isnan)
+define("isinf", lambda x: real(x).abs().equals(math.inf))
+define("reciprocal", lambda x: 1 / real(x))
+define("rsqrt", lambda x: 1 / real(x).sqrt())
+define("log2", lambda x: real(x).log() / math.log(2))
+define("log10", lambda x: real(x).log() / math.log(10))
+define("exp2", lambda x: x.full(2, (), real(x).kind).apply("pow", real(x)))
+define("frac", lambda x: x - x.apply("trunc"))
+define("asinh", lambda x: sign(real(x)) * _asinh(real(x).abs()))
+define("atanh", lambda x: (real(x).apply("log1p") - (-real(x)).apply("log1p")) * 0.5)
 
 
 @rule("round")

@@ -1,5 +1,6 @@
 """Gathering and scattering. Each rule gives every axis of a tensor an array of indices."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -192,22 +193,14 @@ def _flip(cx: Context, x: Array, axes: Sequence[int]) -> Array:
     return gather(x, indices)
 
 
-def _scatter_along(
-    cx: Context, x: Array, axis: int, index: Array, values: Number, add: bool
-) -> Array:
-    values = values if isinstance(values, Array) else x.full(values, index.shape)
-    values = values.strided(index.shape, values.strides) if values.ndim == index.ndim else values
-    return scatter(x, _along(cx, x, axis, index), values, add)
-
-
 @rule("scatter")
-def _scatter(cx: Context, x: Array, axis: int, index: Array, values: Number) -> Array:
-    return _scatter_along(cx, x, axis, index, values, add=False)
+def _scatter(cx: Context, x: Array, axis: int, index: Array, y: Number, add: bool = False) -> Array:
+    y = y if isinstance(y, Array) else x.full(y, index.shape)
+    y = y.strided(index.shape, y.strides) if y.ndim == index.ndim else y
+    return scatter(x, _along(cx, x, axis, index), y, add)
 
 
-@rule("scatter_add")
-def _scatter_add(cx: Context, x: Array, axis: int, index: Array, values: Array) -> Array:
-    return _scatter_along(cx, x, axis, index, values, add=True)
+rule("scatter_add")(functools.partial(_scatter, add=True))
 
 
 @rule("index_add")

@@ -14,21 +14,16 @@ from rl_training.compiler.rules.table import Context, Number, rule
 Optional = Array | None
 
 
-@rule("mm", "bmm")
-def _mm(cx: Context, a: Array, b: Array) -> Array:
-    return contract(a.unsqueeze(-2), b.last(-2).unsqueeze(-3))
-
-
-@rule("mv", "dot", "vdot")
-def _mv(cx: Context, a: Array, b: Array) -> Array:
-    return contract(a, b)
+@rule("mm", "bmm", "mv", "dot", "vdot")
+def _product(cx: Context, a: Array, b: Array) -> Array:
+    return contract(a.unsqueeze(-2), b.last(-2).unsqueeze(-3)) if b.ndim > 1 else contract(a, b)
 
 
 @rule("addmm", "baddbmm", "addmv")
 def _addmm(cx: Context, bias: Array, a: Array, b: Array, beta: float, alpha: float) -> Array:
     if cx.kind not in FLOATS:
         beta, alpha = int(beta), int(alpha)
-    product = (_mm if b.ndim > 1 else _mv)(cx, a, b) * alpha
+    product = _product(cx, a, b) * alpha
     return product + bias * beta if beta else product
 
 
@@ -52,16 +47,8 @@ def _layer_norm(
 
 
 @rule("native_layer_norm_backward")
-def _layer_norm_backward(
-    cx: Context,
-    grad: Array,
-    x: Array,
-    shape: Sequence[int],
-    mean: Array,
-    scale: Array,
-    weight: Optional,
-    *rest: Any,
-) -> tuple[Array, ...]:
+def _layer_norm_backward(cx: Context, grad: Array, x: Array, *arguments: Any) -> tuple[Array, ...]:
+    shape, mean, scale, weight, *_ = arguments
     normal, others = (x - mean) * scale, range(x.ndim - len(shape))
     inner = _through_statistics(_affine(grad, weight, None), normal, scale, range(-len(shape), 0))
     return inner, (grad * normal).sum(*others), grad.sum(*others)
@@ -73,17 +60,8 @@ def _by_channel(x: Array, *parts: Optional) -> list[Any]:
 
 
 @rule("native_batch_norm")
-def _batch_norm(
-    cx: Context,
-    x: Array,
-    weight: Optional,
-    bias: Optional,
-    running_mean: Optional,
-    running_variance: Optional,
-    training: bool,
-    momentum: float,
-    eps: float,
-) -> tuple[Array, ...]:
+def _batch_norm(cx: Context, x: Array, *arguments: Any) -> tuple[Array, ...]:
+    weight, bias, running_mean, running_variance, training, momentum, eps = arguments
     weight, bias, mean, variance = _by_channel(x, weight, bias, running_mean, running_variance)
     if training:
         variance, mean = var_mean(cx, x, [0, *range(2, x.ndim)], 0)

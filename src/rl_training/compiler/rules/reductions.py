@@ -12,16 +12,16 @@ from rl_training.compiler.rules.table import RULES, Axes, Context, Number, axes_
 LONGEST_PAIRWISE = 2048  # sorting and running sums compare all pairs along their axis
 
 
-def _plain(names: str, name: str) -> None:
-    @rule(*names.split())
+def _plain(operation: str, name: str) -> None:
+    @rule(operation)
     def reduce(cx: Context, x: Array, axes: Axes = None, keepdim: bool = False) -> Array:
-        return x.to(BOOL if names in ("any", "all") else cx.kind).reduce(name, axes_of(x, axes))
+        x = x.to(BOOL if operation in ("any", "all") else cx.kind)
+        return x.reduce(name, axes_of(x, axes))
 
 
-for _names, _name in {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}.items():
-    _plain(_names, _name)
-_plain("any", "max")
-_plain("all", "min")
+_PLAIN = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min", "any": "max", "all": "min"}
+for _operation, _name in _PLAIN.items():
+    _plain(_operation, _name)
 
 
 @rule("mean")
@@ -67,9 +67,7 @@ def first_extreme(x: Array, name: str, axis: int) -> tuple[Array, Array]:
 
 def _extreme(name: str) -> None:
     @rule(name)
-    def with_index(cx: Context, x: Array, axis: Any = None, keepdim: bool = False) -> Any:
-        if isinstance(axis, Array):
-            return x.apply(name, axis)
+    def with_index(cx: Context, x: Array, axis: int | None = None, keepdim: bool = False) -> Any:
         return x.reduce(name, range(x.ndim)) if axis is None else first_extreme(x, name, axis)
 
     @rule(f"arg{name}")

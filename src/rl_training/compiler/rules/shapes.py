@@ -7,7 +7,7 @@ from rl_training.compiler.errors import UnsupportedError
 from rl_training.compiler.ir.arrays import Array, assemble, concatenate, pad, piece
 from rl_training.compiler.ir.elements import BOOL, F64, FLOATS
 from rl_training.compiler.ir.graph import Window, contiguous_strides
-from rl_training.compiler.rules.table import RULES, Context, Number, rule
+from rl_training.compiler.rules.table import RULES, Context, Number, define, rule
 
 
 @rule("zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor")
@@ -61,14 +61,8 @@ def _eye(cx: Context, *sizes: int) -> Array:
     return cx.full(0).iota(0).equals(cx.full(0).iota(1))
 
 
-@rule("tril")
-def _tril(cx: Context, x: Array, diagonal: int) -> Array:
-    return (x.iota(-1) - x.iota(-2) <= diagonal).where(x, x.full(0))
-
-
-@rule("triu")
-def _triu(cx: Context, x: Array, diagonal: int) -> Array:
-    return (x.iota(-1) - x.iota(-2) >= diagonal).where(x, x.full(0))
+define("tril", lambda x, diagonal: (x.iota(-1) - x.iota(-2) <= diagonal).where(x, x.full(0)))
+define("triu", lambda x, diagonal: (x.iota(-1) - x.iota(-2) >= diagonal).where(x, x.full(0)))
 
 
 @rule("cat")
@@ -133,9 +127,8 @@ def _select_backward(cx: Context, grad: Array, shape: Any, axis: int, index: int
 @rule("diagonal_backward")
 def _diagonal_backward(cx: Context, grad: Array, shape: Any, shift: int, a: int, b: int) -> Array:
     strides = contiguous_strides(cx.shape)
-    others = [
-        step for axis, step in enumerate(strides) if axis not in (a % len(shape), b % len(shape))
-    ]
+    a, b = a % len(shape), b % len(shape)
+    others = [step for axis, step in enumerate(strides) if axis not in (a, b)]
     offset = shift * strides[b] if shift > 0 else -shift * strides[a]
     window = Window(grad.shape, (*others, strides[a] + strides[b]), offset)
     return assemble(cx.full(0), cx.shape, [piece(grad, window)], cx.full(0))

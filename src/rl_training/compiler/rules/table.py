@@ -55,6 +55,11 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
+def define(names: str, function: Callable[..., Any]) -> None:
+    """A rule that needs no context."""
+    rule(*names.split())(lambda cx, *args, **kwargs: function(*args, **kwargs))
+
+
 def axes_of(x: Array, axes: Axes) -> list[int]:
     """None, or none, means all."""
     return [axes] if isinstance(axes, int) else list(axes or range(x.ndim))

@@ -58,8 +58,6 @@ def apply(b: Builder, name: str, operands: Sequence[Register], kind: str) -> Reg
         return _cast(b, x, kind)
     if name == "bits":
         return b.convert("bitcast", x, kind)
-    if name == "copy":
-        return x
     if name == "abs":
         return b.intrinsic("fabs", x)
     if name in _POLYNOMIALS and kind == F32:
