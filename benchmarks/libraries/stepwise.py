@@ -5,7 +5,7 @@ import gymnasium
 from benchmarks.libraries.managed import settings_for
 from benchmarks.workloads import Watch, Workload
 from rl_training import C51Agent, DQNAgent, SACAgent, TD3Agent, TrainConfig
-from rl_training.envs.making import EnvMaker, with_environment_resolved
+from rl_training.envs.factory import EnvMaker, with_environment_resolved
 
 
 def train(workload: Workload, watch: Watch, threads: int) -> None:

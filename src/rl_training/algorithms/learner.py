@@ -67,7 +67,6 @@ class Learner(ABC, Generic[AnySettings]):
     distributional = False  # whether it has a `distribution`
     support: Tensor | None = None  # that distribution's returns, if all states share them
     reward_scale: Tensor | None = None  # its rewards and values are this times the environment's
-    replay_rows: Tensor | None = None  # if it makes this variable, it holds replay's length
 
     def __init__(
         self,

@@ -256,8 +256,6 @@ class Executor:
         if self._rate_at:
             for part in learner.trainables.values():
                 part.scale_rate(self._rate_at(step))
-        if learner.replay_rows is not None:
-            learner.replay_rows.fill_(len(replay))
         learner.updates += 1
         try:
             self._update(self._seed + learner.updates)
@@ -314,13 +312,14 @@ class Executor:
         self.follow_edits()
         self.require_finite()
         own: Tree = {"torch_seed": self._seed, "not_compiled": self._refusal}
-        return self.learner.state() | own | ({"acts_on_torch": True} if self._acts_on_torch else {})
+        return self.learner.state() | own | {"acts_on_torch": self._acts_on_torch}
 
     def restore(self, state: Tree) -> None:
         """A run that has left the fused backend stays on torch, so that it goes on bit for bit."""
         self.learner.restore(state)
-        self._seed = count(state.get("torch_seed", self._seed))
-        if state.get("not_compiled") and self._options.backend == "auto":
+        if state["torch_seed"] is not None:
+            self._seed = count(state["torch_seed"])
+        if state["not_compiled"] and self._options.backend == "auto":
             self._choose_backend(str(state["not_compiled"]))
-        if state.get("acts_on_torch") and self._options.backend == "auto":
+        if state["acts_on_torch"] and self._options.backend == "auto":
             self._act_on_torch()

@@ -141,7 +141,7 @@ class FrameStore:
         self._users[:used] = np.bincount(slots, minlength=used)
         unused = np.flatnonzero(self._users[:used] == 0)
         self.counts[FREE], free = len(unused), self._free[: len(unused)]
-        read_into(free, state.get("free", unused.astype(np.int32)))
+        read_into(free, state["free"])
         if not np.array_equal(np.sort(free), unused):
             raise ValueError("a frame that is in use is listed as free")
         compiled(self._link_all)()

@@ -101,14 +101,6 @@ class AgentReplay:
         self._stores = [
             FrameStore(capacity, *pair) for pair in zip(obs.images, obs.starts, strict=True)
         ]
-        f, at = self.fields, self.schema.slices
-        self._obs, self._dones, self._actions = f.obs, f.terminated, f.actions
-        self._rewards, self._discounts, self._next_obs = f.rewards, f.discounts, f.next_obs
-        if not settings.continuous:
-            self._actions = f.actions[:, 0]
-        self.layout = SimpleNamespace(
-            action=at["actions"].start, reward=at["rewards"].start, mask=at["forbidden"].start
-        )
         self.origins = Origins(capacity)
         self.links = Links(capacity, self._memory_size) if self.is_linked else None
         self.priorities = None
@@ -210,7 +202,7 @@ class AgentReplay:
     def _restore(self, state: Tree) -> None:
         filled = len(self)
         read_into(self.rows[:filled], state["rows"])
-        if "origins" in state:
+        if state["origins"] is not None:
             self.origins.restore(state["origins"], filled)
         for store, saved in zip(self._stores, state["images"], strict=True):
             store.restore(saved, filled)

@@ -63,7 +63,7 @@ def _from_1(tree: Tree) -> None:
             part["padded"] = False
     core = tree["agent"]["core"]
     core["schedule_lead"] = 0
-    core["learner"]["not_compiled"] = None
+    core["learner"] |= {"not_compiled": None, "torch_seed": None}
     for network in core["learner"]["networks"].values():
         network |= {"target_fixed": network["fixed"], "training": [], "frozen": []}
     if core["normalizer"]:
@@ -107,6 +107,8 @@ def _from_2(tree: Tree) -> None:
     if agent["learner"] == "TD3Learner" and "policy_delay" not in agent["settings"]:
         agent["learner"] = "DDPGLearner"
     core["learner"] = {"variables": {}, "acts_on_torch": False} | core["learner"]
+    if core["experience"]:
+        core["experience"]["replay"].setdefault("origins", None)
     core.setdefault("return_range", None)
     core |= {"reward_sizes": None, "scales_settled": True}
     if core["normalizer"]:
