@@ -24,7 +24,7 @@ from rl_training.compiler import (
 from rl_training.compiler.runtime import runner, threads
 from rl_training.compiler.scalar.methods import compiled
 from tests.compiler.compiling import check
-from tests.helpers import python
+from tests.processes import python
 
 
 class Descent:

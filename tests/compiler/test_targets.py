@@ -12,7 +12,7 @@ from rl_training.compiler import LoadedProgram, Target, build, host_target, reco
 from rl_training.compiler.targets.llvm.loading import _machine, object_code
 from tests.compiler import test_random_graphs
 from tests.compiler.compiling import check, with_gradients
-from tests.helpers import python
+from tests.processes import python
 
 X86 = pytest.mark.skipif(not host_target().x86, reason="names x86 CPUs")
 NEON = Target.of("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
