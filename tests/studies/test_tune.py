@@ -154,3 +154,11 @@ def test_a_bad_search_is_refused_before_it_begins(cli, changes, cause):
     outcome = cli("tune", "--config", written("t.json", values))
     assert (outcome.status, Path("runs").exists()) == (2, False)
     assert cause in outcome.err
+
+
+def test_a_search_goes_on_with_another_thread_count(cli, monkeypatch):
+    ship(monkeypatch)
+    assert cli(*small_search()).status == 0
+    base = {"algo": "dqn", "env_id": "CartPole-v1", "threads": 2}
+    outcome = cli(*small_search(base=base, trials=2))
+    assert (outcome.status, len(trials("runs/t"))) == (0, 2), outcome.err
