@@ -9,11 +9,11 @@ from rl_training.analysis.doctor import Finding
 from rl_training.config.train import TrainConfig
 from rl_training.datasets.dataset import Dataset
 from rl_training.datasets.fitting import check, require_numbers, spaces_in
-from rl_training.datasets.reading import read_dataset, settings_of
+from rl_training.datasets.reading import settings_of
 from rl_training.datasets.summary import summary
 from rl_training.envs.making import EnvMaker, surface_of
 from rl_training.errors import InputError
-from rl_training.run.logs import needs_wrapping, require_within
+from rl_training.run.logs import needs_wrapping, read_logs, require_within
 from rl_training.spaces.actions import Actions, actions_for
 from rl_training.spaces.observations import observations_for
 
@@ -65,7 +65,7 @@ def examine_dataset(config: TrainConfig) -> list[Finding]:
     assert config.dataset is not None
     settings = settings_of(config.dataset)
     try:
-        require_numbers(dataset := read_dataset(settings))
+        require_numbers(dataset := read_logs(config))
         if config.env_id is None:
             spaces = spaces_in(dataset, settings, _is_continuous(config.algo))
         else:

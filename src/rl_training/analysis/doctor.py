@@ -58,12 +58,10 @@ class _Play:
 
     episodes: list[Episode] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
-    seen: int = 0  # observations
-    features: list[np.ndarray] = field(default_factory=list)
+    features: list[np.ndarray] = field(default_factory=list)  # of each observation
 
     def see(self, episode: Episode, observations: Observations) -> None:
         self.features.append(observations.layout.split(episode.obs)[0].copy())
-        self.seen += 1
 
 
 def _play(env: gymnasium.Env, observations: Observations, actions: Actions, play: _Play) -> None:
@@ -170,10 +168,8 @@ def examine(config: TrainConfig) -> list[Finding]:
         try:
             observations, actions = supported_spaces(made)
         except InputError as error:
-            return [
-                Finding("spaces", "error", str(error)),
-                Finding("algorithms", "error", "none fit"),
-            ]
+            unfit = Finding("algorithms", "error", "none fit")
+            return [Finding("spaces", "error", str(error)), unfit]
         findings = [Finding("algorithms", "ok", ", ".join(algorithms_for(actions)))]
         if isinstance(made, VectorEnv):
             skipped = "not checked, because there is only a vector environment"
@@ -182,12 +178,12 @@ def examine(config: TrainConfig) -> list[Finding]:
         try:
             _play(env, observations, actions, play)
         except EnvironmentFault as fault:
-            return [
-                *findings,
-                Finding("stepping", "error", f"at step {len(play.rewards) + 1}, {fault}"),
-            ]
+            step = len(play.rewards) + 1
+            return [*findings, Finding("stepping", "error", f"at step {step}, {fault}")]
     if env.outsider is None:
-        inside = Finding("observations", "ok", f"all {play.seen} were in the declared space")
+        inside = Finding(
+            "observations", "ok", f"all {len(play.features)} were in the declared space"
+        )
     else:
         shown = " ".join(reprlib.repr(np.asarray(env.outsider).tolist()).split())
         space = " ".join(str(env.observation_space).split())

@@ -13,7 +13,7 @@ import numpy as np
 from rl_training.config.reading import read_config
 from rl_training.errors import InputError, warn
 from rl_training.run.callbacks import BUILT_IN_METRICS, Metrics
-from rl_training.run.folder import Line, RunFolder
+from rl_training.run.folder import Line, RunFolder, read_json
 from rl_training.studies.running import MANIFEST, read_manifest
 
 EVALUATION, TRAINING = "eval_return_mean", "episode_return_mean"
@@ -110,22 +110,18 @@ def _run_folders(root: Path) -> list[RunFolder]:
     return found
 
 
-def _own_environments(folder: RunFolder) -> tuple[str | None, str | None]:
-    """The functions that the run was given as `env=` and `eval_env=`, each as `name#digest`."""
-    path = folder.own_environments
-    try:
-        record = json.loads(path.read_bytes())
-        return record["env"] and str(record["env"]), record["eval_env"] and str(record["eval_env"])
-    except FileNotFoundError:
-        return None, None
-    except (OSError, ValueError, LookupError, TypeError):
-        raise InputError(f"{path} is damaged, so the run's environment is not known.") from None
+def _identities(record: Any) -> list[str | None]:
+    """The functions that a run was given as `env=` and `eval_env=`, each as `name#digest`."""
+    return [record[key] and str(record[key]) for key in ("env", "eval_env")]
 
 
 def _result(folder: RunFolder, variant: str | None) -> Result:
     """It is filed under the environment that scored it. One that only trained it is a setting."""
     values = read_config(folder.config).values
-    env, eval_env = _own_environments(folder)
+    own = read_json(
+        folder.own_environments, _identities, ", so the run's environment is not known."
+    )
+    env, eval_env = own or (None, None)
     trained_on = env or str(values.get("env_id") or _UNNAMED)
     scored_on = eval_env if eval_env and values.get("eval_interval") else trained_on
     settings = _flat({k: v for k, v in values.items() if k not in _INCIDENTAL and k != "env_id"})
@@ -136,9 +132,8 @@ def _result(folder: RunFolder, variant: str | None) -> Result:
     names = dict.fromkeys(name for _, metrics in lines for name in metrics)
     measures = tuple(name for name in names if name not in BUILT_IN_METRICS)[:_MOST_MEASURES]
     table, baselines = _table(lines, _COLUMNS + measures), folder.read_baselines()
-    return Result(
-        folder, scored_on, values.get("seed"), settings, table, variant, measures, baselines
-    )
+    seed = values.get("seed")
+    return Result(folder, scored_on, seed, settings, table, variant, measures, baselines)
 
 
 def _shorten_env_names(results: list[Result]) -> None:
@@ -162,9 +157,7 @@ def load_results(roots: list[Path]) -> tuple[list[Result], list[str]]:
     for path, run in listed.items():
         if run.get("error") and any(path.is_relative_to(root.resolve()) for root in roots):
             notes.append(f"{run['variant']}, {path.parent.name}/{path.name} failed. {run['error']}")
-    for path in [path for path in listed if path in folders] + [
-        p for p in folders if p not in listed
-    ]:
+    for path in [path for path in listed | folders if path in folders]:  # in the studies' order
         variant = str(listed[path]["variant"]) if path in listed else None
         try:
             result = _result(folders[path], variant)

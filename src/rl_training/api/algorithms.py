@@ -1,4 +1,4 @@
-"""A managed class for each built-in algorithm."""
+"""A managed class for each built-in algorithm. Each takes the arguments of `ManagedAlgorithm`."""
 
 from rl_training.api.managed import ManagedAlgorithm
 

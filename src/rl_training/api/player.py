@@ -18,7 +18,6 @@ from rl_training.replay.stored import stored_episodes
 from rl_training.run.callbacks import Metrics
 from rl_training.run.evaluation import Controller, Request
 from rl_training.run.run import Run
-from rl_training.run.signals import StopRequest
 from rl_training.run.state import RunState
 from rl_training.storage.file import Checkpoint, read_checkpoint
 
@@ -64,7 +63,7 @@ class BestCheckpoint:
         if isinstance(self._source, CheckpointError):
             raise CheckpointError(f"{self._source} Load the latest checkpoint by its own name.")
         self._loaded = self._loaded or RunState.restored(self._source, **self._choices)
-        return self._loaded.policy
+        return self._loaded.policy()
 
 
 class Player:
@@ -84,7 +83,7 @@ class Player:
         state.follow_agent()
         if self._best is not None and not self._best.stands_for(state):
             self._best = None
-        return state.policy if self._best is None else self._best.policy()
+        return state.policy() if self._best is None else self._best.policy()
 
     @reading
     def ask(self, question: Callable[[Policy], Answer]) -> Answer:
@@ -110,8 +109,7 @@ class Player:
             warn(substitution)
         policy, horizon = self._policy(), dataclasses.replace(state.progress.horizon)
         horizon.endless |= self._found_endless and controller is None
-        request = Request(policy, horizon, StopRequest(), controller, log)
-        metrics = state.evaluator(episodes, seed, request)
+        metrics = state.evaluator(episodes, seed, Request(policy, horizon, controller, log))
         self._found_endless |= horizon.endless and controller is None
         assert metrics is not None
         return metrics

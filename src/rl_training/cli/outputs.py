@@ -150,7 +150,7 @@ def dataset(
 ) -> None:
     """Write a run's replay, or new episodes, as a Minari dataset."""
     with command(imports) as out:
-        from rl_training.api import ManagedAlgorithm
+        from rl_training.api.managed import ManagedAlgorithm
 
         playing = options.policy_named(policy)
         with ManagedAlgorithm.load(checkpoint) as model:

@@ -12,7 +12,7 @@ from typer import Argument
 
 from rl_training.cli import options
 from rl_training.cli.options import flag
-from rl_training.cli.studies import train_seeds
+from rl_training.cli.studies import run_all
 from rl_training.cli.terminal import command, one_line, say, show_run
 from rl_training.errors import InputError, require_extra, warn
 
@@ -64,7 +64,10 @@ def train(
         if output_dir is not None:
             source.values["output_dir"] = str(output_dir)
         if seeds is not None:
-            return train_seeds(out, source, seeds, run_dir, (imports, ray, workers))
+            from rl_training.studies.planning import plan_seeds, seeds_in
+
+            study = plan_seeds(source, seeds_in(seeds), run_dir)
+            return run_all(out, study, (imports, ray, workers))
         if workers is not None:
             raise InputError("--workers needs --seeds. One seed will do: --seeds 0")
         with source.locating_errors():
@@ -120,7 +123,7 @@ def evaluate(
     with command(imports) as out:
         from rl_training.agents.saving import saved_spec
         from rl_training.algorithms import registry
-        from rl_training.api import ManagedAlgorithm
+        from rl_training.api.managed import ManagedAlgorithm
         from rl_training.run.folder import RunFolder, best_checkpoint
         from rl_training.storage.file import read_checkpoint
 

@@ -12,7 +12,6 @@ from rl_training.cli.terminal import FAILED, command, one_line, say, show_run, s
 from rl_training.errors import InputError, TrainingError, require_extra
 
 if TYPE_CHECKING:
-    from rl_training.config.reading import ConfigSource
     from rl_training.studies.planning import Study
     from rl_training.studies.scheduler import Scheduler
 
@@ -38,14 +37,6 @@ def _scheduler(folder: Path, resources: Resources) -> Iterator["Scheduler"]:
         ) from None
 
 
-def train_seeds(
-    out: TextIO, source: "ConfigSource", seeds: str, folder: Path | None, resources: Resources
-) -> None:
-    from rl_training.studies.planning import plan_seeds, seeds_in
-
-    _run(out, plan_seeds(source, seeds_in(seeds), folder), resources)
-
-
 def study(
     config: Annotated[Path, flag("FILE", "A study file.")],
     seeds: options.Seeds = None,
@@ -67,10 +58,10 @@ def study(
         source = read_config(config)
         if seeds is not None:
             source.set(f"seeds={list(seeds_in(seeds))}")
-        _run(out, plan_study(source, output_dir, run_dir), (imports, ray, workers))
+        run_all(out, plan_study(source, output_dir, run_dir), (imports, ray, workers))
 
 
-def _run(out: TextIO, study: "Study", resources: Resources) -> None:
+def run_all(out: TextIO, study: "Study", resources: Resources) -> None:
     from rl_training.analysis.comparison import Comparison
     from rl_training.analysis.results import load_results
     from rl_training.studies.running import jobs_to_run, run_study

@@ -114,14 +114,12 @@ def _exit_status() -> Iterator[None]:
     except InputError as error:
         say(f"error: {error}")
         sys.exit(BAD_INPUT)
-    except TrainingError as error:
+    except (TrainingError, OSError) as error:
         say(f"error: {error}")
-        if error.__cause__ is not None and not isinstance(error.__cause__, OSError):
+        if isinstance(error, OSError):
+            _say_where(error)
+        elif error.__cause__ is not None and not isinstance(error.__cause__, OSError):
             _say_where(error.__cause__)
-        sys.exit(FAILED)
-    except OSError as error:
-        say(f"error: {error}")
-        _say_where(error)
         sys.exit(FAILED)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)

@@ -6,8 +6,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from rl_training.config.fields import Count, IsName, Keywords, PositiveCount, Real, Section
-from rl_training.config.train import Folder
+from rl_training.config.fields import (
+    Count,
+    FileName,
+    IsName,
+    Keywords,
+    PositiveCount,
+    Real,
+    Section,
+)
 from rl_training.errors import ConfigError
 
 MOST_RUNS = 10_000
@@ -43,7 +50,7 @@ class StudyConfig(Section):
 
     name: Name = None
     """The name of the output folder. By default, the name of the config file."""
-    output_dir: Folder = "runs"
+    output_dir: FileName = "runs"
     """The folder in which the output folder is created."""
     algos: Layers = Field(default_factory=dict)
     """A list of algorithms, or a mapping from each algorithm to its config keys."""
@@ -106,7 +113,7 @@ class TuneConfig(Section):
 
     name: Name = None
     """The name of the output folder. By default, the name of the config file."""
-    output_dir: Folder = "runs"
+    output_dir: FileName = "runs"
     """The folder in which the output folder is created."""
     base: Keywords
     """The config keys that all trials share, or `config: FILE`."""

@@ -85,9 +85,6 @@ def _wrappers(entries: Any) -> Any:
     return wrappers
 
 
-Folder = FileName
-
-
 def _info_keys(keys: Any) -> Any:
     if not isinstance(keys, Mapping | None):
         raise ValueError("needs sum, mean or last for each key, such as {cost: sum}")
@@ -149,6 +146,12 @@ class TrainConfig(Section):
 
     Intervals count environment steps summed over `num_envs`. `algo_kwargs` is checked when a
     model is made from the config.
+
+    Example:
+        ```python
+        config = rl_training.TrainConfig(algo="sac", env_id="Pendulum-v1", total_timesteps=20_000)
+        rl_training.SAC(config.replace(seed=1)).learn()
+        ```
     """
 
     algo: Annotated[str, IsName]
@@ -159,7 +162,7 @@ class TrainConfig(Section):
     """Seeds the networks, replay sampling, exploration and the environments."""
     total_timesteps: Count = 100_000
     """Environment steps in the whole run. With 0, the run learns from its `dataset` alone."""
-    output_dir: Folder = "runs"
+    output_dir: FileName = "runs"
     """The folder in which the run's own folder is created."""
     device: Device = "auto"
     """`cpu`, `cuda` or another torch device. `auto` uses CUDA only for large networks."""
@@ -265,7 +268,7 @@ class TrainConfig(Section):
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> "TrainConfig":
-        """Read a YAML or JSON file."""
+        """Read the config in the YAML or JSON file at `path`. An error names the line."""
         source = read_config(Path(path))
         with source.locating_errors():
             return cls(**source.values)

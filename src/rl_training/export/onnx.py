@@ -93,11 +93,6 @@ def _feed(policy: Policy, graph: PolicyGraph, rng: np.random.Generator) -> Feed:
     return feed
 
 
-def _observation(policy: Policy, feed: Feed) -> Any:
-    """The feed's batch as `predict` takes it."""
-    return nested({place: feed[input_name(place)] for place in policy.readings.leaves})
-
-
 def _relative(found: np.ndarray, expected: np.ndarray) -> float:
     return float(np.abs(found - expected).max() / (np.abs(expected).max() or 1.0))
 
@@ -113,7 +108,7 @@ def _largest_difference(policy: Policy, graph: PolicyGraph, path: Path) -> float
         feed = _feed(policy, graph, rng) | carried
         mask = _add_masks(feed, policy, graph, rng)
         found = dict(zip(graph.output_names, session.run(None, feed), strict=True))
-        obs, expected = _observation(policy, feed), {}
+        obs, expected = nested({at: feed[input_name(at)] for at in policy.readings.leaves}), {}
         if "q_values" in found:
             expected["q_values"] = policy.q_values(obs)
         if "support" in found:

@@ -42,7 +42,7 @@ def whole_policy(path: Path) -> tuple[Policy, bool]:
             "export would leave it out. Start a run with the same config, init_from this one and "
             "total_timesteps: 1, and export that."
         )
-    return run.policy, run.agent.masked
+    return run.policy(), run.agent.masked
 
 
 def play(

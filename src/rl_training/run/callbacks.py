@@ -19,16 +19,26 @@ BUILT_IN_METRICS = frozenset(
 
 
 class Callback:
-    """Override any of these. `model` is the running model, and `model.stop()` ends its run.
+    """Hooks into `learn`. Override any of them. Each gets the running model and a dict of metrics.
 
-    Callbacks are not saved: pass them to `learn` again after a load.
+    `model.stop()` ends the run. Callbacks are not saved, so pass them to `learn` again after a
+    load. A method that is named like a hook but is none, such as `_on_step`, is refused unless the
+    callback calls it itself.
+
+    Example:
+        ```python
+        class StopWhenGood(rl_training.Callback):
+            def on_eval(self, model, metrics):
+                if metrics["eval_return_mean"] > 400:
+                    model.stop()
+        ```
     """
 
     def on_start(self, model: Any, metrics: Metrics) -> None:
         """When `learn` begins."""
 
     def on_step(self, model: Any, metrics: Metrics) -> None:
-        """After each step, with its `reward`, `done`, `env_index` and `total_steps`."""
+        """After each step, with `reward`, `done`, `env_index` and `total_steps`. It slows a run."""
 
     def on_episode_end(self, model: Any, metrics: Metrics) -> None:
         """With `episode_return`, `episode_length`, its measures, `env_index` and `total_steps`."""

@@ -42,9 +42,9 @@ class Request(NamedTuple):
 
     policy: Policy
     horizon: Horizon
-    stop: StopRequest
     controller: Controller | None = None
     log: Recording | None = None
+    stop: StopRequest = StopRequest()  # by default one that never begins, so no signal reaches it
 
 
 class Evaluator:
@@ -146,9 +146,8 @@ class Evaluator:
         if controller is not None:
             getattr(controller, "reset", lambda: None)()
             return by_the_controller
-        return (
-            through_the_wrappers if self._spaces is self._environments.spaces else on_bare_readings
-        )
+        is_wrapped = self._spaces is self._environments.spaces
+        return through_the_wrappers if is_wrapped else on_bare_readings
 
     def _play_one(self, seed: int, request: Request) -> list[Played]:
         (episode, steps), log = self._episode(request.policy, self._measures), request.log

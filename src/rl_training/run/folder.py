@@ -6,10 +6,10 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import filelock
 
@@ -25,6 +25,7 @@ from rl_training.storage.tree import checkpoint_errors
 OWN_ENVIRONMENTS = "environment.json"  # the identities of `env=` and `eval_env=`, if any was given
 
 Line = tuple[int, Metrics]  # a step, and what was measured there
+Parsed = TypeVar("Parsed")
 
 
 def folder_name(text: str) -> str:
@@ -34,6 +35,18 @@ def folder_name(text: str) -> str:
 
 def task_name(env_id: str | None) -> str:
     return folder_name((env_id or "env").rpartition(":")[2])
+
+
+def read_json(path: Path, parse: Callable[[Any], Parsed], advice: str) -> Parsed | None:
+    """None if there is no such file. One that `parse` fails on is refused, with `advice`."""
+    try:
+        return parse(json.loads(path.read_bytes()))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except InputError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        raise InputError(f"{path} is damaged{advice}") from None
 
 
 @contextlib.contextmanager
@@ -106,9 +119,7 @@ class RunFolder:
                     path.mkdir()
                     break
         except OSError as error:
-            raise InputError(
-                f"Cannot make a run folder under {parent}: {error.strerror}."
-            ) from None
+            raise InputError(f"Cannot make a run folder in {parent}: {error.strerror}.") from None
         return cls(path)
 
     def holds_a_run(self) -> bool:
@@ -147,22 +158,18 @@ class RunFolder:
         write_text(self.config, to_yaml(config.model_dump(mode="json")))
 
     def read_baselines(self) -> dict[str, Metrics]:
-        try:
-            named = json.loads(self.baselines.read_bytes()).items()
-            return {name: {key: x + 0 for key, x in scores.items()} for name, scores in named}
-        except FileNotFoundError:
-            return {}
-        except (OSError, ValueError, TypeError, AttributeError):
-            raise InputError(f"{self.baselines} is damaged. Remove it.") from None
+        def parse(named: Any) -> dict[str, Metrics]:
+            return {name: {k: x + 0 for k, x in scores.items()} for name, scores in named.items()}
+
+        return read_json(self.baselines, parse, ". Remove it.") or {}
 
     def add_baselines(self, named: dict[str, Metrics]) -> None:
         if named:
             write_text(self.baselines, json.dumps(self.read_baselines() | named, indent=2) + "\n")
 
     def result(self, metrics: Metrics) -> TrainResult:
-        return TrainResult(
-            self.path, self.latest, self.best if self.best.exists() else None, metrics
-        )
+        best = self.best if self.best.exists() else None
+        return TrainResult(self.path, self.latest, best, metrics)
 
     def saved_run(self) -> SavedRun | None:
         """What the header of the latest checkpoint says, if it can be read."""
@@ -193,7 +200,7 @@ class RunFolder:
             if last < step and not is_new:
                 warn(
                     f"{self.metrics} has lost its lines after step {last:,}, up to the "
-                    f"checkpoint's at step {step:,}. Training is whole, but its curves have a gap."
+                    f"checkpoint's at step {step:,}. Only its curves are affected."
                 )
             file.truncate(keep)
 

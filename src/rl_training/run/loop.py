@@ -77,7 +77,7 @@ def _report_if_due(
     speed = store.speed() or progress.metrics.get("steps_per_second", 0.0)  # if it was owed
     metrics = state.counters() | {"steps_per_second": round(speed, 1)}
     if evaluating:
-        request = Request(state.policy, progress.horizon, stop)
+        request = Request(state.policy(), progress.horizon, stop=stop)
         if (scores := state.evaluator(config.eval_episodes, None, request)) is None:
             return
         metrics |= scores

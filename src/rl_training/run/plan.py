@@ -6,14 +6,7 @@ from pathlib import Path
 from rl_training.agents.agent import Agent
 from rl_training.agents.factory import new_agent
 from rl_training.agents.saving import saved_spec
-from rl_training.agents.warm_start import (
-    UNITS,
-    misfit,
-    part_of_range,
-    saved_settings,
-    shared_settings,
-    warm_start,
-)
+from rl_training.agents.warm_start import UNITS, misfit, part_of_range, saved_settings, warm_start
 from rl_training.algorithms.registry import get_algorithm_spec, is_auto
 from rl_training.config.train import AgentOptions, TrainConfig
 from rl_training.datasets.dataset import Chunk, Dataset
@@ -27,7 +20,7 @@ from rl_training.run.environments import Environments, spaces_for
 from rl_training.run.folder import best_checkpoint
 from rl_training.run.logs import WrappedLogs, digest_of, needs_wrapping, read_logs, require_within
 from rl_training.run.progress import Sources
-from rl_training.run.recipes import Earlier, Task, apply_recipe
+from rl_training.run.recipes import Task, apply_recipe
 from rl_training.run.spec import require_fit, with_settings_resolved
 from rl_training.spaces.actions import actions_for, actions_from
 from rl_training.spaces.observations import nested, observations_for, observations_from, space_in
@@ -108,7 +101,10 @@ class Plan:
         if self._earlier is not None:
             self._follow(self._earlier)
         if is_auto(config.algo):
-            self.config = with_settings_resolved(apply_recipe(config, self._task()))
+            (observations, actions), limit = environments.spaces, environments.time_limit
+            earlier = (self._earlier.algo, self._earlier.settings) if self._earlier else None
+            task = Task(observations.layout, actions, limit, earlier)
+            self.config = with_settings_resolved(apply_recipe(config, task))
         require_fit(self.config, environments.spaces[1])
         if self._earlier is not None:
             self._keep_initial_range(self._earlier)
@@ -172,13 +168,6 @@ class Plan:
             kept = kept or part_of_range(earlier.actions, self._environments.spaces[1])
         if kept and self._environments.spaces[1].continuous and "initial_range" not in self._given:
             self._set_default("initial_range", kept)
-
-    def _task(self) -> Task:
-        (observations, actions), earlier = self._environments.spaces, None
-        if self._earlier is not None:
-            settings = self._earlier.settings
-            earlier = Earlier(self._earlier.algo, settings, shared_settings(settings))
-        return Task(observations.layout, actions, self._environments.time_limit, earlier)
 
     def _fit(self, dataset: Dataset) -> WrappedLogs | None:
         surface = self._environments.surface

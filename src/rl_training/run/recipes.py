@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from rl_training.agents.warm_start import shared_settings
 from rl_training.algorithms.registry import get_algorithm_spec
 from rl_training.config.settings import Settings
 from rl_training.config.train import TrainConfig
@@ -14,21 +15,13 @@ from rl_training.spaces.observations import Observations
 Keys = dict[str, Any]
 
 
-class Earlier(NamedTuple):
-    """The agent of `init_from`."""
-
-    algo: str
-    settings: Settings
-    shared: Keys  # the settings that its networks need
-
-
 class Task(NamedTuple):
     """All that a recipe may depend on, beside the budget."""
 
     obs: ObsLayout
     actions: Actions
     time_limit: int | None
-    earlier: Earlier | None = None
+    earlier: tuple[str, Settings] | None = None  # the algorithm and the settings of `init_from`
 
 
 def _clamp(low: float, value: float, high: float) -> int:
@@ -156,11 +149,12 @@ def rescheduled(
 def apply_recipe(config: TrainConfig, task: Task) -> TrainConfig:
     """`config` with an algorithm and its settings in place of `auto`."""
     algo, keys = _recipe(task, config.offline_updates, config.total_timesteps)
-    if (earlier := task.earlier) and earlier.settings.continuous == task.actions.continuous:
-        if earlier.algo != algo:  # its networks decide, and only its schedules begin anew
-            algo, keys = earlier.algo, earlier.settings.active()
+    if task.earlier and task.earlier[1].continuous == task.actions.continuous:
+        earlier_algo, settings = task.earlier
+        if earlier_algo != algo:  # its networks decide, and only its schedules begin anew
+            algo, keys = earlier_algo, settings.active()
             keys.pop("schedule_steps", None), keys.pop("epsilon_start", None)
-        keys |= earlier.shared
+        keys |= shared_settings(settings)
     if config.algo_kwargs.get("recurrent") and task.actions.continuous:
         del keys["batch_size"]  # it would count sequences
         keys.pop("embedding_size", None)

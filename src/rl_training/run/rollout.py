@@ -66,9 +66,9 @@ class Rollout:
         if not arrived and self._restore_env:
             warn(
                 "The environment could not be replayed to where it was, so unfinished episodes "
-                "count as truncated and the run goes on whole, but not bit for bit. Exact resume "
-                "needs episodes that reset(seed=...) and the actions fully decide, and that last "
-                f"at most {MAX_RECORDED_STEPS:,} steps. `rl-training doctor` can say more."
+                "count as truncated. Nothing is lost, but results will differ from an unbroken "
+                "run's. Exact resume needs episodes that reset(seed=...) and the actions decide, "
+                f"of at most {MAX_RECORDED_STEPS:,} steps. `rl-training doctor` can say more."
             )
 
     def _agent_is_in_step(self, pending: range) -> bool:

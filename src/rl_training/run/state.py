@@ -27,7 +27,6 @@ from rl_training.run.plan import Plan
 from rl_training.run.progress import Progress
 from rl_training.run.recipes import rescheduled
 from rl_training.run.rollout import Rollout
-from rl_training.run.signals import StopRequest
 from rl_training.run.spec import resolve
 from rl_training.spaces.values import rewards_of
 from rl_training.storage.file import Checkpoint, read_checkpoint, write_checkpoint
@@ -110,20 +109,15 @@ class RunState:
             environments.own.restore(saved["own_environments"])
             state = cls(config, agent, environments, Progress.restored(saved["progress"]))
             state.rollout.restore(saved["collector"])
-            state._put_policy_together()  # so that damaged stages are refused now
+            state.policy()  # so that damaged stages are refused now
         state.location = Location.of(checkpoint)
         return state
 
-    @property
     def policy(self) -> Policy:
         """The live networks behind the run's wrappers."""
         if self._policy is None or self._policy[0] is not self.agent.policy:
-            return self._put_policy_together()
-        return self._policy[1]
-
-    def _put_policy_together(self) -> Policy:
-        wrapping, inner = self.environments.wrapping or Wrapping(), self.agent.policy
-        self._policy = inner, inner.behind(wrapping, self.rollout.statistics)
+            wrapping, inner = self.environments.wrapping or Wrapping(), self.agent.policy
+            self._policy = inner, inner.behind(wrapping, self.rollout.statistics)
         return self._policy[1]
 
     def unknown_wrappers(self) -> list[str]:
@@ -239,7 +233,7 @@ class RunState:
         except CheckpointError:
             return None
         self.evaluator.close()
-        request = Request(best.policy, best.progress.horizon, StopRequest())
+        request = Request(best.policy(), best.progress.horizon)
         with contextlib.closing(Evaluator(self.config, self.environments)) as evaluator:
             now = evaluator(self.config.eval_episodes, None, request)
         assert now is not None

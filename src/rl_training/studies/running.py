@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_training.errors import InputError, warn
-from rl_training.run.folder import RunFolder
+from rl_training.run.folder import RunFolder, read_json
 from rl_training.storage.atomic import write_text
 from rl_training.studies.jobs import Job
 from rl_training.studies.planning import Study
@@ -19,24 +19,18 @@ _log = logging.getLogger(__name__)
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     """Each run's `variant` and `error`, by its path inside the study."""
-    path = folder / MANIFEST
-    try:
-        manifest = json.loads(path.read_bytes())
+
+    def parse(manifest: Any) -> dict[str, Any]:
         if manifest["format"] == FORMAT and manifest["format_version"] > VERSION:
-            raise InputError(f"{path} is from a newer rl-training. Upgrade to open it.")
-        if manifest["format"] == FORMAT and all(
-            run["variant"] for run in manifest["runs"].values()
-        ):
-            return manifest["runs"]
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
-    except InputError:
-        raise
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        pass
-    raise InputError(
-        f"{path} is damaged, or is not ours. If it is removed, `study` writes it anew."
-    )
+            raise InputError(
+                f"{folder / MANIFEST} is from a newer rl-training. Upgrade to open it."
+            )
+        if manifest["format"] != FORMAT or not all(x["variant"] for x in manifest["runs"].values()):
+            raise ValueError
+        return manifest["runs"]
+
+    advice = ", or is not ours. If it is removed, `study` writes it anew."
+    return read_json(folder / MANIFEST, parse, advice) or {}
 
 
 def jobs_to_run(study: Study) -> list[Job]:

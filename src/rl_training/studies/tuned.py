@@ -1,38 +1,29 @@
 """The tuned configs that a study began with. A later release may ship others."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 from rl_training.config.shipped import shipped_config
-from rl_training.errors import InputError
+from rl_training.run.folder import read_json
 from rl_training.storage.atomic import write_text
 
 FILE, FORMAT, VERSION = "tuned-configs.json", "rl-training tuned configs", 1
+_ADVICE = ", or is from a newer rl-training. If it is removed, begun runs keep their settings."
 
 Values = dict[str, Any]
 
 
+def _parse(kept: Any) -> dict[str, Values]:
+    if (kept["format"], kept["format_version"]) != (FORMAT, VERSION):
+        raise ValueError
+    return {name: dict(values) for name, values in kept["configs"].items()}
+
+
 class TunedConfigs:
     def __init__(self, folder: Path | None = None) -> None:
-        self.recorded = False
-        self._configs: dict[str, Values] = {}
-        if folder is not None and os.path.exists(folder / FILE):
-            self.recorded, self._configs = True, self._read(folder / FILE)
-
-    @staticmethod
-    def _read(path: Path) -> dict[str, Values]:
-        try:
-            kept = json.loads(path.read_bytes())
-            if (kept["format"], kept["format_version"]) == (FORMAT, VERSION):
-                return {name: dict(values) for name, values in kept["configs"].items()}
-        except (OSError, ValueError, LookupError, TypeError, AttributeError):
-            pass
-        raise InputError(
-            f"{path} is damaged, or is from a newer rl-training. If it is removed, the runs "
-            "that have begun keep their settings."
-        )
+        kept = None if folder is None else read_json(folder / FILE, _parse, _ADVICE)
+        self.recorded, self._configs = kept is not None, kept or {}
 
     def get(self, algo: str, env_id: str, variant: str | None = None) -> Values:
         if (adopted := self._configs.get(_name(algo, env_id, variant))) is not None:
