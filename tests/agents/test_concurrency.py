@@ -237,6 +237,29 @@ def test_a_second_interrupt_gets_out_of_an_environment_and_saves(small, default_
     assert_same_run(resumed.learn(), expected)
 
 
+@pytest.mark.skipif(not hasattr(signal, "SIGUSR1"), reason="Windows has no signal for users")
+def test_the_programs_own_handler_runs_between_two_steps_of_a_run(small):
+    expected, model, seen = small().learn(), small(), []
+    found = signal.signal(signal.SIGUSR1, handler := lambda *_: seen.append(model.total_steps))
+
+    def in_the_next_store(frame, event, argument):
+        if frame.f_code.co_name == "store":
+            sys.settrace(None)
+            signal.raise_signal(signal.SIGUSR1)
+
+    try:
+        result = model.learn(callbacks=At(60, lambda _: sys.settrace(in_the_next_store)))
+    finally:
+        assert signal.signal(signal.SIGUSR1, found) is handler
+    assert seen == [61]
+    assert_same_run(result, expected)
+
+
+def test_a_model_learns_in_another_thread(small):
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(small().learn, 30).result().metrics["total_steps"] == 30
+
+
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_copy_of_a_model_goes_on_as_the_model_does(small, threads):
     model = small(threads=threads, num_envs=2)

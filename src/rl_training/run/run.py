@@ -125,7 +125,7 @@ class Run:
             self._claim_folder(folder_lock)
             if has_work := not self._is_finished(total):
                 self._leave_another_task(folder_lock)
-                state.open(total)
+                self._open_environments(total)
             if state.location is None:
                 state.location = Location(RunFolder.create_under(state.config), None)
                 folder_lock.enter_context(state.location.folder.writing())
@@ -226,6 +226,20 @@ class Run:
                 folder_lock.close()
                 state.location, progress.best_return = None, None
         own.record()
+
+    def _open_environments(self, total: int) -> None:
+        """Make those that training to step `total` needs, and replay their unfinished episodes."""
+        state = self.state
+        if total:
+            with state.lock.mutex:
+                state.rollout.open()
+            warning, state.progress.warning = state.progress.warning, None
+            if warning:
+                warn(warning)
+            if state.agent.settings.hindsight:
+                state.agent.use_goals_of(state.environments.for_goals())
+        if state.config.eval_interval:
+            state.evaluator.open()
 
     def _train(
         self,

@@ -17,7 +17,7 @@ from rl_training.config.train import TrainConfig
 from rl_training.envs.making import EnvFactory
 from rl_training.envs.wrappers import changing
 from rl_training.envs.wrapping import Wrapping
-from rl_training.errors import CheckpointError, InputError, warn
+from rl_training.errors import CheckpointError, InputError
 from rl_training.policy.policy import Policy
 from rl_training.run.callbacks import BUILT_IN_METRICS, Metrics
 from rl_training.run.environments import Environments, Remote
@@ -242,19 +242,6 @@ class RunState:
         error = math.hypot(then["eval_return_std"], now["eval_return_std"])
         error /= math.sqrt(self.config.eval_episodes)
         return None if math.isclose(*means, rel_tol=1e-4, abs_tol=2 * error) else means
-
-    def open(self, total: int) -> None:
-        """Make the environments that training to step `total` needs, and replay their episodes."""
-        if total:
-            with self.lock.mutex:
-                self.rollout.open()
-            warning, self.progress.warning = self.progress.warning, None
-            if warning:
-                warn(warning)
-            if self.agent.settings.hindsight:
-                self.agent.use_goals_of(self.environments.for_goals())
-        if self.config.eval_interval:
-            self.evaluator.open()
 
     def close(self) -> None:
         self.rollout.close()
