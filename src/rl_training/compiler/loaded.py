@@ -85,8 +85,8 @@ class LoadedProgram:
         self._compute_cells: Callable[[], Any] | None = None
         self._steps = counters(1)
         if program.drawing:
-            stream, code = program.drawing
-            self._twister = twister = Twister(stream.length + 1, stream.shuffles)
+            code, (length, shuffles) = program.drawing
+            self._twister = twister = Twister(length + 1, shuffles)
             self._memory[WORDS] = torch.from_numpy(twister.memory.view(np.int32))
             self._seed, self._transform = compiled(twister.fill), self._bind(code)[0]
             if not self._draws_as_torch_does():

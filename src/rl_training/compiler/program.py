@@ -35,7 +35,7 @@ class Program(NamedTuple):
     code: Code
     faults: dict[int, str]  # what each number that the code reports means
     draws: dict[str, Draw]  # the random numbers that it reads, in the order they are drawn
-    drawing: tuple[Stream, Code] | None  # which makes those, unless only torch can
+    drawing: tuple[Code, Stream] | None  # which makes those, unless only torch can
     inputs: dict[int, Input]  # by the numbers of the recording's storages
     cells: dict[int, tuple[Formula, torch.dtype]]  # further storages, computed from the counter
     guards: list[Guard]
@@ -58,7 +58,7 @@ def _compile(
     show("2-lower.txt", graph.lines())
     code, drawing = render(plan(graph, target, threads, show), show), None
     if draws and (lowered := lower_draws(draws)):
-        drawing = lowered[0], render(plan(lowered[1], target))
+        drawing = render(plan(lowered[0], target)), lowered[1]
     return Program(target, threads, code, faults, draws, drawing, {}, {}, [])
 
 

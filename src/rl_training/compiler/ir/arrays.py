@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from rl_training.compiler.errors import UnsupportedError
 from rl_training.compiler.ir.elements import BOOL, F32, F64, FLOATS, I32, I64, U8
@@ -43,6 +43,14 @@ def _composed(view: View, window: Window) -> Window | None:
     if view.window.lookups or not all(isinstance(atom, Variable) for atom in factors):
         return None
     return Window(window.shape, tuple(factors.get(axis, 0) for axis in axes), index.offset)
+
+
+def _unary(name: str) -> Callable[["Array"], "Array"]:
+    return lambda x: x.apply(name)
+
+
+def _binary(name: str) -> Callable[["Array", "Array | float"], "Array"]:
+    return lambda x, other: x.apply(name, other)
 
 
 class Array:
@@ -149,20 +157,8 @@ class Array:
         _, a, b = promoted([like, yes, no])
         return elementwise("where", [self, a, b], a.kind)
 
-    def __add__(self, other: "Array | float") -> "Array":
-        return self.apply("add", other)
-
-    def __sub__(self, other: "Array | float") -> "Array":
-        return self.apply("sub", other)
-
     def __rsub__(self, other: float) -> "Array":
         return promoted([self, other])[1] - self
-
-    def __mul__(self, other: "Array | float") -> "Array":
-        return self.apply("mul", other)
-
-    def __truediv__(self, other: "Array | float") -> "Array":
-        return self.apply("div", other)
 
     def __rtruediv__(self, other: float) -> "Array":
         return self.full(other) / self
@@ -170,31 +166,21 @@ class Array:
     def __neg__(self) -> "Array":
         return self * -1
 
-    def __lt__(self, other: "Array | float") -> "Array":
-        return self.apply("lt", other)
-
-    def __le__(self, other: "Array | float") -> "Array":
-        return self.apply("le", other)
-
     def __gt__(self, other: "Array | float") -> "Array":
         return promoted([self, other])[1] < self
 
     def __ge__(self, other: "Array | float") -> "Array":
         return promoted([self, other])[1] <= self
 
-    def __and__(self, other: "Array | int") -> "Array":
-        return self.apply("and", other)
-
-    def __or__(self, other: "Array") -> "Array":
-        return self.apply("or", other)
-
     def __invert__(self) -> "Array":
         return self.apply("xor", True if self.kind == BOOL else -1)
 
-    __radd__, __rmul__ = __add__, __mul__
-
-    def equals(self, other: "Array | float") -> "Array":
-        return self.apply("eq", other)
+    __add__ = __radd__ = _binary("add")
+    __mul__ = __rmul__ = _binary("mul")
+    __sub__, __truediv__ = _binary("sub"), _binary("div")
+    __lt__, __le__, equals = _binary("lt"), _binary("le"), _binary("eq")
+    __and__, __or__ = _binary("and"), _binary("or")
+    exp, log, sqrt = _unary("exp"), _unary("log"), _unary("sqrt")
 
     def isnan(self) -> "Array":
         return self.apply("ne", self)
@@ -204,15 +190,6 @@ class Array:
 
     def abs(self) -> "Array":
         return self.apply("abs") if self.kind in FLOATS else (self < 0).where(-self, self)
-
-    def exp(self) -> "Array":
-        return self.apply("exp")
-
-    def log(self) -> "Array":
-        return self.apply("log")
-
-    def sqrt(self) -> "Array":
-        return self.apply("sqrt")
 
     # Reductions, which keep their axes with a size of 1
 

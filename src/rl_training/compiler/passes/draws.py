@@ -16,6 +16,8 @@ from rl_training.compiler.ir.arrays import Array, concatenate, external, store
 from rl_training.compiler.ir.elements import F32, F64, I32, I64
 from rl_training.compiler.ir.graph import Graph, Shape, Window
 
+Stream = tuple[int, list[tuple[int, int]]]  # the words that are taken, and `Twister`'s shuffles
+
 WORDS = "words"
 _BLOCK = 16  # normal numbers that torch makes together
 
@@ -40,13 +42,6 @@ class Draw(NamedTuple):
         if self.name == "randperm":
             return functools.partial(torch.randperm, len(buffer), out=buffer)
         return functools.partial(getattr(buffer, self.name), *self.args)
-
-
-class Stream(NamedTuple):
-    """What is needed of the generator: the arguments of `Twister`."""
-
-    length: int
-    shuffles: list[tuple[int, int]]
 
 
 def _box_muller(for_radius: Array, for_angle: Array) -> Array:
@@ -131,7 +126,7 @@ class _Draws:
         return None
 
 
-def lower_draws(draws: dict[str, Draw]) -> tuple[Stream, Graph] | None:
+def lower_draws(draws: dict[str, Draw]) -> tuple[Graph, Stream] | None:
     """The graph fills each draw's memory from `WORDS`. None if only torch can make one of them."""
     graph, sizes = Graph(), {name: math.prod(draw.shape) for name, draw in draws.items()}
     orders = sum(sizes[name] for name, draw in draws.items() if draw.name == "randperm")
@@ -144,4 +139,4 @@ def lower_draws(draws: dict[str, Draw]) -> tuple[Stream, Graph] | None:
             place = draw.place(graph, name)
             place = place.permute(sorted(range(place.ndim), key=lambda axis: -draw.strides[axis]))
             store(place, values.reshape(*place.shape))
-    return Stream(maker.taken, maker.shuffles), graph
+    return graph, (maker.taken, maker.shuffles)

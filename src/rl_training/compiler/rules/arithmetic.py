@@ -114,11 +114,6 @@ def _sub(cx: Context, a: Number, b: Number, alpha: float = 1) -> Array:
     return x - y * alpha
 
 
-@rule("rsub")
-def _rsub(cx: Context, a: Number, b: Number, alpha: float = 1) -> Array:
-    return _sub(cx, b, a, alpha)
-
-
 def _divisor(cx: Context, y: Array) -> Array:
     if y.kind in FLOATS or y.constant:
         return y
@@ -153,16 +148,6 @@ def _div(cx: Context, a: Number, b: Number, rounding_mode: str | None = None) ->
     return x / y
 
 
-@rule("div_in_kind")
-def _div_in_kind(cx: Context, a: Number, b: Number) -> Array:
-    return _div(cx, a, b, None if cx.kind in FLOATS else "trunc")
-
-
-@rule("floor_divide")
-def _floor_divide(cx: Context, a: Number, b: Number) -> Array:
-    return _div(cx, a, b, "floor")
-
-
 @rule("pow")
 def power(cx: Context, base: Number, exponent: Number) -> Array:
     x, y = operands(cx, base, exponent)
@@ -180,11 +165,6 @@ def power(cx: Context, base: Number, exponent: Number) -> Array:
 def _clamp(cx: Context, x: Array, low: Number | None = None, high: Number | None = None) -> Array:
     x = x if low is None else x.apply("max", low)
     return x if high is None else x.apply("min", high)
-
-
-@rule("where")
-def _where(cx: Context, condition: Array, yes: Number, no: Number) -> Array:
-    return condition.to(BOOL).where(*operands(cx, yes, no))
 
 
 @rule("masked_fill")
@@ -224,3 +204,9 @@ def _add_scaled(name: str) -> Callable[..., Array]:
 
 
 RULES["addcmul"], RULES["addcdiv"] = _add_scaled("mul"), _add_scaled("div")
+
+
+rule("rsub")(lambda cx, a, b, alpha=1: _sub(cx, b, a, alpha))
+rule("div_in_kind")(lambda cx, a, b: _div(cx, a, b, None if cx.kind in FLOATS else "trunc"))
+rule("floor_divide")(lambda cx, a, b: _div(cx, a, b, "floor"))
+rule("where")(lambda cx, condition, yes, no: condition.to(BOOL).where(*operands(cx, yes, no)))

@@ -155,21 +155,6 @@ def _selecting(cx: Context, x: Array, axis: int, index: Array) -> list[Array]:
     return _advanced(cx, x, [*[None] * (axis % x.ndim), index.reshape(index.size)], wrap=False)
 
 
-@rule("gather")
-def _gather(cx: Context, x: Array, axis: int, index: Array, sparse_grad: bool = False) -> Array:
-    return gather(x, _along(cx, x, axis, index))
-
-
-@rule("index", "_unsafe_index")
-def _index(cx: Context, x: Array, given: Sequence[Array | None]) -> Array:
-    return gather(x, _advanced(cx, x, given, wrap=True))
-
-
-@rule("index_select")
-def _index_select(cx: Context, x: Array, axis: int, index: Array) -> Array:
-    return gather(x, _selecting(cx, x, axis, index))
-
-
 @rule("embedding")
 def _embedding(cx: Context, weight: Array, index: Array, *options: Any) -> Array:
     return gather(weight, _selecting(cx, weight, 0, index))
@@ -221,3 +206,8 @@ def _index_put(
     indices = _advanced(cx, x, given, wrap=True)
     values = values.reshape(*values.shape[max(0, values.ndim - indices[0].ndim) :])
     return scatter(x, indices, values, accumulate)
+
+
+rule("gather")(lambda cx, x, axis, index, sparse_grad=False: gather(x, _along(cx, x, axis, index)))
+rule("index", "_unsafe_index")(lambda cx, x, given: gather(x, _advanced(cx, x, given, wrap=True)))
+rule("index_select")(lambda cx, x, axis, index: gather(x, _selecting(cx, x, axis, index)))

@@ -7,7 +7,7 @@ from rl_training.compiler.errors import UnsupportedError
 from rl_training.compiler.ir.arrays import Array, elementwise, promoted
 from rl_training.compiler.ir.elements import BOOL, F32, FLOATS, I32
 from rl_training.compiler.rules.arithmetic import power, real
-from rl_training.compiler.rules.table import RULES, Axes, Context, Number, axes_of, rule
+from rl_training.compiler.rules.table import RULES, Axes, Context, Number, axes_of, define, rule
 
 LONGEST_PAIRWISE = 2048  # sorting and running sums compare all pairs along their axis
 
@@ -22,11 +22,6 @@ def _plain(operation: str, name: str) -> None:
 _PLAIN = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min", "any": "max", "all": "min"}
 for _operation, _name in _PLAIN.items():
     _plain(_operation, _name)
-
-
-@rule("mean")
-def _mean(cx: Context, x: Array, axes: Axes = None, keepdim: bool = False) -> Array:
-    return x.to(cx.kind).mean(*axes_of(x, axes))
 
 
 @rule("var_mean")
@@ -103,16 +98,6 @@ def _log_softmax(cx: Context, x: Array, axis: int, half_to_float: bool) -> Array
     return shifted - shifted.exp().sum(axis).log()
 
 
-@rule("_softmax_backward_data")
-def _softmax_backward(cx: Context, grad: Array, y: Array, axis: int, dtype: Any) -> Array:
-    return y * (grad - (grad * y).sum(axis))
-
-
-@rule("_log_softmax_backward_data")
-def _log_softmax_backward(cx: Context, grad: Array, y: Array, axis: int, dtype: Any) -> Array:
-    return grad - y.exp() * grad.sum(axis)
-
-
 def _pairs(x: Array, axis: int) -> Array:
     """(..., i, j), holding element j of the axis."""
     x = x.last(axis) if x.ndim else x.reshape(1)
@@ -166,16 +151,6 @@ def _sort(
     return _sorted(x, dim, descending, 0, x.shape[dim] if x.ndim else 1)
 
 
-@rule("topk")
-def _topk(cx: Context, x: Array, k: int, axis: int, largest: bool, in_order: bool) -> Any:
-    return _sorted(x, axis, largest, 0, k)
-
-
-@rule("kthvalue")
-def _kthvalue(cx: Context, x: Array, k: int, axis: int, keepdim: bool) -> tuple[Array, Array]:
-    return _sorted(x, axis, False, k - 1, 1)
-
-
 @rule("median")
 def _median(cx: Context, x: Array, axis: int | None = None, keepdim: bool = False) -> Any:
     x, axis = (x.reshape(x.size), 0) if axis is None or not x.ndim else (x, axis)
@@ -198,3 +173,10 @@ def _searchsorted(
 @rule("bucketize")
 def _bucketize(cx: Context, x: Number, edges: Array, right: bool, out_int32: bool) -> Array:
     return _searchsorted(cx, edges, x, right, None, None, out_int32)
+
+
+rule("mean")(lambda cx, x, axes=None, keepdim=False: x.to(cx.kind).mean(*axes_of(x, axes)))
+define("_softmax_backward_data", lambda grad, y, axis, dtype: y * (grad - (grad * y).sum(axis)))
+define("_log_softmax_backward_data", lambda grad, y, axis, dtype: grad - y.exp() * grad.sum(axis))
+define("topk", lambda x, k, axis, largest, in_order: _sorted(x, axis, largest, 0, k))
+define("kthvalue", lambda x, k, axis, keepdim: _sorted(x, axis, False, k - 1, 1))

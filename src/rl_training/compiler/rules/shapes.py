@@ -16,11 +16,6 @@ def _zeros(cx: Context, *shape: Any) -> Array:
     return cx.full(0)
 
 
-@rule("ones", "ones_like", "new_ones")
-def _ones(cx: Context, *shape: Any) -> Array:
-    return cx.full(1)
-
-
 @rule("full", "full_like", "new_full", "fill", "scalar_tensor")
 def _full(cx: Context, *arguments: Number) -> Array:
     value = arguments[-1]
@@ -56,11 +51,6 @@ def _linspace(cx: Context, start: Number, end: Number, steps: int) -> Array:
     return counts * (end - start) / max(1, steps - 1) + start
 
 
-@rule("eye")
-def _eye(cx: Context, *sizes: int) -> Array:
-    return cx.full(0).iota(0).equals(cx.full(0).iota(1))
-
-
 define("tril", lambda x, diagonal: (x.iota(-1) - x.iota(-2) <= diagonal).where(x, x.full(0)))
 define("triu", lambda x, diagonal: (x.iota(-1) - x.iota(-2) >= diagonal).where(x, x.full(0)))
 
@@ -68,11 +58,6 @@ define("triu", lambda x, diagonal: (x.iota(-1) - x.iota(-2) >= diagonal).where(x
 @rule("cat")
 def _cat(cx: Context, parts: Sequence[Array], axis: int) -> Array:
     return concatenate([part.to(cx.kind) for part in parts if part.size], axis)
-
-
-@rule("stack")
-def _stack(cx: Context, parts: Sequence[Array], axis: int) -> Array:
-    return _cat(cx, [part.unsqueeze(axis) for part in parts], axis)
 
 
 @rule("repeat")
@@ -92,11 +77,6 @@ def _roll(cx: Context, x: Array, shifts: Sequence[int], axes: Sequence[int]) -> 
     return x
 
 
-@rule("constant_pad_nd")
-def _pad(cx: Context, x: Array, amounts: Sequence[int], value: float) -> Array:
-    return pad(x, amounts[-2::-2], amounts[::-2], value)
-
-
 @rule("slice_scatter")
 def _slice_scatter(
     cx: Context, base: Array, x: Array, axis: int, start: int | None, end: Any, step: int
@@ -112,11 +92,6 @@ def _slice_scatter(
 @rule("select_scatter")
 def _select_scatter(cx: Context, base: Array, x: Array, axis: int, index: int) -> Array:
     return _slice_scatter(cx, base, x.unsqueeze(axis), axis, index, None, 1)
-
-
-@rule("slice_backward")
-def _slice_backward(cx: Context, grad: Array, shape: Any, *where: Any) -> Array:
-    return _slice_scatter(cx, cx.full(0), grad, *where)
 
 
 @rule("select_backward")
@@ -154,3 +129,10 @@ def _each(name: str) -> None:
 
 for _name in ("add", "sub", "mul", "div", "lerp", "copy", "norm"):
     _each(_name)
+
+
+rule("ones", "ones_like", "new_ones")(lambda cx, *shape: cx.full(1))
+rule("eye")(lambda cx, *sizes: cx.full(0).iota(0).equals(cx.full(0).iota(1)))
+rule("stack")(lambda cx, parts, axis: _cat(cx, [part.unsqueeze(axis) for part in parts], axis))
+define("constant_pad_nd", lambda x, amounts, value: pad(x, amounts[-2::-2], amounts[::-2], value))
+rule("slice_backward")(lambda cx, grad, shape, *where: _slice_scatter(cx, cx.full(0), grad, *where))

@@ -5,6 +5,7 @@ It uses only functions of CPython's stable interface.
 
 import ctypes
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,16 +19,16 @@ from rl_training.compiler.targets.target import host_target
 
 _FASTCALL = 0x80
 _READERS = {I64: "PyLong_AsLongLong", F64: "PyFloat_AsDouble"}
-_IMPORTED = {
-    "PyLong_AsLongLong": "i64 @{}(ptr)",
-    "PyFloat_AsDouble": "double @{}(ptr)",
-    "PyLong_AsVoidPtr": "ptr @{}(ptr)",
-    "PyLong_FromLongLong": "ptr @{}(i64)",
-    "PyErr_Occurred": "ptr @{}()",
-    "PyErr_BadArgument": "i32 @{}()",
-    "PyEval_SaveThread": "ptr @{}()",
-    "PyEval_RestoreThread": "void @{}(ptr)",
-}
+_DECLARATIONS = """
+declare i64 @PyLong_AsLongLong(ptr)
+declare double @PyFloat_AsDouble(ptr)
+declare ptr @PyLong_AsVoidPtr(ptr)
+declare ptr @PyLong_FromLongLong(i64)
+declare ptr @PyErr_Occurred()
+declare i32 @PyErr_BadArgument()
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)
+"""
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -58,9 +59,7 @@ def _source(bound: int, kinds: tuple[str, ...], unlocked: bool) -> str:
         call = f"%thread = call ptr @PyEval_SaveThread()\n{call}"
         call += "\ncall void @PyEval_RestoreThread(ptr %thread)"
     reading = "\n".join(lines)
-    return (
-        "\n".join(f"declare {form.format(name)}" for name, form in _IMPORTED.items())
-        + f"""
+    return f"""{_DECLARATIONS}
 define ptr {PREFIX}call(ptr %self, ptr %given, i64 %count) {{
   %fitting = icmp eq i64 %count, {len(kinds)}
   br i1 %fitting, label %read, label %refuse
@@ -86,12 +85,11 @@ fail:
   ret ptr null
 }}
 """
-    )
 
 
 @functools.cache
 def _definition(bound: int, kinds: tuple[str, ...], unlocked: bool) -> _MethodDefinition:
-    for name in _IMPORTED:
+    for name in re.findall(r"@(\w+)", _DECLARATIONS):
         binding.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
     function = address(_source(bound, kinds, unlocked), "call", host_target())
     return _MethodDefinition(b"compiled", function, _FASTCALL, None)

@@ -146,21 +146,6 @@ class Symbolic:
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self.derive(operator.floordiv, other), self.derive(operator.mod, other)
 
-    def __index__(self) -> int:
-        return operator.index(self.fixed())
-
-    def __float__(self) -> float:
-        return float(self.fixed())
-
-    def __hash__(self) -> int:
-        return hash(self.fixed())
-
-    def __format__(self, specification: str) -> str:
-        return format(self.fixed(), specification)
-
-    def __repr__(self) -> str:
-        return repr(self.fixed())
-
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.array(self.fixed(), dtype)
 
@@ -188,10 +173,16 @@ def _define(name: str, function: Callable[..., Any], swapped: bool = False) -> N
     setattr(Symbolic, name, lambda self, *others: self.derive(function, *others, swapped=swapped))
 
 
+def _define_fixed(name: str, function: Callable[..., Any]) -> None:
+    setattr(Symbolic, name, lambda self, *others: function(self.fixed(), *others))
+
+
+for _function in (operator.index, float, hash, format, repr):
+    _define_fixed(f"__{_function.__name__}__", _function)
 for _name in BINARY_OPERATORS.split():
     _define(f"__{_name}__", getattr(operator, f"__{_name}__"))
     _define(f"__r{_name}__", getattr(operator, f"__{_name}__"), swapped=True)
 for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"):
     _define(f"__{_name}__", getattr(operator, _name))
-for _function in (math.floor, math.ceil, math.trunc, round):
-    _define(f"__{_function.__name__}__", _function)
+for _rounding in (math.floor, math.ceil, math.trunc, round):
+    _define(f"__{_rounding.__name__}__", _rounding)
