@@ -53,7 +53,7 @@ def test_settings_need_a_group_for_their_actions():
 )
 def test_a_stored_algorithm_of_the_users_is_not_taken_for_a_built_in_one(name, learner, keys):
     assert registry.spec_of_stored("iqn", "IQNLearner", {"kappa": 1}).name == "iqn"
-    with pytest.raises(CheckpointError, match=f"'{name}' is not the built-in"):
+    with pytest.raises(InputError, match=f"'{name}' is not the built-in"):
         registry.spec_of_stored(name, learner, keys)
 
 

@@ -88,7 +88,7 @@ class DQNLearner(ValueLearner[QLearningSettings]):
         self, batch: Batch, online: NetworkOnBatch
     ) -> tuple[Tensor, Tensor | None]:
         """The online network's outputs for the actions taken, and CQL's penalties if any."""
-        outputs, penalties = online.at_obs(), None
+        outputs, penalties = online.outputs(), None
         if weight := self.settings.conservative:
             penalties = weight * cql_penalties(self.expected(outputs), batch, online, self.evidence)
         return of_actions(outputs, batch.actions), penalties
@@ -101,10 +101,11 @@ class DQNLearner(ValueLearner[QLearningSettings]):
         With `double`, the online network chooses that action (van Hasselt et al., 2016).
         """
         with torch.no_grad():
-            next_outputs = target.at_next_obs()
-            next_q = self.expected(online.at_next_obs() if self.settings.double else next_outputs)
+            next_outputs = target.outputs(at_next=True)
+            chooser = online.outputs(at_next=True) if self.settings.double else next_outputs
+            next_q = self.expected(chooser)
         if self.settings.munchausen:
-            q = self.expected(target.at_obs())
+            q = self.expected(target.outputs())
             rewards, policy = munchausen_target(self.settings, batch, q, next_q)
             return rewards, self.mixed(next_outputs, policy)
         if batch.next_allowed is not None:

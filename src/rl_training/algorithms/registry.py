@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from rl_training.algorithms.unread_keys import unread_keys
 from rl_training.config.settings import Settings
 from rl_training.config.train import TrainConfig
-from rl_training.errors import CheckpointError, ConfigError, InputError, suggest
+from rl_training.errors import ConfigError, InputError, suggest
 
 if TYPE_CHECKING:
     from rl_training.algorithms.learner import Learner
@@ -52,11 +52,6 @@ class AlgorithmSpec:
         train_fn: Runs a `TrainConfig`, and returns a `TrainResult`.
         evaluate_fn: From a checkpoint and a number of episodes to metrics.
         predict_fn: From a checkpoint and an observation to an action.
-
-    Example:
-        ```python
-        register_algorithm(AlgorithmSpec("mine", MySettings, MyLearner))
-        ```
     """
 
     name: str
@@ -140,11 +135,10 @@ def get_algorithm_spec(name: str) -> AlgorithmSpec:
     """The built-in or registered algorithm of this name."""
     if is_auto(name):
         raise ConfigError("algo: auto stands for whichever algorithm a run chooses.", ("algo",))
-    spec = built_in().get(_spelled(name)) or _SPECS.get(_spelled(name))
-    if spec is None:
-        advice = suggest(str(name), [*list_algorithms(), AUTO])
+    specs = built_in() | _SPECS
+    if (spec := specs.get(_spelled(name))) is None:
         raise ConfigError(
-            f"algo: there is no algorithm {name!r}. {advice} "
+            f"algo: there is no algorithm {name!r}. {suggest(str(name), [*specs, AUTO])} "
             "If a module of yours registers it, add --import MODULE.",
             ("algo",),
         )
@@ -164,8 +158,8 @@ def spec_of_stored(name: str, learner: str, settings: Mapping[str, Any]) -> Algo
     unknown = sorted(settings.keys() - spec.settings.model_fields) if spec else []
     if spec is None or unknown or learner != spec.learner_class().__name__:
         has = f"the settings {unknown}" if unknown else f"a {learner}"
-        raise CheckpointError(
-            f"The checkpoint's {name!r} is not the built-in algorithm of that name: it has {has}. "
+        raise InputError(
+            f"Its {name!r} is not the built-in algorithm of that name: it has {has}. "
             "If you registered it yourself, open it with the version of rl-training that wrote it."
         )
     return spec

@@ -60,6 +60,6 @@ def cql_penalties(
     if evidence is None:
         return q.logsumexp(1) - of_actions(q, batch.actions)
     with torch.no_grad():
-        obs, next_obs = online.features(at_next=False), online.features(at_next=True)
+        obs, next_obs = online.features(), online.features(at_next=True)
     evidence.fit(batch, obs, next_obs)
     return evidence.penalties(batch, obs, q)

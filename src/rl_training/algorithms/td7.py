@@ -172,7 +172,7 @@ class TD7Learner(Learner[TD7Settings]):
         self.noise_size = action_size if settings.target_noise_std else 0
         if settings.cloning:
             self.cloning = self.variable("cloning", torch.zeros(()))  # its weight now
-        if self.settings.policy_checkpoints:
+        if settings.policy_checkpoints:
             self.playing, self.checkpoint = (
                 [
                     self.snapshot(f"{role}_actor", self.actor),

@@ -242,14 +242,11 @@ class Trainable:
 
     def restore(self, state: Tree) -> None:
         parts = [(role, self.views(flat)) for role, flat in self.buffers().items()]
-        parts.append(("fixed", self._fixed(self.online)))
-        parts.append(
-            ("target_fixed" if "target_fixed" in state else "fixed", self._fixed(self.target))
-        )
-        for module, training in zip(self._modules(), state.get("training", ()), strict=False):
+        parts += [("fixed", self._fixed(self.online)), ("target_fixed", self._fixed(self.target))]
+        for module, training in zip(self._modules(), state["training"], strict=False):
             module.training = bool(training)
         for name, parameter in self._named.items():
-            parameter.requires_grad_(name not in state.get("frozen", ()))
+            parameter.requires_grad_(name not in state["frozen"])
         for role, tensors in parts:
             for name, tensor in tensors.items():
                 on_host = tensor.cpu().contiguous()

@@ -22,23 +22,18 @@ class NetworkOnBatch:
         if batch.sequences is not None:
             self._unrolled = batch.sequences.unrolled(network.features)
 
-    def features(self, at_next: bool) -> Tensor:
+    def features(self, at_next: bool = False) -> Tensor:
         """What the network's head sees, at `obs` or at `next_obs`."""
         batch, sequences = self._batch, self._batch.sequences
         if sequences is None:
             return self._network.encoder(batch.next_obs if at_next else batch.obs)
         return self._unrolled[sequences.next_positions if at_next else sequences.positions]
 
-    def _outputs(self, obs: Inputs, at_next: bool) -> Tensor:
-        if self._batch.sequences is None:
-            return self._network(obs, *self._head_inputs)
+    def outputs(self, at_next: bool = False) -> Tensor:
+        batch = self._batch
+        if batch.sequences is None:
+            return self._network(batch.next_obs if at_next else batch.obs, *self._head_inputs)
         return self._network.values(self.features(at_next), *self._head_inputs)
-
-    def at_obs(self) -> Tensor:
-        return self._outputs(self._batch.obs, False)
-
-    def at_next_obs(self) -> Tensor:
-        return self._outputs(self._batch.next_obs, True)
 
 
 class ValueLearner(Learner[AnySettings]):
