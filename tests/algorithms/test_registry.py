@@ -5,7 +5,7 @@ import pytest
 import rl_training
 from rl_training import TrainConfig
 from rl_training.algorithms import DQNLearner, HiddenLayers, registry
-from rl_training.errors import CheckpointError, InputError
+from rl_training.errors import CheckpointError, InputError, TrainingWarning
 from rl_training.experiment.registry import (
     AlgorithmSpec,
     get_algorithm_spec,
@@ -55,6 +55,22 @@ def test_a_stored_algorithm_of_the_users_is_not_taken_for_a_built_in_one(name, l
     assert registry.spec_of_stored("iqn", "IQNLearner", {"kappa": 1}).name == "iqn"
     with pytest.raises(InputError, match=f"'{name}' is not the built-in"):
         registry.spec_of_stored(name, learner, keys)
+
+
+def test_a_stored_algorithm_with_a_built_in_name_goes_on_under_a_new_one(small, monkeypatch):
+    mine = get_algorithm_spec("dqn").derive("iqn", loss_fn=lambda q, *rest: 0 * q)
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setitem(registry.built_in(), "iqn", mine)
+        model = small("iqn", backend="torch")
+        folder = model.learn().run_dir
+    with pytest.raises(CheckpointError, match="register it under another name"):
+        rl_training.load(folder)
+    register_algorithm(mine.derive("my_iqn"))
+    with pytest.warns(TrainingWarning, match="opens as 'my_iqn'"):
+        loaded = rl_training.load(folder)
+    loaded.learn(model.total_steps + 10)
+    assert loaded.agent.spec.name == "my_iqn"
+    assert parameters(loaded) == parameters(model)  # its own loss moves nothing
 
 
 def test_the_command_line_calls_a_specs_own_functions(cli):

@@ -132,7 +132,7 @@ class _Transfer:
             state["variables"][name] = old if old.shape == own.shape else own
         agent.executor.learner.restore(state)
         agent.scales.restore(core)
-        if agent.replay.return_range is not None and core.get("return_range") is not None:
+        if agent.replay.return_range is not None and core["return_range"] is not None:
             read_into(agent.replay.return_range, core["return_range"])
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from rl_training.algorithms.unread_keys import unread_keys
 from rl_training.config.settings import Settings
 from rl_training.config.train import TrainConfig
-from rl_training.errors import ConfigError, InputError, suggest
+from rl_training.errors import ConfigError, InputError, suggest, warn
 
 if TYPE_CHECKING:
     from rl_training.algorithms.learner import Learner
@@ -70,7 +70,7 @@ class AlgorithmSpec:
         """The settings for a new run. It refuses inherited keys that the learner cannot read."""
         settings = self.settings(**keys)
         if self.name not in built_in():
-            for key in unread_keys(settings, self.learner_class(), self.loss_fn):
+            for key in unread_keys(settings, self.learner_class(), self.loss_fn, self.train_fn):
                 raise settings.error(
                     key,
                     f"would be ignored, because the learner of {self.name} never reads it. Remove "
@@ -151,15 +151,22 @@ def list_algorithms() -> list[str]:
 
 
 def spec_of_stored(name: str, learner: str, settings: Mapping[str, Any]) -> AlgorithmSpec:
-    """The algorithm of a checkpoint, given the name of its learner's class and its settings."""
-    spec = built_in().get(name)
-    if spec is None and name != AUTO:
+    """The algorithm of a checkpoint, given the name of its learner's class and its settings.
+
+    An earlier release let users take a built-in's name. Such a one is found under its new name.
+    """
+
+    def fits(spec: AlgorithmSpec) -> bool:
+        has_keys = settings.keys() <= spec.settings.model_fields.keys()
+        return has_keys and spec.learner_class().__name__ == learner
+
+    if name != AUTO and (name not in built_in() or fits(built_in()[name])):
         return get_algorithm_spec(name)
-    unknown = sorted(settings.keys() - spec.settings.model_fields) if spec else []
-    if spec is None or unknown or learner != spec.learner_class().__name__:
-        has = f"the settings {unknown}" if unknown else f"a {learner}"
+    found = [*filter(fits, _SPECS.values())]
+    if len(found) != 1:
         raise InputError(
-            f"Its {name!r} is not the built-in algorithm of that name: it has {has}. "
-            "If you registered it yourself, open it with the version of rl-training that wrote it."
+            f"Its {name!r} is not the built-in algorithm: its {learner} or its settings differ. If "
+            "it is your own, register it under another name, as the only one with that learner."
         )
-    return spec
+    warn(f"The checkpoint's {name!r} is not the built-in one. It opens as {found[0].name!r}.")
+    return found[0]
