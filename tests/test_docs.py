@@ -1,5 +1,7 @@
 """The manual's examples run, its commands, configs and links are valid, and its API is complete."""
 
+import importlib
+import pkgutil
 import re
 import shlex
 from pathlib import Path
@@ -14,13 +16,17 @@ from rl_training.cli.app import app
 from rl_training.config.reading import read_config
 from rl_training.config.study import TuneConfig
 from rl_training.networks import encoders
-from rl_training.run.resolving import resolve
+from rl_training.run.spec import resolve
 from rl_training.studies.planning import plan_study
 from rl_training.studies.space import Space
 from tests.helpers import ROOT
 
 PAGES = [ROOT / f"{name}.md" for name in ("README", "CONTRIBUTING", "CHANGELOG")]
 PAGES += sorted(ROOT.glob("docs/**/*.md"))
+PUBLIC_MODULES = ["", ".algorithms", ".data", ".envs", ".errors", ".experiment.registry"]
+PUBLIC_MODULES += [".networks"]
+# Users call the methods of this class through its subclasses, and never import it.
+BASES = {"rl_training.agents.agent.Agent"}
 
 
 def text_of(page):
@@ -87,3 +93,27 @@ def test_links_lead_somewhere_and_tables_are_current(page):
 
 def test_the_results_table_is_that_of_the_kept_curves():
     assert published.filled(text_of(published.PAGE)) == text_of(published.PAGE)
+
+
+def api_reference():
+    """Each name in it, with the members that it shows."""
+    text = "".join(map(text_of, ROOT.glob("docs/api/*.md")))
+    entries = re.findall(r"^::: (\S+)\n(?: +options:\n +members: \[(.*?)\])?", text, re.M | re.S)
+    return {name: re.findall(r"\w+", members) for name, members in entries}
+
+
+def test_the_api_reference_has_exactly_the_public_names():
+    modules = [importlib.import_module(f"rl_training{name}") for name in PUBLIC_MODULES]
+    public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
+    assert api_reference().keys() == public | BASES
+
+
+def test_everything_in_the_api_reference_has_a_docstring():
+    def is_documented(name):
+        text = pkgutil.resolve_name(name).__doc__
+        # A dataclass or a named tuple without a docstring gets its signature as one.
+        return text and not text.startswith(name.rpartition(".")[2] + "(")
+
+    reference = api_reference()
+    names = [*reference, *(f"{name}.{member}" for name in reference for member in reference[name])]
+    assert [name for name in names if not is_documented(name)] == []
