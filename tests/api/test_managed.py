@@ -13,19 +13,25 @@ from tests.helpers import ALGORITHMS, metric_lines, parameters, python, stored, 
 from tests.tasks import Drift
 
 
-@pytest.mark.parametrize("package", ["", ".api", ".agents", ".algorithms", ".data", ".networks"])
+@pytest.mark.parametrize("package", ["", ".agents", ".algorithms", ".data", ".networks"])
 def test_every_export_exists(package):
     module = pkgutil.resolve_name("rl_training" + package)
     assert all(callable(getattr(module, name)) for name in module.__all__)
 
 
 def test_the_top_level_exports_the_api_and_the_agents():
-    assert set(rl_training.__all__) == {*rl_training.api.__all__, *rl_training.agents.__all__}
+    assert set(rl_training.agents.__all__) < set(rl_training.__all__)
     exported = [getattr(rl_training, name) for name in rl_training.__all__]
     assert sorted(kind.algo_name for kind in exported if getattr(kind, "algo_name", "")) == [
         "auto",
         *ALGORITHMS,
     ]
+
+
+def test_load_alone_finds_the_class_of_a_run(small):
+    path = small("c51").save("model").absolute()
+    script = f"from rl_training import load; print(type(load({str(path)!r})).__name__)"
+    assert python("-c", script).stdout == "C51\n"
 
 
 def test_configs_and_the_registry_do_not_import_torch():

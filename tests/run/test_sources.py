@@ -167,3 +167,24 @@ def test_an_action_that_the_logs_lacked_can_still_be_learned(algo):
     np.testing.assert_allclose(known, earlier.q_values([0.1, 0.2]), atol=1e-5)
     later.learn(800)
     assert later.predict([0.1, 0.2]) == 3
+
+
+@pytest.mark.parametrize("algo", ["dqn", "auto"])
+def test_info_fields_come_from_the_columns_of_a_dataset(cli, algo):
+    def write(costs):
+        rows = [f"{i},{i % 2},1,1,{cost}" for i, cost in enumerate(costs)]
+        Path("log.csv").write_text("\n".join(["speed,action,reward,terminated,cost", *rows]))
+
+    write(costs := np.arange(40) / 4)
+    config = {"algo": algo, "dataset": {"path": "log.csv", "obs": ["speed"]}, "offline_updates": 2}
+    config["algo_kwargs"] = SMALL | {"info_fields": "cost"}
+    Path("run.json").write_text(json.dumps(config))
+    train = ["train", "--config=run.json", "--run-dir=run"]
+    assert [cli(*train).status, cli(*train).status] == [0, 0]
+    replay = rl_training.load("run").agent.replay
+    replay.open()
+    np.testing.assert_array_equal(replay.fields.info[:40, 0], costs)
+    write(costs + 0.125)
+    assert "before its dataset was changed" in cli(*train).err
+    with pytest.raises(ConfigError, match="info_fields has 'heat'"):
+        offline(algo, ["speed"], settings={"info_fields": ["heat"]})

@@ -7,11 +7,11 @@ import numpy as np
 from rl_training.algorithms.registry import get_algorithm_spec, list_algorithms
 from rl_training.analysis.doctor import Finding
 from rl_training.config.train import TrainConfig
+from rl_training.datasets.checks import check, require_numbers, spaces_in
 from rl_training.datasets.dataset import Dataset
-from rl_training.datasets.fitting import check, require_numbers, spaces_in
 from rl_training.datasets.reading import settings_of
 from rl_training.datasets.summary import summary
-from rl_training.envs.making import EnvMaker, surface_of
+from rl_training.envs.factory import EnvMaker, surface_of
 from rl_training.errors import InputError
 from rl_training.run.logs import needs_wrapping, read_logs, require_within
 from rl_training.spaces.actions import Actions, actions_for

@@ -13,8 +13,8 @@ from gymnasium.vector import VectorEnv
 
 from rl_training.config.train import TrainConfig
 from rl_training.envs.episode import Episode
+from rl_training.envs.factory import EnvMaker, time_limit
 from rl_training.envs.faults import EnvironmentFault
-from rl_training.envs.making import EnvMaker, time_limit
 from rl_training.envs.steps import Steps
 from rl_training.errors import InputError
 from rl_training.run.environments import supported_spaces

@@ -50,7 +50,7 @@ def _grid(figures: list[Any]) -> str:
 
 def _episode(result: Result) -> str:
     """The run's return distributions along one greedy episode."""
-    from rl_training.envs.making import require_single
+    from rl_training.envs.factory import require_single
     from rl_training.export.playing import action_names, best_of, play
 
     title = f"{result.group} on {result.env}, seed {result.seed}"

@@ -7,7 +7,7 @@ from rl_training.agents.factory import restored_agent
 from rl_training.agents.saving import FilePath
 from rl_training.api.managed import ManagedAlgorithm
 from rl_training.config.train import TrainConfig
-from rl_training.envs.making import EnvFactory
+from rl_training.envs.factory import EnvFactory
 from rl_training.errors import InputError
 from rl_training.run.folder import TrainResult, best_checkpoint
 from rl_training.storage.file import read_checkpoint

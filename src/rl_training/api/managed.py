@@ -16,7 +16,7 @@ from rl_training.api.player import BestCheckpoint, Player
 from rl_training.config.fields import whole_number
 from rl_training.config.settings import fixed_setting
 from rl_training.config.train import TrainConfig
-from rl_training.envs.making import EnvFactory
+from rl_training.envs.factory import EnvFactory
 from rl_training.errors import CheckpointError, ConfigError, InputError, warn
 from rl_training.run.callbacks import Callback, Callbacks
 from rl_training.run.evaluation import Controller

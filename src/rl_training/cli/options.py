@@ -54,7 +54,7 @@ def config_source(
     from rl_training.algorithms import registry
     from rl_training.config.reading import ConfigSource, read_config
     from rl_training.config.shipped import shipped_config
-    from rl_training.envs.making import resolve_env_id
+    from rl_training.envs.factory import resolve_env_id
 
     if file is not None and algo is None:
         source = read_config(file)
@@ -77,7 +77,7 @@ def config_source(
 
 def policy_named(name: Policy) -> Callable[[Any], Any] | None:
     """`module:function`, or a class, whose instance is then the policy."""
-    from rl_training.envs.making import import_module
+    from rl_training.envs.factory import import_module
 
     if name is None:
         return None

@@ -194,7 +194,7 @@ def doctor(
         from rl_training.analysis.doctor import KEYS, examine
         from rl_training.config.reading import ConfigSource, read_config
         from rl_training.datasets.reading import is_dataset
-        from rl_training.envs.making import with_environment_resolved
+        from rl_training.envs.factory import with_environment_resolved
         from rl_training.run.spec import config_of
 
         source = ConfigSource("", {"algo": "any"}) if config is None else read_config(config)

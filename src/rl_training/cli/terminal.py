@@ -138,7 +138,7 @@ def command(imports: list[str] | None) -> Iterator[TextIO]:
         sys.path.append(os.getcwd())  # for the user's modules; last, so that it shadows nothing
     with separated() as out, _exit_status(), _orderly_exits(), _reporting():
         for module in imports or []:
-            from rl_training.envs.making import import_module
+            from rl_training.envs.factory import import_module
 
             import_module(module)
         yield cast(TextIO, out)

@@ -9,7 +9,7 @@ import numpy as np
 
 from rl_training.api.entry_points import load
 from rl_training.envs.episode import Episode
-from rl_training.envs.making import require_single
+from rl_training.envs.factory import require_single
 from rl_training.envs.steps import Steps
 from rl_training.errors import InputError
 from rl_training.policy.policy import Policy

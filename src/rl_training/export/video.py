@@ -13,7 +13,7 @@ import imageio_ffmpeg
 import numpy as np
 from PIL import Image
 
-from rl_training.envs.making import EnvMaker, require_single, spec_of
+from rl_training.envs.factory import EnvMaker, require_single, spec_of
 from rl_training.errors import InputError, TrainingError, describe
 from rl_training.export.drawing import Painter, game_picture
 from rl_training.export.playing import Moment, action_names, bin_centres, play

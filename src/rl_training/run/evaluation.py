@@ -12,9 +12,9 @@ from rl_training.config.train import TrainConfig
 from rl_training.datasets.recording import Recording
 from rl_training.envs.batch import TRAINING_SEEDS
 from rl_training.envs.episode import Episode
+from rl_training.envs.factory import require_single
 from rl_training.envs.faults import EnvironmentFault, located
 from rl_training.envs.layers import OF_ACTIONS, OF_OBSERVATIONS, OF_REWARDS
-from rl_training.envs.making import require_single
 from rl_training.envs.measures import Measured, Measures, means
 from rl_training.envs.monitor import unmonitored_numbers
 from rl_training.envs.steps import Steps

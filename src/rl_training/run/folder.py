@@ -270,21 +270,3 @@ class TensorBoardLog:
 
     def close(self) -> None:
         self._writer.close()
-
-
-class MetricsFile:
-    """Appends to a folder's `metrics.jsonl`. Each line goes to the system at once, and whole."""
-
-    def __init__(self, folder: RunFolder) -> None:
-        self._file = folder.metrics.open("ab")
-
-    def append(self, step: int, metrics: Metrics) -> None:
-        self._file.write(json.dumps({"step": step, "metrics": metrics}).encode() + b"\n")
-        self._file.flush()
-
-    def sync(self) -> None:
-        os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):  # a line that could not be written has been reported
-            self._file.close()

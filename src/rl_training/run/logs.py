@@ -12,11 +12,12 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from rl_training.config.settings import Settings
 from rl_training.config.train import TrainConfig
 from rl_training.datasets.dataset import Chunk, Dataset, Parts, refusal
 from rl_training.datasets.reading import is_dataset, read_dataset, settings_of
+from rl_training.envs.factory import EnvMaker
 from rl_training.envs.faults import located
-from rl_training.envs.making import EnvMaker
 from rl_training.envs.monitor import Monitor, reset_options
 from rl_training.envs.statistics import Statistics
 from rl_training.envs.wrappers import changing
@@ -31,13 +32,15 @@ _REARRANGING = {"select", "flatten", "stack", "time"}
 
 def read_logs(config: TrainConfig) -> Dataset:
     assert config.dataset is not None
-    return read_dataset(settings_of(config.dataset))
+    wanted = Settings(info_fields=config.algo_kwargs.get("info_fields", ()))  # `auto` has no class
+    return read_dataset(settings_of(config.dataset), list(wanted.info_shapes()))
 
 
 def digest_of(dataset: Dataset) -> str:
     digest = hashlib.sha256()
-    for _, obs, actions, rewards, next_obs, *flags in dataset.chunks():
-        for array in (*obs.values(), actions, rewards, *next_obs.values(), *flags):
+    for rows, obs, actions, rewards, next_obs, *flags in dataset.chunks():
+        info = dataset.info_at(rows).values()
+        for array in (*obs.values(), actions, rewards, *next_obs.values(), *flags, *info):
             digest.update(np.ascontiguousarray(array))  # type: ignore[arg-type]
     return digest.hexdigest()
 

@@ -9,8 +9,8 @@ from rl_training.agents.saving import saved_spec
 from rl_training.agents.warm_start import UNITS, misfit, part_of_range, saved_settings, warm_start
 from rl_training.algorithms.registry import get_algorithm_spec, is_auto
 from rl_training.config.train import AgentOptions, TrainConfig
-from rl_training.datasets.dataset import Chunk, Dataset
-from rl_training.datasets.fitting import fit, refuse_action_keys, require_numbers, spaces_in
+from rl_training.datasets.checks import fit, refuse_action_keys, require_numbers, spaces_in
+from rl_training.datasets.dataset import Dataset
 from rl_training.datasets.reading import settings_of
 from rl_training.envs.statistics import Statistics, unpacked
 from rl_training.envs.wrappers import changing
@@ -201,10 +201,11 @@ class Plan:
             capacity = room
         self._default("buffer_capacity", max(capacity, needed) if logged else capacity)
 
-    def _logs(self) -> Iterable[Chunk]:
-        if self._wrapped is not None:
-            return self._wrapped.chunks(self.statistics)
-        return () if self._dataset is None else self._dataset.chunks()
+    def _add_logs(self, agent: Agent, dataset: Dataset) -> None:
+        chunks = self._wrapped.chunks(self.statistics) if self._wrapped else dataset.chunks()
+        for rows, obs, actions, rewards, next_obs, *flags in chunks:
+            columns = nested(obs), actions, rewards, nested(next_obs), *flags
+            agent.add_transitions(*columns, info=dataset.info_at(rows) or None)
 
     def agent(self) -> Agent:
         config, spec = self.config, get_algorithm_spec(self.config.algo)
@@ -218,6 +219,6 @@ class Plan:
             agent.use_goals_of(self._environments.for_goals())
         if self._earlier is not None:
             warm_start(agent, self._earlier.checkpoint, self._earlier.sources.guessed_actions)
-        for _, obs, actions, rewards, next_obs, *flags in self._logs():
-            agent.add_transitions(nested(obs), actions, rewards, nested(next_obs), *flags)
+        if self._dataset is not None:
+            self._add_logs(agent, self._dataset)
         return agent

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rl_training.config.train import TrainConfig
-from rl_training.envs.making import AnyEnv, time_limit
+from rl_training.envs.factory import AnyEnv, time_limit
 from rl_training.run.callbacks import Metrics
 from rl_training.storage.tree import Tree, count
 

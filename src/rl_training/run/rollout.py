@@ -160,7 +160,7 @@ class Rollout:
         self.envs.stepped = stepped = count(state["stepped"], self.steps.rows)
         self.steps.stored, self.chosen = count(state["turn"], stepped), bool(state["chosen"])
         self._recent.extend((float(total), count(steps)) for total, steps in state["recent"])
-        for pairs in state.get("measured", ()):
+        for pairs in state["measured"]:
             self._measured.append({str(name): float(value) for name, value in pairs})
         self.envs.take_statistics(unpacked(state["statistics"], len(self.envs.statistics())))
         if state["episodes"] is not None:

@@ -138,9 +138,6 @@ class Run:
         stop.raise_if_signalled()
         return self.result()
 
-    location = property(lambda self: self.state.location)  # TEMPORARY
-    collector = property(lambda self: self.state.rollout)  # TEMPORARY
-
     def result(self) -> TrainResult:
         assert self.state.location is not None
         return self.state.location.folder.result(self.state.summary())

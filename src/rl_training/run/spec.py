@@ -9,7 +9,7 @@ from typing import Any
 from rl_training.algorithms.registry import AUTO, get_algorithm_spec, is_auto, list_algorithms
 from rl_training.config.fields import UnknownKeysError, by_name
 from rl_training.config.train import AtariSettings, TrainConfig
-from rl_training.envs.making import with_environment_resolved
+from rl_training.envs.factory import with_environment_resolved
 from rl_training.errors import ConfigError, InputError, require_extra, suggest
 from rl_training.run.folder import best_checkpoint
 from rl_training.run.progress import Progress

@@ -14,7 +14,7 @@ from rl_training.algorithms.registry import AUTO, is_auto
 from rl_training.config.conventions import Conventions
 from rl_training.config.dataset import from_checkpoint
 from rl_training.config.train import TrainConfig
-from rl_training.envs.making import EnvFactory
+from rl_training.envs.factory import EnvFactory
 from rl_training.envs.wrappers import changing
 from rl_training.envs.wrapping import Wrapping
 from rl_training.errors import CheckpointError, InputError

@@ -14,7 +14,7 @@ from rl_training.config.fields import by_name, reworded
 from rl_training.config.reading import ConfigSource, merged, read_config
 from rl_training.config.study import MOST_RUNS, StudyConfig
 from rl_training.config.train import TrainConfig
-from rl_training.envs.making import EnvMaker, resolve_env_id
+from rl_training.envs.factory import EnvMaker, resolve_env_id
 from rl_training.errors import ConfigError, InputError, warn
 from rl_training.run.environments import supported_spaces
 from rl_training.run.folder import RunFolder, SavedRun, folder_name, task_name

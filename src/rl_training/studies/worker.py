@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_training.config.train import TrainConfig
-from rl_training.envs.making import import_module
+from rl_training.envs.factory import import_module
 from rl_training.errors import InputError, TrainingError, TrainingWarning, describe
 from rl_training.machine import collect_garbage_less, peak_memory
 from rl_training.run.folder import RunFolder

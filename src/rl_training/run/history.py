@@ -1,1 +1,0 @@
-from rl_training.run.progress import Progress as Progress

@@ -1,1 +1,0 @@
-from rl_training.run.loop import CHECKPOINT_SECONDS as CHECKPOINT_SECONDS
