@@ -212,7 +212,7 @@ class Plan:
         options = AgentOptions(
             seed=config.seed, device=config.device, backend=config.backend, threads=config.threads
         )
-        settings = spec.settings(**config.algo_kwargs)
+        settings = spec.checked_settings(config.algo_kwargs)
         agent = new_agent(spec, settings, options, *self._environments.spaces)
         agent.replay.open()  # one that cannot fit in memory is refused now
         if settings.hindsight:

@@ -41,7 +41,7 @@ def config_of(values: Mapping[str, Any]) -> TrainConfig:
 
 def with_settings_resolved(config: TrainConfig) -> TrainConfig:
     """Check `algo_kwargs`, fill in its defaults and fix its schedules."""
-    settings = get_algorithm_spec(config.algo).checked_settings(config.algo_kwargs)
+    settings = get_algorithm_spec(config.algo).settings(**config.algo_kwargs)
     if settings.train_frequency is None:
         raise settings.error("train_frequency", "is null, so the run would never learn.")
     keys = settings.scheduled_for(config.length).active()

@@ -96,7 +96,7 @@ class RunState:
         agent = restored_agent(checkpoint, device=device, backend=backend, threads=threads)
         with checkpoint_errors(checkpoint.path):
             saved = checkpoint.tree["run"]
-            config = TrainConfig(**saved["config"])
+            config = TrainConfig(**saved["config"] | {"algo": agent.spec.name})
             if config.dataset is not None:
                 config = config.replace(dataset=from_checkpoint(config.dataset))
             conventions = Conventions(**saved["conventions"])

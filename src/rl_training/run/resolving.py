@@ -1,1 +1,0 @@
-from rl_training.run.spec import resolve as resolve
