@@ -1,7 +1,7 @@
 """The keys under `dataset`."""
 
 import codecs
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
@@ -79,8 +79,8 @@ Names = Annotated[list[str], Field(min_length=1), BeforeValidator(_names)]
 Parts = Annotated[Names | dict[str, Names] | None, BeforeValidator(_parts)]
 Bounds = Annotated[list[Real], Field(min_length=1), BeforeValidator(_listed)]
 
-STEP_KEYS = ("obs", "actions", "reward", "next_obs", "terminated", "truncated")
-ROLE_KEYS = (*STEP_KEYS, "episode", "time", "step")
+_STEP_KEYS = ("obs", "actions", "reward", "next_obs", "terminated", "truncated")
+ROLE_KEYS = (*_STEP_KEYS, "episode", "time", "step")
 TABLE_KEYS = (*ROLE_KEYS, "ignore", "decimal", "day_first", "encoding", "sheet")
 
 
@@ -127,6 +127,12 @@ class DatasetSettings(Section):
     """Without an environment, the actions' upper bounds. By default, the highest logged ones."""
     num_actions: PositiveCount | None = None
     """Without an environment, the number of discrete actions, which count from 0."""
+
+    def refuse(self, keys: Iterable[str], reason: str) -> None:
+        """Raise if one of these keys is set."""
+        for key in keys:
+            if getattr(self, key) is not None:
+                raise self.error(key, f"would be ignored, because {reason}. Remove it.")
 
     def _check(self) -> None:
         if self.path is None and self.table is None:

@@ -11,9 +11,9 @@ import numpy as np
 from rl_training.datasets.dataset import (
     Account,
     Dataset,
+    DatasetError,
     Parts,
     no_info,
-    refusal,
     require_room,
     steps_among,
 )
@@ -68,40 +68,38 @@ def _load(path: Path, account: Account, info_fields: Sequence[str]) -> dict[str,
                     account.unused.append(name)
             for key in info_fields:
                 if key not in archive.files:
-                    raise no_info(str(path), key, "it has no array", archive.files)
+                    raise no_info(key, "it has no array", archive.files)
                 found[f"info {key!r}"] = {(): archive[key]}
                 account.roles.setdefault("info", []).append(key)
     except InputError:
         raise
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise refusal(str(path), f"it cannot be read as .npz. {describe(error)}") from None
+        raise DatasetError(f"it cannot be read as .npz. {describe(error)}") from None
     needed = ["obs", "actions", "rewards", *(() if "done" in found else _NAMES[4:6])]
     if missing := [name for name in needed if name not in found]:
         has = [name for names in account.roles.values() for name in names] + account.unused
-        raise refusal(str(path), f"it has no array {', '.join(missing)}. It has {', '.join(has)}.")
+        raise DatasetError(f"it has no array {', '.join(missing)}. It has {', '.join(has)}.")
     return found
 
 
-def _require_rows(name: str, found: dict[str, Parts]) -> None:
-    rows = np.shape(found["rewards"][()])[:1]
+def _require_rows(found: dict[str, Parts]) -> None:
+    rows = (shape := found["rewards"][()].shape)[:1]
     for role, parts in found.items():
         for values in parts.values():
             if values.dtype.kind not in "biuf":
-                raise refusal(name, f"{role} must be numbers, not {values.dtype}.")
+                raise DatasetError(f"{role} must be numbers, not {values.dtype}.")
             one_each = role not in ("obs", "actions", "next_obs")
             if not rows or values.shape[:1] != rows or (one_each and values.size != rows[0]):
-                problem = (
-                    f"{role} has shape {values.shape}, and rewards {found['rewards'][()].shape}"
-                )
-                raise refusal(name, f"{problem}. Each array needs one row for each step.")
+                problem = f"{role} has shape {values.shape}, and rewards {shape}"
+                raise DatasetError(f"{problem}. Each array needs one row for each step.")
             if role in _NAMES[4:] and (wrong := (values != 0) & (values != 1)).any():
                 where = f"row {wrong.argmax()}, column 0 of {role} has {values[wrong][0]:g}"
-                raise refusal(name, f"{where}, which is not true or false.")
+                raise DatasetError(f"{where}, which is not true or false.")
 
 
 def read_archive(path: Path, info_fields: Sequence[str]) -> Dataset:
     found = _load(path, account := Account(), info_fields)
-    _require_rows(str(path), found)
+    _require_rows(found)
     obs, actions, rewards = found["obs"], found["actions"][()], found["rewards"][()].ravel()
     terminated, truncated, done = (
         found[role][()].ravel() != 0 if role in found else np.zeros(len(rewards), bool)
@@ -116,7 +114,7 @@ def read_archive(path: Path, info_fields: Sequence[str]) -> Dataset:
         truncated[-1:] = True
         episodes = np.append(0, np.cumsum(terminated | truncated)[:-1])
         features = [part for part in obs.values() if part.ndim < 3]
-        require_one_machine(str(path), Motion(features), episodes, np.arange(len(rewards)))
+        require_one_machine(Motion(features), episodes, np.arange(len(rewards)))
         steps, truncated = steps_among(terminated, terminated | truncated)
     arrays = obs, actions, rewards, following, terminated, truncated
     info = {key: found[f"info {key!r}"][()].ravel() for key in info_fields}

@@ -15,22 +15,16 @@ from rl_training.spaces.actions import Actions, BoxActions
 from rl_training.spaces.observations import Observations, Place, nested
 from rl_training.spaces.values import FLOAT32_MAX
 
+_Array = tuple[str, Place]  # such as ("obs", ("position",))
+_LARGEST = np.float32(FLOAT32_MAX)
 _log = logging.getLogger(__name__)
 
 
-def _refuse_any(
-    dataset: Dataset,
-    chunk: Chunk,
-    at: tuple[str, Place],
-    values: np.ndarray,
-    bad: np.ndarray,
-    why: str,
-) -> None:
-    if bad.any():
-        row, column = np.argwhere(bad.reshape(len(bad), -1))[0]
-        value = values.reshape(len(bad), -1)[row, column]
-        where = dataset.cell(int(chunk.rows[row]), *at, int(column))
-        raise refusal(dataset.name, f"{where} has {value:g}, which is {why}.")
+def _first(dataset: Dataset, chunk: Chunk, at: _Array, values: np.ndarray, bad: np.ndarray) -> str:
+    """The first bad value, and its place in the file."""
+    row, column = np.argwhere(bad.reshape(len(bad), -1))[0]
+    value = values.reshape(len(bad), -1)[row, column]
+    return f"{dataset.cell(int(chunk.rows[row]), *at, int(column))} has {value:g}"
 
 
 def require_numbers(dataset: Dataset) -> None:
@@ -44,9 +38,9 @@ def require_numbers(dataset: Dataset) -> None:
         arrays |= {("next_obs", at): x for at, x in chunk.next_obs.items()}
         arrays |= {("info", (key,)): x for key, x in dataset.info_at(chunk.rows).items()}
         for at, values in arrays.items():
-            if values.dtype.kind == "f":
-                bad = ~(np.abs(values) <= np.float32(FLOAT32_MAX))
-                _refuse_any(dataset, chunk, at, values, bad, "missing or not finite")
+            if values.dtype.kind == "f" and not (fine := np.abs(values) <= _LARGEST).all():
+                found = _first(dataset, chunk, at, values, ~fine)
+                raise refusal(dataset.name, f"{found}, which is missing or not finite.")
 
 
 def spaces_in(
@@ -61,9 +55,7 @@ def spaces_in(
 
 
 def refuse_action_keys(settings: DatasetSettings, reason: str) -> None:
-    for key in ("action_low", "action_high", "num_actions"):
-        if getattr(settings, key) is not None:
-            raise settings.error(key, f"would be ignored, because {reason}. Remove it.")
+    settings.refuse(("action_low", "action_high", "num_actions"), reason)
 
 
 def _shaped(dataset: Dataset, what: str, values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -93,7 +85,9 @@ def _require_actions(dataset: Dataset, chunk: Chunk, actions: Actions) -> None:
         numbers = values - space.start  # type: ignore[attr-defined]
         counts = np.reshape(actions.sides, space.shape or ())
         bad, why = (numbers < 0) | (numbers >= counts) | (numbers % 1 != 0), f"not in {space}"
-    _refuse_any(dataset, chunk, ("actions", ()), values, bad, why)
+    if bad.any():
+        found = _first(dataset, chunk, ("actions", ()), values, bad)
+        raise refusal(dataset.name, f"{found}, which is {why}.")
 
 
 def check(dataset: Dataset, observations: Observations, actions: Actions) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from rl_training.config.dataset import DatasetSettings
-from rl_training.datasets.dataset import refusal, require_room
+from rl_training.datasets.dataset import DatasetError, require_room
 from rl_training.datasets.numerals import DoubtError, Numbers, list_width
 from rl_training.datasets.source import Source
 from rl_training.datasets.stamps import Stamps, has_dates, has_times_of_day
@@ -26,9 +26,7 @@ class Labels:
 
     def add(self, cells: pa.Array) -> None:
         if pa.types.is_nested(cells.type):
-            cells = pa.array(
-                [None if x is None else str(x) for x in cells.to_pylist()], pa.string()
-            )
+            cells = pa.array([None if x is None else str(x) for x in cells.to_pylist()])
         coded = cells.cast(pa.string()).dictionary_encode(null_encoding="encode")
         texts = (_label(text) for text in coded.dictionary.to_pylist())
         codes = np.array([self._known.setdefault(x, len(self._known)) for x in texts], np.int32)
@@ -50,9 +48,8 @@ def _natural(label: str) -> tuple[float, list[str]]:
     """Run 9 comes before run 10."""
     with contextlib.suppress(ValueError):
         return float(label), [label]
-    return np.inf, [
-        part.rjust(20, "0") if part.isdigit() else part for part in re.split(r"(\d+)", label)
-    ]
+    parts = re.split(r"(\d+)", label)
+    return np.inf, [part.rjust(20, "0") if part.isdigit() else part for part in parts]
 
 
 class Columns:
@@ -105,7 +102,7 @@ class Columns:
             yield
         except DoubtError as doubt:
             where = f"{self.place(doubt.cell.row, column)} has {doubt.cell.text!r}"
-            raise refusal(self.source.name, f"{where}, {doubt.problem}.") from None
+            raise DatasetError(f"{where}, {doubt.problem}.") from None
 
     def numbers(self, column: int) -> np.ndarray:
         if column not in self._settled:

@@ -16,13 +16,17 @@ Parts = dict[Place, np.ndarray]  # of observations, each with a row for each ste
 _CHUNK_BYTES = 2**22
 
 
+class DatasetError(ConfigError):
+    """What is wrong with the dataset that is being read. `read_dataset` adds its name."""
+
+
 def refusal(name: str, problem: str) -> ConfigError:
     return ConfigError(f"dataset {name}: {problem}", ("dataset",))
 
 
-def no_info(name: str, key: str, lacking: str, choices: Iterable[str]) -> ConfigError:
+def no_info(key: str, lacking: str, choices: Iterable[str]) -> DatasetError:
     problem = f"algo_kwargs.info_fields has {key!r}, but {lacking} of that name"
-    return refusal(name, f"{problem}. Add it, or remove the key. {suggest(key, choices)}".strip())
+    return DatasetError(f"{problem}. Add it, or remove the key. {suggest(key, choices)}".strip())
 
 
 def require_room(name: str, rows: int, size: int, roughly: bool = False) -> None:
@@ -48,8 +52,8 @@ class Account:
     first_gap: str = ""
     losses: list[str] = field(default_factory=list)  # those of `left_out` that should be steps
 
-    def add_gaps(self, count: int, first: str) -> None:
-        self.gaps, self.first_gap = self.gaps + count, self.first_gap or first
+    def add_gaps(self, found: np.ndarray, first: str) -> None:
+        self.gaps, self.first_gap = self.gaps + int(found.sum()), self.first_gap or first
 
     def add_loss(self, phrase: str) -> None:
         self.left_out.append(phrase)
@@ -113,7 +117,7 @@ class Dataset:
                 gaps[span] |= here
         if first:
             why = "which is not the last row's next_obs, though no episode ended"
-            self.account.add_gaps(int(gaps.sum()), f"before {first}, {why}")
+            self.account.add_gaps(gaps, f"before {first}, {why}")
         gaps[-1:] = going_on[-1:]
         self.truncated = self.truncated | gaps
 
@@ -130,9 +134,8 @@ class Dataset:
                 yield self._chunk(rows)
 
     def _chunk(self, rows: np.ndarray) -> Chunk:
-        obs, following = (
-            {at: x[rows] for at, x in one.items()} for one in (self.obs, self.next_obs)
-        )
+        obs = {place: part[rows] for place, part in self.obs.items()}
+        following = {place: part[rows] for place, part in self.next_obs.items()}
         terminated = self.terminated[rows]
         for place in obs if self.steps is not None else ():  # that row is of another episode
             following[place][terminated] = obs[place][terminated]

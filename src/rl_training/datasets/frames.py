@@ -1,5 +1,6 @@
 """Tables whose columns have types: Parquet files, and pandas, Polars and Arrow tables."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,14 +19,12 @@ def _plain(cells: pa.Array) -> pa.Array:
         return _plain(cells.storage)
     if pa.types.is_dictionary(cells.type):
         return _plain(cells.dictionary).take(cells.indices)
-    if "binary" in str(cells.type) and not pa.types.is_nested(cells.type):
-        try:
-            return trimmed(cells.cast(pa.string()))  # as older writers of Parquet store text
-        except pa.ArrowException:
-            return pa.nulls(len(cells))
-    if "string" in str(cells.type) and not pa.types.is_nested(cells.type):
-        return trimmed(cells.cast(pa.string()))
-    return cells
+    if pa.types.is_nested(cells.type) or not re.search("string|binary", str(cells.type)):
+        return cells
+    try:
+        return trimmed(cells.cast(pa.string()))  # older writers of Parquet store text as bytes
+    except pa.ArrowException:
+        return pa.nulls(len(cells))
 
 
 def _leaves(name: str, cells: pa.Array) -> Iterator[tuple[str, pa.Array]]:

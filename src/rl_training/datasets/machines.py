@@ -1,15 +1,14 @@
 """Signs that a table mixes several machines or episodes, in columns whose names do not say so."""
 
 import numpy as np
-import pyarrow as pa
 
 from rl_training.datasets.clocks import joined_in, share
 from rl_training.datasets.columns import Columns
-from rl_training.datasets.dataset import refusal
+from rl_training.datasets.dataset import DatasetError
 from rl_training.datasets.motion import Motion, require_one_machine, typical
 from rl_training.datasets.names import has_role
 from rl_training.datasets.roles import Roles, distinct
-from rl_training.datasets.source import share_matching
+from rl_training.datasets.source import as_text, share_matching
 
 _MOST_SUSPECTS = 24
 
@@ -18,11 +17,10 @@ def could_label(columns: Columns, among: list[int], least: int = 2) -> list[int]
     """Those with a few words or whole numbers, each in several rows."""
     found = []
     for column in among:
-        sample = columns.source.sample[column]
-        if pa.types.is_nested(sample.type) or has_role(columns.source.header[column], "calendar"):
-            continue
-        fractions = share_matching(sample.cast(pa.string()), r"^[-+]?\d*[.,]\d*[1-9]\d*$")
-        if not fractions and least <= distinct(sample) <= len(sample) / 2:
+        sample, name = as_text(columns.source.sample[column]), columns.source.header[column]
+        fractions = share_matching(sample, r"^[-+]?\d*[.,]\d*[1-9]\d*$")
+        is_few = least <= distinct(sample) <= len(sample) / 2
+        if is_few and not fractions and not has_role(name, "calendar"):
             found.append(column)
     return found
 
@@ -31,7 +29,7 @@ def suspects(columns: Columns, among: list[int]) -> list[int]:
     """Those that could label, and change on many of the first rows."""
     found = []
     for column in could_label(columns, among):
-        texts = columns.source.sample[column].cast(pa.string()).fill_null("")
+        texts = as_text(columns.source.sample[column]).fill_null("")
         codes = texts.dictionary_encode().indices.to_numpy()
         if share(codes[1:] != codes[:-1]) > 0.3:
             found.append((not takes_turns(codes), column))
@@ -41,9 +39,8 @@ def suspects(columns: Columns, among: list[int]) -> list[int]:
 def takes_turns(codes: np.ndarray) -> bool:
     """Whether the labels go round in a fixed order."""
     size = int(codes.max()) + 2
-    pairs, counts = np.unique(
-        (codes[:-1].astype(np.int64) + 1) * size + codes[1:], return_counts=True
-    )
+    neighbours = (codes[:-1].astype(np.int64) + 1) * size + codes[1:]
+    pairs, counts = np.unique(neighbours, return_counts=True)
     most = np.zeros(size + 1, int)
     np.maximum.at(most, (pairs + 1) // size, counts)
     return share(codes[1:] != codes[:-1]) > 0.8 and most.sum() > 0.7 * len(codes)
@@ -89,7 +86,7 @@ class HiddenEnds:
                 self._question(column)
         if not roles.time and not roles.step:
             self._require_oldest_first()
-            require_one_machine(self._source.name, self._motion, self._episodes, self._rows)
+            require_one_machine(self._motion, self._episodes, self._rows)
             if not roles.episode:
                 self._cut_between_labels()
         return self._ends
@@ -101,12 +98,11 @@ class HiddenEnds:
             return
         ratio = typical(self._motion.within(codes, self._episodes, self._rows))
         if ratio < (0.6 if takes_turns(ordered) else 0.2):
-            raise refusal(
-                self._source.name,
+            raise DatasetError(
                 "its observations go on more smoothly among rows with the same "
                 f"{self._source.header[column]!r} than from row to row. If that names machines, "
                 "set dataset.episode to it. If it counts steps, set dataset.step to it. Otherwise "
-                "add it to dataset.ignore.",
+                "add it to dataset.ignore."
             )
         restarts = restarts_of(ordered, labels)
         if restarts is not None and ends.sum() == 1 and not self._roles.time:
@@ -118,10 +114,9 @@ class HiddenEnds:
             (codes, labels), name = self._columns.labels(column), self._source.header[column]
             is_numbered = len(labels) > 2 and labels[0][-1].isdigit() and has_role(name, "episode")
             if is_numbered and (np.diff(codes[self._rows]) <= 0).all():
-                raise refusal(
-                    self._source.name,
+                raise DatasetError(
                     f"{name!r} counts down, so the rows of each episode may be newest first too. "
-                    "Sort the rows oldest first, or add a column of times or step numbers.",
+                    "Sort the rows oldest first, or add a column of times or step numbers."
                 )
 
     def _cut_between_labels(self) -> None:

@@ -13,38 +13,38 @@ from gymnasium import Space
 from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 
-from rl_training.datasets.dataset import Dataset, no_info, refusal, require_room
+from rl_training.datasets.dataset import Dataset, DatasetError, no_info, require_room
 from rl_training.datasets.recording import Trajectory
 from rl_training.errors import InputError, describe
 from rl_training.spaces.observations import parts_of
 
 
-def _require_whole(name: str, episode: dict[str, Any]) -> None:
+def _require_whole(episode: dict[str, Any]) -> None:
     steps = len(episode["rewards"])
     for key in ("observations", "actions", "terminations", "truncations"):
         needed = steps + (key == "observations")
         for part in parts_of(episode[key]).values():
             if len(part) != needed:
                 problem = f"episode {episode['id']} has {len(part):,} {key} for {steps:,} rewards"
-                raise refusal(name, f"{problem}, and needs {needed:,}. Mend it or remove it.")
+                raise DatasetError(f"{problem}, and needs {needed:,}. Mend it or remove it.")
 
 
-def _info_column(name: str, episode: dict[str, Any], key: str) -> np.ndarray:
+def _info_column(episode: dict[str, Any], key: str) -> np.ndarray:
     """Minari's collector also keeps the reset's `info`, before those of the steps."""
     infos, steps = episode.get("infos") or {}, len(episode["rewards"])
     if key not in infos:
-        raise no_info(name, key, f"episode {episode['id']} has no info", infos)
+        raise no_info(key, f"episode {episode['id']} has no info", infos)
     values = np.asarray(infos[key])
     if values.dtype.kind not in "biuf" or not steps <= values.size == len(values) <= steps + 1:
         problem = f"episode {episode['id']} has {values.dtype}{values.shape} as info {key!r}"
-        raise refusal(name, f"{problem}, and needs one number for each of its {steps:,} steps.")
+        raise DatasetError(f"{problem}, and needs one number for each of its {steps:,} steps.")
     return values.ravel()[len(values) - steps :]
 
 
 def _read(name: str, folder: Path, info_fields: Sequence[str]) -> Dataset:
     described = json.loads((folder / "metadata.json").read_bytes())
     if not {"observation_space", "action_space"} <= described.keys():
-        raise refusal(name, "it does not list its spaces, and its environment is never imported.")
+        raise DatasetError("it does not list its spaces, and its environment is never imported.")
     storage = MinariStorage.read(folder)
     rows, sample = storage.total_steps, parts_of(storage.observation_space.sample())
     action = np.asarray(storage.action_space.sample())
@@ -61,18 +61,18 @@ def _read(name: str, folder: Path, info_fields: Sequence[str]) -> Dataset:
     found.info, start = {key: np.zeros(rows) for key in info_fields}, 0
     for episode in storage.get_episodes(range(storage.total_episodes)):
         span = slice(start, start := start + len(episode["rewards"]))
-        _require_whole(name, episode)
+        _require_whole(episode)
         if start > rows:
             continue
         for place, part in parts_of(episode["observations"]).items():
             obs[place][span], following[place][span] = part[:-1], part[1:]
         found.actions[span], found.rewards[span] = episode["actions"], episode["rewards"]
         for key in info_fields:
-            found.info[key][span] = _info_column(name, episode, key)
+            found.info[key][span] = _info_column(episode, key)
         found.terminated[span] = episode["terminations"]
         found.truncated[span], found.truncated[start - 1] = episode["truncations"], True
     if start != rows:
-        raise refusal(name, f"its episodes have {start:,} steps, and its metadata says {rows:,}.")
+        raise DatasetError(f"its episodes have {start:,} steps, and its metadata says {rows:,}.")
     return found
 
 
@@ -82,7 +82,7 @@ def read_minari(name: str, folder: Path, info_fields: Sequence[str]) -> Dataset:
     except InputError:
         raise
     except (OSError, ValueError, LookupError, TypeError, AssertionError, ImportError) as error:
-        raise refusal(name, f"Minari cannot read it. {describe(error)}") from None
+        raise DatasetError(f"Minari cannot read it. {describe(error)}") from None
 
 
 def write_minari(path: Path, spaces: tuple[Space, Space], episodes: Iterable[Trajectory]) -> None:

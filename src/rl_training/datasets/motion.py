@@ -3,7 +3,7 @@
 import numpy as np
 
 from rl_training.datasets.clocks import combined, grouped
-from rl_training.datasets.dataset import refusal
+from rl_training.datasets.dataset import DatasetError
 
 _MOST_FEATURES, _MOST_ROWS, _MOST_MACHINES = 32, 20_000, 64
 
@@ -77,11 +77,8 @@ def _is_wave(values: np.ndarray) -> bool:
         return True
     past = np.column_stack([values[:-2], values[1:-1], np.ones(len(values) - 2)])
     errors = values[2:] - past @ np.linalg.lstsq(past, values[2:], rcond=None)[0]
-    return bool(np.abs(errors).mean() < 0.3 * _least_move(values))
-
-
-def _least_move(values: np.ndarray) -> float:
-    return min(np.abs(values[lag:] - values[:-lag]).mean() for lag in range(1, 9))
+    least_move = min(np.abs(values[lag:] - values[:-lag]).mean() for lag in range(1, 9))
+    return bool(np.abs(errors).mean() < 0.3 * least_move)
 
 
 def _pairs(rows: np.ndarray, groups: np.ndarray, lag: int) -> tuple[np.ndarray, ...]:
@@ -89,11 +86,10 @@ def _pairs(rows: np.ndarray, groups: np.ndarray, lag: int) -> tuple[np.ndarray, 
     return rows[:-lag][same], rows[lag:][same]
 
 
-def require_one_machine(name: str, motion: Motion, episodes: np.ndarray, rows: np.ndarray) -> None:
+def require_one_machine(motion: Motion, episodes: np.ndarray, rows: np.ndarray) -> None:
     if count := motion.period(episodes, rows):
-        raise refusal(
-            name,
+        raise DatasetError(
             f"each row is much more like the one {count} rows later than like the next, as if "
             f"{count} machines or environments took turns. Give each row its next_obs, or give a "
-            "table a column that names the machine, or one that counts the steps of a single one.",
+            "table a column that names the machine, or one that counts the steps of a single one."
         )

@@ -54,16 +54,17 @@ def _as_flags(cells: pa.Array) -> np.ndarray:
     return cells.fill_null(False).to_numpy(zero_copy_only=False)
 
 
+def _lengths(lists: pa.Array) -> np.ndarray:
+    return pc.list_value_length(lists).fill_null(0).to_numpy()
+
+
 def _as_lists(cells: pa.Array) -> pa.Array:
     """Lists of lists become one, and so does the text of a list, an array or a tensor."""
     if is_text(cells):
         return pc.utf8_split_whitespace(trimmed(pc.replace_substring_regex(cells, _WRAPPING, " ")))
     while is_list(cells) and is_list(inner := cells.flatten()):
-        ends = [
-            np.append(0, pc.list_value_length(x).fill_null(0).to_numpy().cumsum())
-            for x in (cells, inner)
-        ]
-        cells = pa.LargeListArray.from_arrays(ends[1][ends[0]], inner.flatten())
+        rows, items = (np.append(0, _lengths(x).cumsum()) for x in (cells, inner))
+        cells = pa.LargeListArray.from_arrays(items[rows], inner.flatten())
     return cells
 
 
@@ -93,8 +94,7 @@ class Numbers:
         if self.width is None:
             values = self._read(cells)
         else:
-            lists = _as_lists(cells)
-            lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+            lengths = _lengths(lists := _as_lists(cells))
             for index in np.flatnonzero((lengths != self.width) & (lengths > 0))[:_EXAMPLES]:
                 text = f"{lengths[index]} values in place of {self.width}"
                 self._garbled.append(Cell(self._size // self.width + int(index), text))
@@ -173,11 +173,8 @@ class Numbers:
         if group in _OTHER and (fraction or whole.count(group) > 1):
             if fraction.startswith(group):
                 return None, 0
-            whole, fraction, self._grouped = (
-                whole.replace(group, ""),
-                fraction or _OTHER[group],
-                True,
-            )
+            whole, fraction = whole.replace(group, ""), fraction or _OTHER[group]
+            self._grouped = True
         elif group not in _OTHER:
             whole = whole.replace(group or " ", "")
         negative = parts["sign"] in ("-", "(") or parts["late_sign"] or parts["minus"]
@@ -208,11 +205,9 @@ class Numbers:
             if not self.proofs and len(others) == 1:
                 return next(iter(others))
             if self.proofs or mark == "," or separator in (";", "\t") or self._hundreds or others:
+                problem = f"where {mark!r} could mark decimals or thousands"
                 advice = "Set dataset.decimal to '.' or ',' to say which is the decimal mark"
-                raise DoubtError(
-                    self._first[reason],
-                    f"where {mark!r} could mark decimals or thousands. {advice}",
-                )
+                raise DoubtError(self._first[reason], f"{problem}. {advice}")
         return given or next(iter(self.proofs), ".")
 
     def _discard(self, values: np.ndarray, reason: int) -> int:

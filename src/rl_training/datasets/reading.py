@@ -1,12 +1,12 @@
 """From a config's `dataset` to the reader of its format."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from rl_training.config.dataset import TABLE_KEYS, DatasetSettings
 from rl_training.datasets.archives import read_archive
-from rl_training.datasets.dataset import Dataset, refusal
+from rl_training.datasets.dataset import Dataset, DatasetError, refusal
 from rl_training.errors import describe, require_extra
 
 _CSV = (".csv", ".tsv", ".txt", ".dat", ".log", ".gz", ".bz2", ".zst")
@@ -30,27 +30,19 @@ def is_dataset(name: str) -> bool:
     return Path(name).suffix.lower() in (".npz", *_TABLES) or _minari_folder(name) is not None
 
 
-def _refuse_keys(settings: DatasetSettings, keys: Iterable[str], reason: str) -> None:
-    for key in keys:
-        if getattr(settings, key) is not None:
-            raise settings.error(key, f"would be ignored, because {reason}.")
-
-
-def _read_table(
-    settings: DatasetSettings, path: Path | None, info_fields: Sequence[str]
-) -> Dataset:
+def _read_table(settings: DatasetSettings, name: str, info_fields: Sequence[str]) -> Dataset:
     import pyarrow as pa
 
     from rl_training.datasets import frames, sheets
     from rl_training.datasets.tables import read_table
 
-    name, suffix = (str(path), path.suffix.lower()) if path else ("table", "")
+    path, suffix = Path(name), Path(name).suffix.lower()
     if suffix not in _CSV:
-        _refuse_keys(settings, ["encoding"], f"{name} is not a CSV")
+        settings.refuse(["encoding"], f"{name} is not a CSV")
     if suffix not in _WORKBOOKS:
-        _refuse_keys(settings, ["sheet"], f"{name} is not a workbook")
+        settings.refuse(["sheet"], f"{name} is not a workbook")
     try:
-        if path is None:
+        if settings.path is None:
             source = frames.frame_source(name, settings.table.value)
         elif suffix in _PARQUET:
             source = frames.parquet_source(path)
@@ -59,26 +51,22 @@ def _read_table(
             source = read(path, settings)
         return read_table(source, settings, info_fields)
     except (OSError, UnicodeError, pa.ArrowException) as error:
-        raise refusal(name, f"it cannot be read. {describe(error)}") from None
+        raise DatasetError(f"it cannot be read. {describe(error)}") from None
 
 
-def _read(settings: DatasetSettings, info_fields: Sequence[str]) -> Dataset:
-    if settings.path is None:
-        if getattr(settings.table, "value", None) is None:
-            problem = "is text, and no table. A table is not saved, so pass it again from Python"
-            raise settings.error("table", f"{settings.table!r} {problem}, or set dataset.path.")
-        return _read_table(settings, None, info_fields)
-    name, path = settings.path, Path(settings.path).expanduser()
-    if path.is_file() and path.suffix.lower() in _TABLES:
-        return _read_table(settings, path, info_fields)
+def _read(settings: DatasetSettings, name: str, info_fields: Sequence[str]) -> Dataset:
+    if settings.path is None and getattr(settings.table, "value", None) is None:
+        problem = "is text, and no table. A table is not saved, so pass it again from Python"
+        raise settings.error("table", f"{settings.table!r} {problem}, or set dataset.path.")
+    path = Path(name)
+    if settings.path is None or (path.is_file() and path.suffix.lower() in _TABLES):
+        return _read_table(settings, name, info_fields)
     folder = _minari_folder(name)
+    if folder is None and not path.exists():
+        raise DatasetError("there is no such file, and no Minari dataset with this id is here.")
     if folder is None and not (path.is_file() and path.suffix.lower() == ".npz"):
-        if path.exists():
-            raise refusal(
-                name, "it is not a .csv, .xlsx, .parquet or .npz file, or a Minari folder."
-            )
-        raise refusal(name, "there is no such file, and no Minari dataset with this id is here.")
-    _refuse_keys(settings, TABLE_KEYS, f"{name} is not a table")
+        raise DatasetError("it is not a .csv, .xlsx, .parquet or .npz file, or a Minari folder.")
+    settings.refuse(TABLE_KEYS, f"{name} is not a table")
     if folder is None:
         return read_archive(path, info_fields)
     require_extra("A Minari dataset", "minari", "minari", "h5py")
@@ -89,9 +77,13 @@ def _read(settings: DatasetSettings, info_fields: Sequence[str]) -> Dataset:
 
 def read_dataset(settings: DatasetSettings, info_fields: Sequence[str] = ()) -> Dataset:
     """Whole episodes in time order, with each gap marked as truncated."""
-    dataset = _read(settings, info_fields)
+    name = os.path.expanduser(settings.path or "table")
+    try:
+        dataset = _read(settings, name, info_fields)
+    except DatasetError as error:
+        raise refusal(name, str(error)) from error.__cause__
     if not len(dataset):
         problem = "it has no steps. A step needs the observation after it too"
-        raise refusal(dataset.name, f"{'. Left out: '.join([problem, *dataset.account.losses])}.")
+        raise refusal(name, f"{'. Left out: '.join([problem, *dataset.account.losses])}.")
     dataset.cut_at_gaps()
     return dataset

@@ -10,7 +10,7 @@ import numpy as np
 
 from rl_training.config.dataset import DatasetSettings, Described
 from rl_training.datasets.columns import Columns
-from rl_training.datasets.dataset import refusal
+from rl_training.datasets.dataset import DatasetError
 from rl_training.datasets.numerals import holds_numbers
 from rl_training.datasets.roles import Header
 from rl_training.datasets.source import Source
@@ -84,7 +84,7 @@ def computed(
     function: Callable[..., Any], columns: Columns, rows: np.ndarray
 ) -> tuple[np.ndarray, list[int]]:
     """The rewards of `rows`, and the columns that they came from."""
-    table, name = Table(columns, rows), columns.source.name
+    table = Table(columns, rows)
     try:
         with np.errstate(all="ignore"):
             rewards = np.array(function(table), float)
@@ -92,11 +92,11 @@ def computed(
         raise
     except Exception as error:
         advice = "It is given each column as a NumPy array, and returns a number for each row"
-        raise refusal(name, f"the reward function failed. {located(error)}. {advice}.") from error
+        raise DatasetError(f"the reward function failed. {located(error)}. {advice}.") from error
     used = list(table._used)  # noqa: SLF001 (every public name is a column's)
     if rewards.shape not in ((len(rows),), (len(rows), 1)):
         problem = f"the reward function gave the shape {rewards.shape}"
-        raise refusal(name, f"{problem}. It must give a number for each of the {len(rows):,} rows.")
+        raise DatasetError(f"{problem}. It must give a number for each of the {len(rows):,} rows.")
     rewards = rewards.ravel()
     # A comparison with a missing reading is false, and would pass for a true reward.
     for column in filter(lambda x: is_numeric(columns, x), used):

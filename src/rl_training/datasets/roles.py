@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 
 from rl_training.config.dataset import ROLE_KEYS, DatasetSettings
 from rl_training.datasets.clocks import CLOCK_UNITS
-from rl_training.datasets.dataset import no_info, refusal
+from rl_training.datasets.dataset import DatasetError, no_info
 from rl_training.datasets.names import bare, has_role, listed, spelled, usual
 from rl_training.datasets.numerals import SWITCHES, holds_numbers
-from rl_training.datasets.source import Source, is_text, share_matching
+from rl_training.datasets.source import Source, as_text, is_text, share_matching
 from rl_training.datasets.stamps import has_dates, has_times_of_day
 from rl_training.errors import suggest
 from rl_training.spaces.observations import Place
@@ -24,6 +24,7 @@ ColumnParts = dict[Place, list[int]]
 FLAGS = ("terminated", "truncated", "done", "continues", "first")
 _FLAG = rf"^(\w+\()?([01]([.,]0*)?(e[-+]0+)?|{'|'.join(SWITCHES)})\)?$"
 _SURE_FLAGS = ("terminated", "truncated", "done", "dones", "terminals", "timeouts")
+_SPELLINGS: tuple[Callable[[str], str], ...] = (str, spelled, bare)
 _MOST_LISTED = 40  # columns in a message
 
 
@@ -63,15 +64,18 @@ class Roles:
         found |= {"quality": self.quality, "info": list(self.info.values())}
         return {key: x for key, x in found.items() if x}
 
+    def without_role(self, among: Iterable[int]) -> list[int]:
+        taken = {column for columns in self.by_role().values() for column in columns}
+        return [column for column in among if column not in taken]
+
 
 class Header:
     """Finds a column by its exact name, or else by one that is only spelled differently."""
 
     def __init__(self, source: Source) -> None:
         self._source, self.names = source, source.header
-        self._spellings: list[Callable[[str], str]] = [str, spelled, bare]
-        self._places: list[dict[str, list[int]]] = [defaultdict(list) for _ in self._spellings]
-        for spell, places in zip(self._spellings, self._places, strict=True):
+        self._places: list[dict[str, list[int]]] = [defaultdict(list) for _ in _SPELLINGS]
+        for spell, places in zip(_SPELLINGS, self._places, strict=True):
             for column, name in enumerate(self.names):
                 places[spell(name)].append(column)
 
@@ -85,7 +89,7 @@ class Header:
         if len(alike := self.alike(name)) > 1:
             names = " and ".join(repr(self.names[column]) for column in alike[:3])
             problem = f"it has more than one column named {name!r}: {names}"
-            raise refusal(self._source.name, f"{problem}. Give each a name of its own.")
+            raise DatasetError(f"{problem}. Give each a name of its own.")
         if not alike:
             advice = suggest(name, filter(None, self.names))
             for column, cells in enumerate(self._source.sample):
@@ -94,15 +98,14 @@ class Header:
                     advice += "each tag has a column and each time a row."
             if not name.isascii() and self._source.separator:
                 advice += " If the letters look wrong, set dataset.encoding."
-            raise refusal(self._source.name, f"it has no column {name!r}. {advice}".strip())
+            raise DatasetError(f"it has no column {name!r}. {advice}".strip())
         return alike[0]
 
     def find_all(self, names: list[str]) -> list[int]:
         """The name of a struct stands for its fields."""
         found = []
         for name in names:
-            fields = [] if self.alike(name) else list(self._fields(name))
-            found += fields or [self.find(name)]
+            found += (not self.alike(name) and self._fields(name)) or [self.find(name)]
         return found
 
     def _fields(self, name: str) -> list[int]:
@@ -130,18 +133,17 @@ def _parts(header: Header, given: list[str] | dict[str, list[str]]) -> ColumnPar
     return {place: header.find_all(names) for place, names in parts.items()}
 
 
-def _required(source: Source, header: Header, role: str, among: list[int]) -> list[int]:
+def _required(header: Header, role: str, among: list[int]) -> list[int]:
     if found := header.numbered(role, among):
         return found
     names = [name for name in header.names if name]
     has = ", ".join(names[:_MOST_LISTED]) + " and more" * (len(names) > _MOST_LISTED)
     if all(re.match(r"[-+.]?\d", name) for name in names):
-        raise refusal(source.name, f"it has no header. Put a row of names above {has[:80]}.")
+        raise DatasetError(f"it has no header. Put a row of names above {has[:80]}.")
     advice = " It can also be a function of the columns." * (role == "reward")
-    raise refusal(
-        source.name,
+    raise DatasetError(
         "name its columns, as in dataset: {path: ..., obs: [...], actions: [...], reward: ...}. "
-        f"No column is known as {role}.{advice} It has {has}.",
+        f"No column is known as {role}.{advice} It has {has}."
     )
 
 
@@ -166,9 +168,7 @@ def _following(header: Header, obs: ColumnParts, free: list[int]) -> ColumnParts
 
 
 def _is_flag(sample: pa.Array) -> bool:
-    if pa.types.is_nested(sample.type):
-        return False
-    return sample.null_count == len(sample) or share_matching(sample.cast(pa.string()), _FLAG) > 0.8
+    return sample.null_count == len(sample) or share_matching(as_text(sample), _FLAG) > 0.8
 
 
 def _is_numeric(sample: pa.Array) -> bool:
@@ -177,8 +177,7 @@ def _is_numeric(sample: pa.Array) -> bool:
 
 
 def distinct(sample: pa.Array) -> int:
-    plain = not pa.types.is_nested(sample.type) and not pa.types.is_null(sample.type)
-    return pc.count_distinct(sample.cast(pa.string())).as_py() if plain else 0
+    return pc.count_distinct(as_text(sample)).as_py()
 
 
 def _time(source: Source, header: Header, given: list[int], free: list[int]) -> list[int]:
@@ -191,24 +190,21 @@ def _time(source: Source, header: Header, given: list[int], free: list[int]) -> 
     sample = source.sample
     if len(given) > 1:
         return given
-    dates, clocks = (
-        [x for x in [*given, *free] if has(sample[x])] for has in (has_dates, has_times_of_day)
-    )
-    only_dates = [
-        x for x in dates if x not in clocks or (x not in given and _at_midnight(sample[x]))
-    ]
+    dates = [x for x in given + free if has_dates(sample[x])]
+    clocks = [x for x in given + free if has_times_of_day(sample[x])]
+    days = [x for x in dates if x not in clocks or (x not in given and _at_midnight(sample[x]))]
     only_clocks = [x for x in clocks if x not in dates]
     if given:
         if given[0] in only_clocks:
-            return best(only_dates) + given
-        return given + best(only_clocks) if given[0] in only_dates else given
-    options = [best(dates), best(only_dates) + best(only_clocks)]
+            return best(days) + given
+        return given + best(only_clocks) if given[0] in days else given
+    options = [best(dates), best(days) + best(only_clocks)]
     plain = [x for x in free if x not in clocks and not pa.types.is_nested(sample[x].type)]
     elapsed = [x for x in header.usual("index", plain) if pa.types.is_duration(sample[x].type)]
     named = header.usual("time", plain) + elapsed
     options.insert(1, best([x for x in named if share_matching(sample[x].cast("string"), r"\d")]))
     # A column of durations, such as a cycle time, has the form of a clock but no order.
-    if not only_dates and not header.usual("time", only_clocks) and options[-1]:
+    if not days and not header.usual("time", only_clocks) and options[-1]:
         ticks = sample[options[-1][0]].drop_null().cast(pa.string())
         rises = pc.greater_equal(ticks[1:], ticks[:-1]).true_count / max(1, len(ticks) - 1)
         options[-1] = options[-1] if abs(rises - 0.5) > 0.3 else []
@@ -234,8 +230,7 @@ def _find_calendar(source: Source, roles: Roles, free: list[int]) -> None:
 
 
 def _is_whole(sample: pa.Array) -> bool:
-    is_plain = not pa.types.is_nested(sample.type)
-    return is_plain and share_matching(sample.cast(pa.string()), r"^-?\d+([.,]0*)?$") > 0.9
+    return share_matching(as_text(sample), r"^-?\d+([.,]0*)?$") > 0.9
 
 
 def _is_day(sample: pa.Array) -> bool:
@@ -243,16 +238,14 @@ def _is_day(sample: pa.Array) -> bool:
 
 
 def _at_midnight(sample: pa.Array) -> bool:
-    return share_matching(sample.cast(pa.string()), r" 0?0:00(:00(\.0+)?)?$") == 1
+    return share_matching(as_text(sample), r" 0?0:00(:00(\.0+)?)?$") == 1
 
 
 def _counts(name: str, sample: pa.Array) -> bool:
     """Whether it has whole numbers that never repeat, and mostly move by one amount."""
-    if pa.types.is_nested(sample.type) or re.search(
-        "return|reward|total|cum|left|remain", bare(name)
-    ):
+    if re.search("return|reward|total|cum|left|remain", bare(name)):
         return False
-    texts = sample.drop_null().cast(pa.string())
+    texts = as_text(sample).drop_null()
     if len(texts) < 10 or share_matching(texts, r"^\d+$") < 1 or distinct(texts) < len(texts):
         return False
     moves = np.diff([int(text) for text in texts[:200].to_pylist() if text.isdecimal()])
@@ -272,10 +265,10 @@ def _find_ends(source: Source, header: Header, roles: Roles, free: list[int]) ->
 
 def _info_column(source: Source, header: Header, key: str) -> int:
     if not header.alike(key):
-        raise no_info(source.name, key, "it has no column", filter(None, header.names))
+        raise no_info(key, "it has no column", filter(None, header.names))
     if not holds_numbers(source.sample[column := header.find(key)]):
         problem = f"algo_kwargs.info_fields has {key!r}, but that column does not hold numbers"
-        raise refusal(source.name, f"{problem}. Give it a number in every row.")
+        raise DatasetError(f"{problem}. Give it a number in every row.")
     return column
 
 
@@ -288,23 +281,18 @@ def find_roles(
     named = {column for columns in given.values() for column in columns}
     ignored = set(header.find_all(settings.ignore or []))
     free = [column for column in range(len(header.names)) if column not in named | ignored]
-    obs: ColumnParts = (
-        _parts(header, settings.obs)
-        if settings.obs
-        else {(): _required(source, header, "obs", free)}
-    )
-    roles = Roles(obs, given["actions"] or _required(source, header, "actions", free), None)
+    obs = _parts(header, settings.obs) if settings.obs else {(): _required(header, "obs", free)}
+    roles = Roles(obs, given["actions"] or _required(header, "actions", free), None)
     if reward_is_column:
-        roles.reward, *others = given["reward"] or _required(source, header, "reward", free)
+        roles.reward, *others = given["reward"] or _required(header, "reward", free)
         if others:
             problem = f"{header.names[others[0]]!r} could be the reward too"
-            raise refusal(source.name, f"{problem}. Set dataset.reward to one column.")
+            raise DatasetError(f"{problem}. Set dataset.reward to one column.")
     following = settings.next_obs
     roles.next_obs = _parts(header, following) if following else _following(header, obs, free)
     roles.flags = {key: given[key][0] for key in FLAGS[:2] if given[key]}
     roles.episode, roles.step, roles.named = given["episode"], given["step"], named
-    taken = {column for columns in roles.by_role().values() for column in columns}
-    free = [column for column in free if column not in taken]
+    free = roles.without_role(free)
     _find_ends(source, header, roles, free)
     roles.time = _time(source, header, given["time"], [x for x in free if x not in roles.episode])
     _find_calendar(source, roles, free)
@@ -320,11 +308,7 @@ def find_roles(
     before = {x - 1 for x in roles.observed + roles.actions}
     if len(roles.time) == 1 and all(x >= 0 and has_dates(sample[x]) for x in before):
         roles.other_times = sorted(before - {*roles.time, *ignored})
-    roles.quality = [
-        column
-        for column in header.usual("quality", free)
-        if is_text(sample[column]) and share_matching(sample[column], "^good") > 0.5
-    ]
-    taken = {column for columns in roles.by_role().values() for column in columns}
-    roles.free = [column for column in free if column not in taken]
+    grades = header.usual("quality", free)
+    roles.quality = [x for x in grades if share_matching(sample[x], "^good") > 0.5]
+    roles.free = roles.without_role(free)
     return roles

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rl_training.config.dataset import DatasetSettings
-from rl_training.datasets.dataset import refusal
+from rl_training.datasets.dataset import DatasetError
 from rl_training.datasets.names import Expected
 from rl_training.datasets.numerals import DOUBTFUL, SWITCHES
 from rl_training.datasets.source import SAMPLE_ROWS, Source, trimmed
@@ -68,9 +68,8 @@ def _header(top: list[Row], expected: Expected) -> _Header:
             # Below another row as wide, an expected name among values is a value too.
             follows = any(len(x.names) == len(row) and not _is_data(x.names) for x in found[:9])
             is_named = not follows or 2 * sum(map(_is_value, row)) < len(row)
-            found.append(
-                _Header((expected(_names(row)) * is_named, len(row) in widths), index, _names(row))
-            )
+            score = expected(_names(row)) * is_named, len(row) in widths
+            found.append(_Header(score, index, _names(row)))
             if (data := data + 1 if _is_data(row) else 0) > 8 and any(x.score[0] for x in found):
                 break
     best = max(found, key=lambda x: x.score, default=_Header((-1, False), 0, []))
@@ -82,9 +81,8 @@ def _header(top: list[Row], expected: Expected) -> _Header:
 class _Body:
     """Sorts the rows below a header into data, remarks and broken ones."""
 
-    def __init__(self, name: str, header: _Header, read: Callable[[], Rows], is_open: bool) -> None:
-        self._is_open = is_open
-        self._name, self._read, self._skip = name, read, header.row + 1
+    def __init__(self, header: _Header, read: Callable[[], Rows], is_open: bool) -> None:
+        self._read, self._is_open, self._skip = read, is_open, header.row + 1
         self._names, self._width = header.names, len(header.names)
         self.remarks: dict[int, str] = {}
         self.broken: dict[int, str] = {}
@@ -92,10 +90,9 @@ class _Body:
             above = list(itertools.islice(rows, header.row))
             self.top = list(itertools.islice(self._filled(rows), 1, _TOP_ROWS))
         if sum(len(row) > 2 and _is_data(row) for row in above) > 1:
-            raise refusal(
-                name,
+            raise DatasetError(
                 f"there are rows of numbers above the header on line {self._skip}. "
-                "Give each part with its own header a file of its own.",
+                "Give each part with its own header a file of its own."
             )
         # A row may stop early where the last columns are mostly empty, as those for notes are.
         lengths = sorted(max(i + 1 for i, x in enumerate(row) if x.strip()) for row in self.top)
@@ -132,10 +129,9 @@ class _Body:
         elif len(set(names) & set(known)) > max(1, min(len(names), len(known)) // 2):
             if _is_data(row):
                 return False
-            raise refusal(
-                self._name,
+            raise DatasetError(
                 f"row {at + 1} is another header, with the columns {', '.join(names[:12])}. "
-                "Give each part a file of its own, or give all parts the same columns.",
+                "Give each part a file of its own, or give all parts the same columns."
             )
         return names == known
 
@@ -197,8 +193,8 @@ def _source(
     name: str, header: _Header, read: Callable[[], Rows], rows: int, is_open: bool = False
 ) -> Source:
     if len(header.names) < 2:
-        raise refusal(name, "no header was found. It needs a row with a name for each column.")
-    below = _Body(name, header, read, is_open)
+        raise DatasetError("no header was found. It needs a row with a name for each column.")
+    below = _Body(header, read, is_open)
     sample = next(below.batches(list(range(len(header.names))), 0), [])
     notes = [f"The header is on line {header.row + 1}"] * bool(header.row)
     names = [header.names[0] or "index", *header.names[1:]]  # pandas and R leave it unnamed
@@ -213,7 +209,7 @@ def _split(lines: Iterable[str], separator: str) -> Iterator[Row]:
     return csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t")
 
 
-def _unswallowed(name: str, rows: Iterator[Row], separator: str, width: int) -> Iterator[Row]:
+def _unswallowed(rows: Iterator[Row], separator: str, width: int) -> Iterator[Row]:
     """A quotation mark that is never closed would make one cell of all the lines after it."""
     line = 0
     try:
@@ -227,9 +223,9 @@ def _unswallowed(name: str, rows: Iterator[Row], separator: str, width: int) -> 
             yield row
     except csv.Error as error:
         if "NUL" in str(error):  # before Python 3.11
-            raise refusal(name, f"line {line + 1} has zero bytes. Remove it.") from None
+            raise DatasetError(f"line {line + 1} has zero bytes. Remove it.") from None
         problem = f'a quotation mark (") near line {line} is not closed, so its cell has no end'
-        raise refusal(name, f"{problem}. Close it or remove it.") from None
+        raise DatasetError(f"{problem}. Close it or remove it.") from None
 
 
 def csv_source(path: Path, settings: DatasetSettings) -> Source:
@@ -241,7 +237,7 @@ def csv_source(path: Path, settings: DatasetSettings) -> Source:
     def read() -> Rows:
         with io.TextIOWrapper(opened(), encoding, "backslashreplace", newline="") as file:
             rows = _split(file, separator)
-            yield from _unswallowed(str(path), rows, separator, len(header.names))
+            yield from _unswallowed(rows, separator, len(header.names))
 
     def header_with(separator: str) -> _Header:
         try:
@@ -253,7 +249,7 @@ def csv_source(path: Path, settings: DatasetSettings) -> Source:
         start = file.read(_TOP_BYTES).replace(bytes(4), b"")  # as a loss of power leaves them
     encoding = settings.encoding or chardet.detect(start, include_encodings=_ENCODINGS)["encoding"]
     if encoding is None:
-        raise refusal(str(path), "it is not text. If it is a workbook, name it .xlsx.")
+        raise DatasetError("it is not text. If it is a workbook, name it .xlsx.")
     with io.TextIOWrapper(opened(), encoding, "backslashreplace", newline="") as text:
         lines = list(itertools.islice(text, _TOP_ROWS))
     headers = {separator: header_with(separator) for separator in _SEPARATORS}
@@ -261,13 +257,9 @@ def csv_source(path: Path, settings: DatasetSettings) -> Source:
     header = headers[separator]
     line_bytes = len("".join(lines[-50:]).encode(encoding, "replace")) / max(1, len(lines[-50:]))
     with path.open("rb") as raw:
-        size = raw.seek(0, io.SEEK_END)
-        raw.seek(max(0, size - 4))
-        is_open = raw.read().rstrip(b"\0")[-1:] not in b"\r\n" and path.suffix not in (
-            ".gz",
-            ".bz2",
-            ".zst",
-        )
+        raw.seek(max(0, (size := path.stat().st_size) - 4))
+        is_ended = raw.read().rstrip(b"\0")[-1:] in b"\r\n"
+    is_open = not is_ended and path.suffix not in (".gz", ".bz2", ".zst")
     source = _source(str(path), header, read, int(size / max(1, line_bytes)), is_open)
     source.separator = separator
     return source
@@ -285,33 +277,28 @@ def _text(cell: object) -> str:
 def workbook_source(path: Path, settings: DatasetSettings) -> Source:
     from python_calamine import CalamineError, CalamineWorkbook
 
-    def rows_of(name: str) -> Rows:
-        return (list(map(_text, row)) for row in sheets[name].to_python(skip_empty_area=False))
+    def rows_of(name: str, count: int | None = None) -> Rows:
+        rows = sheets[name].to_python(skip_empty_area=False, nrows=count)
+        return (list(map(_text, row)) for row in rows)
 
     try:
         with path.open("rb") as file:
             book = CalamineWorkbook.from_filelike(file)
         if settings.sheet not in (None, *book.sheet_names):
             advice = suggest(str(settings.sheet), book.sheet_names)
-            raise refusal(str(path), f"it has no sheet {settings.sheet!r}. {advice}")
+            raise DatasetError(f"it has no sheet {settings.sheet!r}. {advice}")
         names = [settings.sheet] if settings.sheet else book.sheet_names
         with warnings.catch_warnings():  # about an argument that releases for Python 3.10 lack
             warnings.filterwarnings("ignore", ".*load_merged_cells", DeprecationWarning)
             sheets = {name: book.get_sheet_by_name(name) for name in names}
     except CalamineError as error:
-        raise refusal(str(path), f"it cannot be read as a workbook. {error}") from None
-    tops = {
-        x: sheet.to_python(skip_empty_area=False, nrows=_TOP_ROWS) for x, sheet in sheets.items()
-    }
-    headers = {
-        name: _header([list(map(_text, row)) for row in top], Expected(settings))
-        for name, top in tops.items()
-    }
+        raise DatasetError(f"it cannot be read as a workbook. {error}") from None
+    headers = {x: _header(list(rows_of(x, _TOP_ROWS)), Expected(settings)) for x in sheets}
     most = max(header.score[0] for header in headers.values())
     name, *others = (name for name, header in headers.items() if header.score[0] == most)
     if others and most > 0:
         problem = f"the sheets {', '.join(map(repr, [name, *others]))} all have these columns"
-        raise refusal(str(path), f"{problem}. Set dataset.sheet to one, or join them in one table.")
+        raise DatasetError(f"{problem}. Set dataset.sheet to one, or join them in one table.")
     source = _source(str(path), headers[name], lambda: rows_of(name), sheets[name].height)
     source.notes += [f"The sheet {name!r} was read, of {len(sheets)}"] * (len(sheets) > 1)
     return source

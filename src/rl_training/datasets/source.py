@@ -36,6 +36,11 @@ def is_list(cells: pa.Array) -> bool:
     return any(kind(cells.type) for kind in kinds)
 
 
+def as_text(cells: pa.Array) -> pa.Array:
+    """Lists and structs have no text, and become null."""
+    return (pa.nulls(len(cells)) if pa.types.is_nested(cells.type) else cells).cast(pa.string())
+
+
 def trimmed(texts: pa.Array) -> pa.Array:
     """Without the spaces around each text, and null where nothing is left."""
     texts = pc.utf8_trim_whitespace(texts)

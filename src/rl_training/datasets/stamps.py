@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from rl_training.datasets.clocks import DAY
 from rl_training.datasets.numerals import Cell, DoubtError, as_floats
-from rl_training.datasets.source import is_text, share_matching
+from rl_training.datasets.source import share_matching
 
 _MONTH = r"[^\W\d_]{3,9}"
 _DATE = (  # only to tell a column of dates from others
@@ -83,17 +83,15 @@ class Stamps:
         if pa.types.is_date(cells.type):
             cells = cells.cast(pa.timestamp("s"), safe=False)
         if pa.types.is_timestamp(cells.type):
-            per_second = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[cells.type.unit]
+            per_second = np.timedelta64(1, "s") / np.timedelta64(1, cells.type.unit)
             self._seconds += (as_floats(cells.cast(pa.int64())) / per_second).tobytes()
             return
-        cells = cells if is_text(cells) else cells.cast(pa.string())
+        cells = cells.cast(pa.string())
         before, hours, minutes, seconds, after = pc.extract_regex(cells, _CLOCK).flatten()
         seconds = pc.binary_join_element_wise("0", seconds, "")
-        clock = as_floats(hours)
         halves = pc.match_substring_regex(after, r"^\s*[ap]\.?m\b", ignore_case=True)
-        clock = (
-            np.where(as_floats(halves) == 1, clock % 12, clock) * 3_600 + as_floats(minutes) * 60
-        )
+        hours = np.where(as_floats(halves) == 1, as_floats(hours) % 12, as_floats(hours))
+        clock = 3_600 * hours + 60 * as_floats(minutes)
         clock += as_floats(pc.replace_substring_regex(seconds, "[,:]", "."))
         dates = pc.coalesce(pc.binary_join_element_wise(before, after, "00:00"), cells, "")
         coded, start = dates.dictionary_encode(), len(self._seconds) // 8

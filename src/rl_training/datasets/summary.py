@@ -20,16 +20,14 @@ class Line(NamedTuple):
 
 
 def _some(names: list[str]) -> str:
-    rest = len(names) - _MOST_SHOWN
-    return ", ".join(
-        name or "(no name)" for name in names[:_MOST_SHOWN]
-    ) + f" and {rest:,} more" * (rest > 0)
+    shown, rest = [name or "(no name)" for name in names[:_MOST_SHOWN]], len(names) - _MOST_SHOWN
+    return ", ".join(shown) + f" and {rest:,} more" * (rest > 0)
 
 
 def summary(dataset: Dataset) -> list[Line]:
     account, steps = dataset.account, slice(None) if dataset.steps is None else dataset.steps
-    terminated = dataset.terminated[steps] != 0
-    episodes = np.count_nonzero((terminated | (dataset.truncated[steps] != 0))[:-1]) + 1
+    terminated = dataset.terminated[steps]
+    episodes = np.count_nonzero((terminated | dataset.truncated[steps])[:-1]) + 1
     taken = f"{counted(len(dataset), 'step')} in {counted(int(episodes), 'episode')}"
     taken += f", of which {terminated.sum():,} terminate"
     if account.rows is not None:

@@ -9,8 +9,8 @@ from rl_training.config.dataset import DatasetSettings
 from rl_training.datasets import machines, rewards
 from rl_training.datasets.clocks import share
 from rl_training.datasets.columns import Columns
-from rl_training.datasets.dataset import Account, Dataset, counted, refusal, steps_among
-from rl_training.datasets.roles import ColumnParts, Roles, find_roles
+from rl_training.datasets.dataset import Account, Dataset, DatasetError, counted, steps_among
+from rl_training.datasets.roles import Roles, find_roles
 from rl_training.datasets.source import Source
 from rl_training.datasets.timeline import Timeline
 
@@ -26,14 +26,13 @@ def _load(columns: Columns, roles: Roles, suspects: list[int], everything: bool)
     for column in single + roles.time + roles.step:
         if (width := columns.width(column) or 1) > 1:
             problem = f"column {source.header[column]!r} has lists of {width} values"
-            raise refusal(source.name, f"{problem}, but needs one. Give each step a row.")
+            raise DatasetError(f"{problem}, but needs one. Give each step a row.")
     columns.load(features, exact, labels)
     if len(source.broken) > max(3, columns.rows // 50):
         row, problem = min(source.broken.items())
-        raise refusal(
-            source.name,
+        raise DatasetError(
             f"row {row + 1} {problem}, and {len(source.broken) - 1:,} more rows do not fit it. "
-            "Name every column, and put quotation marks around cells that contain the separator.",
+            "Name every column, and put quotation marks around cells that contain the separator."
         )
 
 
@@ -49,7 +48,7 @@ class _Steps:
 
     def __init__(self, columns: Columns, roles: Roles, line: Timeline, account: Account) -> None:
         self._columns, self._roles, self._line, self._account = columns, roles, line, account
-        self._name, self._rows = columns.source.name, line.rows
+        self._rows = line.rows
         self._faults: dict[int, np.ndarray] = {}  # for each column, the rows that have no value
         self._no_flag = np.zeros(len(self._rows), bool)
         self.reward_columns: list[int] = []
@@ -71,7 +70,7 @@ class _Steps:
             at = int(wrong.argmax())
             where = f"{self._columns.place(self._rows[at], column)} has '{values[at]:g}'"
             advice = "" if column in self._roles.named else " Mend it, or add it to dataset.ignore."
-            raise refusal(self._name, f"{where}, which is not true or false.{advice}")
+            raise DatasetError(f"{where}, which is not true or false.{advice}")
         is_sparse = not (values == 0).any() or share(np.isnan(values)) > 0.5
         if not is_sparse or self._columns.has_words(column):
             self._no_flag |= self._missing([column])
@@ -84,19 +83,13 @@ class _Steps:
         done = self._flag("done") | self._flag("continues")
         if "terminated" not in flags:
             self.terminated = done & ~truncated
-        flagged = self.terminated | truncated | done
-        first = np.append(True, line.ends[:-1])
-        if (
-            line.ends.sum() > 1
-            and flagged.sum() > 1
-            and not (flagged & ~(first & ~line.ends)).any()
-        ):
-            raise refusal(
-                self._name,
+        self._flagged = flagged = self.terminated | truncated | done
+        begins = np.append(True, line.ends[:-1]) & ~line.ends
+        if line.ends.sum() > 1 and flagged.sum() > 1 and begins[flagged].all():
+            raise DatasetError(
                 f"row {self._rows[flagged.argmax()] + 1} ends an episode that it also begins, and "
-                "so does every such row. If its rows are newest first, reverse them.",
+                "so does every such row. If its rows are newest first, reverse them."
             )
-        self._flagged = flagged
         line.cut(flagged | np.append(self._flag("first")[1:], False))
 
     def read_values(self, function: Callable[..., Any] | None) -> None:
@@ -126,11 +119,10 @@ class _Steps:
         late_rewards = no_reward[first].all() and share(no_reward[~first]) < 0.05
         late_rewards &= self._roles.reward is not None
         if first.sum() == 1 and late_actions and late_rewards and no_action.sum() == 1:
-            raise refusal(
-                self._name,
+            raise DatasetError(
                 f"row {self._rows[0] + 1} has an observation, but no action or reward. If each row "
                 "has the action that led to its observation, move the actions and rewards up by "
-                "one row. Otherwise remove that row.",
+                "one row. Otherwise remove that row."
             )
         if first.sum() < 2 or not (late_actions or late_rewards):
             return
@@ -177,10 +169,8 @@ class _Steps:
         """The first cell of the column that spoils the most rows."""
         counts = {column: np.count_nonzero(rows & bad) for column, rows in self._faults.items()}
         if not any(counts.values()):
-            row, is_function = self._rows[bad.argmax()] + 1, self._roles.reward is None
-            return (
-                f"row {row} has no {'finite reward from the function' if is_function else 'step'}"
-            )
+            lacking = "finite reward from the function" if self._roles.reward is None else "step"
+            return f"row {self._rows[bad.argmax()] + 1} has no {lacking}"
         column = max(counts, key=counts.__getitem__)
         row = int(self._rows[(self._faults[column] & bad).argmax()])
         if column in self._roles.quality:
@@ -208,13 +198,13 @@ class _Steps:
             if 2 * bad.sum() > len(bad):
                 problem = f"{self._fault(bad)}, and {bad.sum():,} of {len(bad):,} rows lack a value"
                 advice = "Give that column a number in every row, or leave it out"
-                raise refusal(self._name, f"{problem}. {advice}.")
+                raise DatasetError(f"{problem}. {advice}.")
             phrase = f"{counted(bad.sum(), 'row')} with a bad reading ({self._fault(bad)})"
             self._account.add_loss(phrase)
         cuts = (closing & ~bad | np.append(bad[1:], False) & ~bad) & ~last
         if cuts.any():
             first = f"after row {self._rows[cuts.argmax()] + 1}, because a value is missing"
-            self._account.add_gaps(int(cuts.sum()), first)
+            self._account.add_gaps(cuts, first)
         return ~(bad | self._resets()), last | cuts
 
 
@@ -227,9 +217,9 @@ def _feature_names(columns: Columns, part: list[int]) -> list[str]:
 
 
 def _complete(account: Account, source: Source, roles: Roles, reward_columns: list[int]) -> None:
-    by_role = roles.by_role() | (
-        {"reward function": reward_columns} if roles.reward is None else {}
-    )
+    by_role = roles.by_role()
+    if roles.reward is None:
+        by_role["reward function"] = reward_columns
     account.roles = {role: [source.header[x] for x in found] for role, found in by_role.items()}
     used = {column for found in by_role.values() for column in found}
     account.unused = [x for column, x in enumerate(source.header) if x and column not in used]
@@ -250,25 +240,21 @@ def _complete(account: Account, source: Source, roles: Roles, reward_columns: li
 def _require_most(dataset: Dataset, rows: int) -> None:
     account = dataset.account
     if rows >= 10 and len(dataset) < 0.4 * rows:
-        ends = [
-            x
-            for role in ("episode", "step", "truncated", "done", "first")
-            for x in account.roles.get(role, [])
-        ]
+        roles = "episode", "step", "truncated", "done", "first"
+        ends = [name for role in roles for name in account.roles.get(role, [])]
         causes = [*account.losses, f"{counted(account.gaps, 'gap')} (one is {account.first_gap})"]
         cause = f"It has {', and '.join(causes if account.gaps else causes[:-1])}"
         if not account.gaps and not account.losses:
             cause = f"Nearly every row ends an episode, according to {', '.join(map(repr, ends))}"
-        raise refusal(
-            dataset.name,
+        raise DatasetError(
             f"only {len(dataset):,} of its {rows:,} rows are steps, as a step needs the row "
-            f"after it too. {cause}. Mend those columns, or add them to dataset.ignore.",
+            f"after it too. {cause}. Mend those columns, or add them to dataset.ignore."
         )
 
 
 def read_table(source: Source, settings: DatasetSettings, info_fields: Sequence[str]) -> Dataset:
     if not source.sample:
-        raise refusal(source.name, "it has no rows.")
+        raise DatasetError("it has no rows.")
     function = rewards.reward_function(source, settings)
     roles = find_roles(source, settings, function is None, info_fields)
     columns = Columns(source, settings)
@@ -276,7 +262,7 @@ def read_table(source: Source, settings: DatasetSettings, info_fields: Sequence[
     _load(columns, roles, suspects, everything=function is not None)
     line = Timeline(columns, roles, account := Account(columns.rows), suspects)
     if not len(line.rows):
-        raise refusal(source.name, "it has no rows of data.")
+        raise DatasetError("it has no rows of data.")
     found = _Steps(columns, roles, line, account)
     found.read_ends()
     found.read_values(function)
@@ -285,16 +271,9 @@ def read_table(source: Source, settings: DatasetSettings, info_fields: Sequence[
     actions, reward = found.actions[kept], found.rewards[kept]
     info = dict(zip(roles.info, found.info[kept].T, strict=True))
     _complete(account, source, roles, found.reward_columns)
-    named: dict[str, ColumnParts] = {
-        "obs": roles.obs,
-        "next_obs": roles.next_obs,
-        "actions": {(): roles.actions},
-    }
-    names = {
-        (key, at): _feature_names(columns, x)
-        for key, parts in named.items()
-        for at, x in parts.items()
-    }
+    names = {("obs", at): _feature_names(columns, x) for at, x in roles.obs.items()}
+    names |= {("next_obs", at): _feature_names(columns, x) for at, x in roles.next_obs.items()}
+    names["actions", ()] = _feature_names(columns, roles.actions)
     total = len(line.rows)
     del found, line
     columns.keep_only(roles.observed + roles.following)

@@ -5,13 +5,12 @@ import numpy as np
 from rl_training.datasets import clocks, machines
 from rl_training.datasets.clocks import DAY, grouped, joined_in, share
 from rl_training.datasets.columns import Columns
-from rl_training.datasets.dataset import Account, counted, refusal
+from rl_training.datasets.dataset import Account, DatasetError, counted
 from rl_training.datasets.motion import Motion
 from rl_training.datasets.names import has_role
 from rl_training.datasets.roles import Roles
 from rl_training.datasets.source import share_matching
 from rl_training.datasets.stamps import has_dates
-from rl_training.errors import ConfigError
 
 _UNIX_SECONDS = (3e8, 5e9)
 _ORDERS = {"reversed": "Its rows are newest first", "mended": "Some rows are out of order"}
@@ -45,31 +44,24 @@ class Timeline:
     def _name(self, column: int) -> str:
         return repr(self._source.header[column])
 
-    def _refusal(self, problem: str) -> ConfigError:
-        return refusal(self._source.name, problem)
-
     def _leave_out(self, missing: np.ndarray, column: int, wanted: str) -> None:
         if (missing := missing & self._placed).any():
             fault = self._columns.fault(int(missing.argmax()), column, wanted)
             if 2 * missing.sum() > self._placed.sum():
                 advice = "Fill it in, or add it to dataset.ignore"
-                raise self._refusal(f"{fault}, and most rows are like it. {advice}.")
+                raise DatasetError(f"{fault}, and most rows are like it. {advice}.")
             self._account.add_loss(f"{counted(missing.sum(), 'row')} without {wanted} ({fault})")
             self._placed &= ~missing
 
     def _read_labels(self) -> None:
         for column in list(self._roles.episode):
             codes, labels = self._columns.labels(column)
-            is_sure = column in self._roles.named or has_role(
-                self._source.header[column], "episode"
-            )
-            is_reading = share_matching(
-                self._source.sample[column].cast("string"), r"^-?\d+[.,]\d*[1-9]"
-            )
+            name, sample = self._source.header[column], self._source.sample[column]
+            is_reading = share_matching(sample.cast("string"), r"^-?\d+[.,]\d*[1-9]") > 0.5
             if column not in self._roles.named and (
                 not labels
                 or (len(labels) > 0.9 * len(codes) > 3)
-                or (not is_sure and (is_reading > 0.5 or share(codes < 0) > 0.5))
+                or (not has_role(name, "episode") and (is_reading or share(codes < 0) > 0.5))
             ):
                 self._roles.episode.remove(column)
                 continue
@@ -100,7 +92,7 @@ class Timeline:
         for column in self._roles.other_times:
             usual = clocks.usual_interval(np.abs(np.diff(times)))
             if (apart := np.abs(self._columns.exact(column) - times) > usual / 2).any():
-                raise self._refusal(
+                raise DatasetError(
                     f"{self._columns.place(int(apart.argmax()), column)} is not the time in "
                     f"{self._name(self._roles.time[0])}. Export all tags at the same times."
                 )
@@ -128,7 +120,7 @@ class Timeline:
             rows = grouped(self._groups, self.rows)
             moves = np.diff(self._steps[column][rows])[joined_in(self._groups, rows)]
             if share(moves < 0) > 0.35 and not roles.next_obs:
-                raise self._refusal(
+                raise DatasetError(
                     f"{self._name(column)} does not count up. If it gives the order in time, set "
                     "dataset.step to it. If the rows are oldest first, add it to dataset.ignore."
                 )
@@ -143,7 +135,7 @@ class Timeline:
             self._sort(self._steps[roles.step[0]], roles.step[0])
         elif not self._in_blocks:
             if machines.is_shuffled(codes) and not roles.next_obs:
-                raise self._refusal(
+                raise DatasetError(
                     f"the values of {self._name(roles.episode[-1])} are mixed in no order, and no "
                     "column gives the order of its rows. Set dataset.time or dataset.step, or sort "
                     "the rows. If it names no episode or machine, add it to dataset.ignore."
@@ -216,7 +208,7 @@ class Timeline:
             if slots < 0.99 * np.count_nonzero(~copies) or len(labels) > 2 * most - 1:
                 continue
             if column in roles.observed or labels[0].lstrip("-")[:1].isdigit():
-                raise self._refusal(
+                raise DatasetError(
                     f"rows with the same {self._name(clock_column)} differ in "
                     f"{self._name(column)}. If that names machines, set dataset.episode to it. "
                     "If it counts steps, set dataset.step to it."
@@ -235,15 +227,14 @@ class Timeline:
         joined = joined_in(self._groups, rows)
         repeats = (np.diff(clock[rows]) == 0) & joined
         alike = int(np.median(np.diff(np.flatnonzero(np.r_[True, ~repeats, True]))))
-        is_known = how != "sorted" and (
-            alike < 2 or self._motion.is_smooth(self._groups, rows, alike)
-        )
+        is_smooth = alike < 2 or self._motion.is_smooth(self._groups, rows, alike)
+        is_known = how != "sorted" and is_smooth
         if is_known and how == "reversed":  # the newest day may come first, and still run forwards
             forwards = rows[np.lexsort((rows, clock[rows], self._groups[rows]))]
             is_known = self._motion.prefers(rows, forwards, np.flatnonzero(joined & ~repeats))
         if not is_known:
             first, second = sorted(rows[repeats.argmax() :][:2] + 1)
-            raise self._refusal(
+            raise DatasetError(
                 f"rows {first} and {second} have the same {self._name(column)}, so the order of "
                 "its rows is not known. If it has several machines, set dataset.episode to a "
                 "column that names them. If its rows are one machine's, oldest first, add "
@@ -283,7 +274,7 @@ class Timeline:
         irregular = np.count_nonzero(jumps.ahead)
         if irregular > max(10, len(intervals) / 3) and not roles.next_obs:
             self._look_for_hidden_ends()
-            raise self._refusal(
+            raise DatasetError(
                 f"{self._name(column)} moves by {jumps.usual:g} at the median, but by a very "
                 f"different amount in {irregular:,} of {len(intervals):,} rows, so its steps "
                 "are not equally long. Resample it at one interval. If each row is one step all "
@@ -304,24 +295,20 @@ class Timeline:
             at = int(found.argmax())
             move = f"moves by {values[at + 1] - values[at]:g} in place of {usual:g}"
             first = f"before row {self.rows[at + 1] + 1}, where column {self._name(column)} {move}"
-            self._account.add_gaps(int(found.sum()), first)
+            self._account.add_gaps(found, first)
             self.gaps[:-1] |= found
 
     def _cut_where_rows_were_lost(self) -> None:
         """Without a clock, nothing says that the rows around a lost one or a remark are a step."""
         if self._is_sorted or self._placed.all():
             return
-        lost = ~self._placed
-        if self._time is not None or self._roles.step:
+        lost, has_clock = ~self._placed, self._time is not None or bool(self._roles.step)
+        if has_clock:
             lost[list(self._source.remarks)] = False
         found = (np.diff(np.cumsum(lost)[self.rows]) != 0) & ~(self.ends | self.gaps)[:-1]
-        if self._time is not None or self._roles.step:
-            found &= self._in_blocks
-        if found.any():
-            first = (
-                f"after row {self.rows[found.argmax()] + 1}, because a row that follows is no step"
-            )
-            self._account.add_gaps(int(found.sum()), first)
+        if found.any() and (self._in_blocks or not has_clock):
+            first = f"after row {self.rows[found.argmax()] + 1}"
+            self._account.add_gaps(found, f"{first}, because a row that follows is no step")
             self.gaps[:-1] |= found
 
     def _look_for_hidden_ends(self) -> None:
