@@ -31,7 +31,6 @@ ONE_IN = {
     "test_it_goes_on_torch_and_names_the_line": 2,
     "test_a_study_goes_on_after_its_driver_is_stopped": 2,
     "test_a_killed_run_resumes_bit_for_bit": 2,
-    "test_another_vector_width_without_a_writable_cache": 2,
     "test_a_signal_saves_and_sets_the_exit_status": 2,
     "test_a_run_never_takes_a_masked_action": 2,
     "test_saving_and_loading_again_and_again_changes_nothing": 2,
@@ -44,6 +43,7 @@ ONE_IN = {
 # thinned so many times more.
 LONG = {
     "test_runs_on_ray_survive_a_lost_node_and_a_killed_driver": 4,
+    "test_a_driver_whose_own_node_dies_ends_with_an_error_and_goes_on_later": 4,
     "test_a_killed_search_goes_on_and_its_winner_is_ready_to_train": 1,
     "test_a_crafted_state_with_valid_checksums_works_or_is_refused": 1,
 }

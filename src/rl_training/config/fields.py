@@ -59,11 +59,11 @@ def _whole(value: Any) -> int:
 
 
 def _real_or_auto(value: Any) -> float | str:
-    return "auto" if _name(value) == "auto" else _real(value)
+    return "auto" if spelled(value) == "auto" else _real(value)
 
 
 def _flag_or_auto(value: Any) -> bool | str:
-    if isinstance(name := _name(value), bool) or name == "auto":
+    if isinstance(name := spelled(value), bool) or name == "auto":
         return name
     try:
         return TypeAdapter(bool).validate_python(value)
@@ -77,7 +77,7 @@ def _sizes(value: Any) -> Any:
     return [value] if isinstance(value, str | numbers.Real) else value
 
 
-def _name(value: Any) -> Any:
+def spelled(value: Any) -> Any:
     return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
 
 
@@ -94,7 +94,7 @@ def _path(value: Any) -> Any:
     return value
 
 
-IsName = BeforeValidator(_name)
+IsName = BeforeValidator(spelled)
 IsWhole = BeforeValidator(_whole)
 IsReal = BeforeValidator(_real)
 
@@ -162,7 +162,7 @@ def by_name(values: Mapping[Any, Any], prefix: tuple[str, ...] = ()) -> dict[str
     """`values` with its keys in their one spelling: lower case, with underscores."""
     named: dict[str, Any] = {}
     for key, value in values.items():
-        name = _name(str(key))
+        name = spelled(str(key))
         if name in named:
             raise ConfigError(f"{'.'.join((*prefix, name))} is given twice.", (*prefix, name))
         named[name] = value

@@ -18,8 +18,8 @@ from rl_training.config.fields import (
     COMMA_NUMBER,
     DOTTED_THOUSANDS,
     DottedThousands,
-    by_name,
     reworded,
+    spelled,
 )
 from rl_training.errors import ConfigError
 
@@ -101,10 +101,8 @@ def merged(*layers: Mapping[str, Any], parents: tuple[str, ...] = ()) -> dict[st
 
 def _spelling(name: str, parents: tuple[str, ...]) -> str:
     """Our own keys have one spelling. Keys meant for an environment stay as they are."""
-    ours = not parents or (
-        len(parents) == 1 and _spelling(parents[0], ()) in ("algo_kwargs", "atari")
-    )
-    return next(iter(by_name({name: None}))) if ours else name
+    is_ours = [*map(spelled, parents)] in ([], ["algo_kwargs"], ["atari"])
+    return spelled(name) if is_ours else name
 
 
 def _names_in(key: tuple[str, ...]) -> list[str]:
@@ -251,9 +249,8 @@ def read_config(path: Path) -> ConfigSource:
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than {MAX_BYTES // 1024} kB, the limit for a config.")
     try:  # YAML 1.2 has JSON's encodings, and tells them apart in the same way
-        text = io.TextIOWrapper(
-            io.BytesIO(data), json.detect_encoding(data), "surrogateescape"
-        ).read()
+        encoding = json.detect_encoding(data)
+        text = io.TextIOWrapper(io.BytesIO(data), encoding, "surrogateescape").read()
     except UnicodeError as error:
         raise ConfigError(f"{path} is not text: {error}.") from None
     parser = _Parser(str(path))
@@ -268,10 +265,9 @@ def to_yaml(values: Mapping[str, Any]) -> str:
     """Text that `read_config` turns into `values` again."""
 
     def text(representer: Any, value: str) -> Any:
-        misread = (
-            value.lower() in _FLAGS or COMMA_NUMBER.fullmatch(value) or not value.isprintable()
-        )
-        return representer.represent_scalar(_TAG + "str", value, style='"' if misread else None)
+        misread = value.lower() in _FLAGS or COMMA_NUMBER.fullmatch(value)
+        style = '"' if misread or not value.isprintable() else None
+        return representer.represent_scalar(_TAG + "str", value, style)
 
     def sequence(representer: Any, items: list[Any]) -> Any:
         flat = not any(isinstance(item, dict | list) for item in items)

@@ -281,7 +281,8 @@ def find_roles(
     named = {column for columns in given.values() for column in columns}
     ignored = set(header.find_all(settings.ignore or []))
     free = [column for column in range(len(header.names)) if column not in named | ignored]
-    obs = _parts(header, settings.obs) if settings.obs else {(): _required(header, "obs", free)}
+    obs = _parts(header, settings.obs) if settings.obs else {}
+    obs = obs or {(): _required(header, "obs", free)}
     roles = Roles(obs, given["actions"] or _required(header, "actions", free), None)
     if reward_is_column:
         roles.reward, *others = given["reward"] or _required(header, "reward", free)

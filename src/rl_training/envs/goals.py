@@ -1,5 +1,6 @@
 """The goals in Dict observations, and the environment's judgement of them."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -112,10 +113,8 @@ class Goals:
         pairs = self._leaf.decode(achieved), self._leaf.decode(desired)
         infos = np.array([{} for _ in range(rows)])
         if rows > 1 and rows not in self._leaf.shape:  # or the wrong axis could pass for the batch
-            try:
+            with contextlib.suppress(Exception):
                 return rewards_of(method(*pairs, infos), rows)
-            except Exception:
-                pass
         try:
             return rewards_of([method(*one) for one in zip(*pairs, infos, strict=True)], rows)
         except Exception as error:

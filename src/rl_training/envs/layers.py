@@ -9,8 +9,9 @@ import numpy as np
 from gymnasium import wrappers
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from rl_training.envs.probing import twin_of
+from rl_training.envs.probing import is_users_wrapper, twin_of
 from rl_training.envs.statistics import with_statistics
+from rl_training.errors import InputError
 
 OF_OBSERVATIONS: tuple[type, ...] = (
     gymnasium.ObservationWrapper,
@@ -59,12 +60,18 @@ def layers_of(env: Any, down_to: Any = None) -> list[Any]:
     return layers
 
 
+def spaces_of(env: Any) -> tuple[gymnasium.Space, gymnasium.Space]:
+    """Of one copy's observations and actions."""
+    prefix = "single_" if isinstance(env, VectorEnv) else ""
+    names = f"{prefix}observation_space", f"{prefix}action_space"
+    for name in names:
+        if not isinstance(getattr(env, name, None), gymnasium.Space):
+            raise InputError(f"The environment must set {name} to a Gymnasium space.")
+    return getattr(env, names[0]), getattr(env, names[1])
+
+
 def name_of(layer: Any) -> str:
     return type(layer).__name__
-
-
-def is_users(layer: Any) -> bool:
-    return not type(layer).__module__.startswith(("gymnasium.", "rl_training."))
 
 
 def is_transparent(layer: Any) -> bool:
@@ -80,7 +87,7 @@ def is_opaque(layer: Any) -> bool:
 def for_one_copy(layer: Any) -> Any:
     """Gymnasium's vector wrappers mostly apply a wrapper of a single environment to each copy."""
     inner = vars(layer).get("wrapper") if isinstance(layer, VectorWrapper) else None
-    return inner if isinstance(inner, gymnasium.Wrapper) and not is_users(layer) else layer
+    return inner if isinstance(inner, gymnasium.Wrapper) and not is_users_wrapper(layer) else layer
 
 
 def _reaches_an_environment(function: Any) -> bool:
@@ -121,8 +128,6 @@ def _only_rescales(layer: Any) -> bool:
 
 def is_learning_aid(layer: Any) -> bool:
     """Whether it changes the scale of the rewards, and not the task."""
-    if not isinstance(layer, OF_REWARDS):
-        return False
-    return (
-        isinstance(layer, LEARNING_AIDS) or bool(with_statistics([layer])) or _only_rescales(layer)
+    return isinstance(layer, LEARNING_AIDS) or (
+        isinstance(layer, OF_REWARDS) and (bool(with_statistics([layer])) or _only_rescales(layer))
     )

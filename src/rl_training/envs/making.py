@@ -13,11 +13,11 @@ from gymnasium.vector import VectorEnv
 
 from rl_training.config.conventions import CURRENT, Conventions
 from rl_training.config.train import AtariSettings, TrainConfig
-from rl_training.envs.ale import PlainGame
 from rl_training.envs.faults import is_from_signal, located
+from rl_training.envs.layers import spaces_of as spaces_of
 from rl_training.envs.monitor import Monitor, VectorMonitor, monitored
 from rl_training.envs.scoring import Scoring
-from rl_training.envs.suites import FreshMinAtar, is_ale, is_atari, register_suite_of
+from rl_training.envs.suites import FreshMinAtar, PlainGame, is_ale, is_atari, register_suite_of
 from rl_training.envs.wrappers import Wrapper, look_up, wrap
 from rl_training.envs.wrapping import Surface, Wrapping, wrapping_of
 from rl_training.errors import ConfigError, InputError, missing_extra, suggest
@@ -27,6 +27,7 @@ EnvFactory = Callable[[], AnyEnv]
 
 _ENV_ID = ("env_id",)
 _SURFACE = "rl_training_surface"  # the attribute of an environment that has its `Surface`
+_ATARI_KEYS = {"frameskip": "frame_skip", "repeat_action_probability": "sticky_actions"}  # ALE's
 # A word in the complaint of a missing package, and the extra that has it.
 _EXTRAS = {"mujoco": "mujoco", "box2d": "box2d", "pygame": "box2d", "cv2": "atari"}
 
@@ -107,17 +108,6 @@ class EnvMaker:
 
     def __call__(self) -> Any:
         return self.function()()
-
-
-def spaces_of(env: AnyEnv) -> tuple[gymnasium.Space, gymnasium.Space]:
-    """Of one copy's observations and actions."""
-    prefix = "single_" if isinstance(env, VectorEnv) else ""
-    spaces = []
-    for name in (f"{prefix}observation_space", f"{prefix}action_space"):
-        if not isinstance(space := getattr(env, name, None), gymnasium.Space):
-            raise InputError(f"The environment must set {name} to a Gymnasium space.")
-        spaces.append(space)
-    return spaces[0], spaces[1]
 
 
 def require_single(env: AnyEnv) -> gymnasium.Env:
@@ -221,10 +211,7 @@ def with_environment_resolved(config: TrainConfig, *, may_import: bool) -> Train
     if not config.vectorized and spec.entry_point is None:
         raise config.error("env_id", "is a vector environment alone. Set vectorized: true.")
     if is_atari(spec, config.env_kwargs):
-        for theirs, ours in (
-            ("frameskip", "frame_skip"),
-            ("repeat_action_probability", "sticky_actions"),
-        ):
+        for theirs, ours in _ATARI_KEYS.items():
             if theirs in config.env_kwargs:
                 raise config.error("env_kwargs", f"has {theirs}. Set atari.{ours} in its place.")
         atari = atari or AtariSettings()

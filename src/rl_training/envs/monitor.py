@@ -12,8 +12,9 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
-from rl_training.envs.layers import OF_REWARDS, is_opaque, is_users, layers_of, name_of
+from rl_training.envs.layers import OF_REWARDS, is_opaque, layers_of, name_of
 from rl_training.envs.measures import RAW_GAP
+from rl_training.envs.probing import is_users_wrapper
 from rl_training.envs.scoring import Scoring
 from rl_training.envs.statistics import Statistics, WrapperStatistics, numbers_in, with_statistics
 from rl_training.envs.taps import Watch
@@ -127,7 +128,7 @@ class VectorMonitor(_Monitor, VectorWrapper):
 
 def unmonitored_numbers(env: Any) -> dict[str, list[bytes]]:
     """What users' wrappers hold, by their names, where no running statistics were recognised."""
-    others = [each for each in layers_of(env) if is_users(each) and not with_statistics([each])]
+    others = [x for x in layers_of(env) if is_users_wrapper(x) and not with_statistics([x])]
     return {name_of(wrapper): numbers_in(wrapper) for wrapper in others}
 
 
@@ -140,7 +141,7 @@ def _require_plain_copies(env: SyncVectorEnv | AsyncVectorEnv) -> None:
     names &= {kind.__name__ for kind in kinds}
     if isinstance(env, SyncVectorEnv):
         running = with_statistics(layers_of(env.envs[0]))
-        names |= {type(each.wrapper).__name__ for each in running}
+        names |= {name_of(each.wrapper) for each in running}
     if names:
         raise InputError(
             f"The vector environment's copies have the wrapper {min(names)}, whose rewards or "

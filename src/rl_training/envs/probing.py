@@ -15,13 +15,15 @@ class _StandIn(gymnasium.Env):
     def __init__(self, env: Any) -> None:
         self.observation_space, self.action_space = env.observation_space, env.action_space
         if isinstance(env, VectorEnv):
-            self.num_envs, self.single_observation_space = (
-                env.num_envs,
-                env.single_observation_space,
-            )
+            self.num_envs = env.num_envs
+            self.single_observation_space = env.single_observation_space
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         return copy.deepcopy(self.obs), {}
+
+
+def is_users_wrapper(layer: Any) -> bool:
+    return not type(layer).__module__.startswith(("gymnasium.", "rl_training."))
 
 
 def twin_of(layer: Any) -> Any:

@@ -10,16 +10,8 @@ import gymnasium
 import numpy as np
 
 from rl_training.config.conventions import Conventions
-from rl_training.envs.layers import (
-    LEARNING_AIDS,
-    OF_ACTIONS,
-    OF_OBSERVATIONS,
-    OF_REWARDS,
-    is_learning_aid,
-    is_opaque,
-    is_users,
-    layers_of,
-)
+from rl_training.envs.layers import LEARNING_AIDS, OF_REWARDS, is_learning_aid, is_opaque, layers_of
+from rl_training.envs.probing import is_users_wrapper
 from rl_training.envs.taps import RewardTap, as_reward
 
 
@@ -33,8 +25,7 @@ def _was_left_out(layer: Any, in_config: bool, is_task: bool) -> bool:
         return isinstance(layer, LEARNING_AIDS if is_task else OF_REWARDS)
     if type(layer) is gymnasium.wrappers.TransformReward:
         return False
-    kinds = (*OF_OBSERVATIONS, *OF_ACTIONS)
-    return isinstance(layer, OF_REWARDS) or (is_users(layer) and not isinstance(layer, kinds))
+    return isinstance(layer, OF_REWARDS) or (is_users_wrapper(layer) and is_opaque(layer))
 
 
 class Scoring:

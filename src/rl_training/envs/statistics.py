@@ -16,7 +16,7 @@ import gymnasium
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
-from rl_training.envs.probing import first_observation, samples_for, twin_of
+from rl_training.envs.probing import first_observation, is_users_wrapper, samples_for, twin_of
 from rl_training.storage.tree import StoredArray, read
 
 Statistics = dict[str, Any]  # numbers and arrays, by names such as NormalizeReward0.return_rms.var
@@ -40,8 +40,7 @@ class WrapperStatistics:
 
     def __init__(self, wrapper: Any, name: str, everything: bool = False) -> None:
         """With `everything`, they are all its numbers, and those of the objects that it holds."""
-        self._everything = everything
-        self.wrapper, self.name = wrapper, name
+        self.wrapper, self.name, self._everything = wrapper, name, everything
         self._has_switch = hasattr(wrapper, _SWITCH)
         self._settings: Statistics = {}  # plain numbers that are still as they were made
         self._settings = {k: v for k, v in self.read().items() if type(v) in (int, float)}
@@ -102,9 +101,8 @@ class WrapperStatistics:
 
 def _carries_over(wrapper: Any) -> bool:
     """Whether earlier episodes change its observations, until its numbers are put back."""
-    if not isinstance(wrapper, gymnasium.ObservationWrapper) or hasattr(wrapper, _SWITCH):
-        return False
-    if type(wrapper).__module__.startswith(("gymnasium.", "rl_training.")):
+    is_unknown = is_users_wrapper(wrapper) and not hasattr(wrapper, _SWITCH)
+    if not (is_unknown and isinstance(wrapper, gymnasium.ObservationWrapper)):
         return False
     try:
         twin, (sample, *others) = twin_of(wrapper), samples_for(wrapper, 9)

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from rl_training.config.conventions import CURRENT, Conventions
+from rl_training.config.conventions import Conventions
 from rl_training.envs.faults import located
 from rl_training.envs.layers import OF_REWARDS, TRANSPARENT, CopiedObservation, is_transparent
 from rl_training.errors import ConfigError, InputError, suggest
@@ -32,6 +32,14 @@ _WRAPPERS: dict[str, Callable[..., gymnasium.Env]] = {
 _QUEUEING = (_WRAPPERS["DelayObservation"], _WRAPPERS["FrameStackObservation"])
 
 
+def _registered(name: str) -> Any:
+    return {known.lower(): factory for known, factory in _WRAPPERS.items()}.get(name.lower())
+
+
+def _is_of(factory: Any, kinds: tuple[type, ...]) -> bool:
+    return isinstance(factory, type) and issubclass(factory, kinds)
+
+
 def register_wrapper(name: str, factory: Callable[..., gymnasium.Env]) -> None:
     """Let configs name a wrapper of your own under `wrappers`.
 
@@ -52,9 +60,7 @@ def register_wrapper(name: str, factory: Callable[..., gymnasium.Env]) -> None:
     """
     if not isinstance(name, str) or not callable(factory):
         raise InputError("register_wrapper takes a name and a function or class that wraps an env.")
-    if any(
-        known.lower() == name.lower() and _WRAPPERS[known] is not factory for known in _WRAPPERS
-    ):
+    if _registered(name) not in (None, factory):
         raise InputError(f"A wrapper named {name!r} is registered already.")
     _WRAPPERS[name] = factory
 
@@ -63,34 +69,26 @@ Wrapper = tuple[str, Callable[..., gymnasium.Env], dict[str, Any]]
 
 
 def look_up(wrappers: list[dict[str, Any]]) -> list[Wrapper]:
-    by_case = {name.lower(): factory for name, factory in _WRAPPERS.items()}
     for name in (wrapper["name"] for wrapper in wrappers):
-        if name.lower() not in by_case:
+        if _registered(name) is None:
             raise ConfigError(
                 f"wrappers: {name!r} is not an allowed wrapper. {suggest(name, _WRAPPERS)} "
                 "For your own, call rl_training.envs.register_wrapper in a module, "
                 "and add --import MODULE.",
                 ("wrappers",),
             )
-    return [(each["name"], by_case[each["name"].lower()], each["kwargs"]) for each in wrappers]
+    return [(each["name"], _registered(each["name"]), each["kwargs"]) for each in wrappers]
 
 
 def changing(wrappers: list[dict[str, Any]], *, rewards: bool = True) -> list[str]:
     """The names of those that may change a step. Without `rewards`, its observation or action."""
-    known = {name.lower(): factory for name, factory in _WRAPPERS.items()}
-
-    def is_harmless(factory: Any) -> bool:
-        of_rewards = isinstance(factory, type) and issubclass(factory, OF_REWARDS)
-        return factory in TRANSPARENT or (of_rewards and not rewards)
-
-    return [x["name"] for x in wrappers if not is_harmless(known.get(x["name"].lower()))]
+    harmless = () if rewards else OF_REWARDS
+    factories = [(each["name"], _registered(each["name"])) for each in wrappers]
+    return [name for name, x in factories if x not in TRANSPARENT and not _is_of(x, harmless)]
 
 
 def wrap(
-    env: Any,
-    wrappers: list[Wrapper],
-    conventions: Conventions = CURRENT,
-    without: tuple[type, ...] = (),
+    env: Any, wrappers: list[Wrapper], conventions: Conventions, without: tuple[type, ...]
 ) -> Any:
     """A vector environment gets the vector form of Gymnasium's wrappers.
 
@@ -99,11 +97,7 @@ def wrap(
     vector, frames = isinstance(env, VectorEnv), 1  # that a step of a wrapper would have taken
     for name, factory, kwargs in wrappers:
         inner = env
-        if (
-            isinstance(factory, type)
-            and issubclass(factory, without)
-            and factory not in TRANSPARENT
-        ):
+        if _is_of(factory, without) and factory not in TRANSPARENT:
             frames *= kwargs.get("skip", 4) if factory is _WRAPPERS["MaxAndSkipObservation"] else 1
             continue
         try:
@@ -111,9 +105,7 @@ def wrap(
                 env = CopiedObservation(env)
             if factory is _WRAPPERS["TimeLimit"] and frames > 1:
                 kwargs = {key: steps * frames for key, steps in kwargs.items()}
-            if vector and factory is getattr(
-                gymnasium.wrappers, getattr(factory, "__name__", ""), None
-            ):
+            if vector and factory in vars(gymnasium.wrappers).values():
                 factory = getattr(gymnasium.wrappers.vector, factory.__name__, _no_vector_form)
             env = factory(env, **kwargs)
             if vector and not isinstance(env, VectorEnv):

@@ -5,13 +5,11 @@ and its actions commands. Each of the config's wrappers that changes the reading
 """
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces, wrappers
-from gymnasium.vector import VectorEnv
 from gymnasium.wrappers.utils import create_zero_array
 
 from rl_training.envs.layers import (
@@ -22,9 +20,11 @@ from rl_training.envs.layers import (
     is_transparent,
     layers_of,
     name_of,
+    spaces_of,
 )
 from rl_training.envs.statistics import Statistics, with_statistics
-from rl_training.spaces.observations import Place, parts_of, spaces_in_parts
+from rl_training.spaces.leaves import leaf_for
+from rl_training.spaces.observations import parts_of
 from rl_training.storage.tree import Tree
 
 _CHANGED = "changed_by."  # the statistics have this and the name of a wrapper that was seen to
@@ -86,135 +86,95 @@ def _compact(values: Any) -> Any:
     return float(array.flat[0]) if (array == array.flat[0]).all() else array.tolist()
 
 
-def _leaf(place: Place, space: Space) -> Tree:
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        counts = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-        kind = {"type": "Discrete", "n": counts.tolist(), "start": space.start.tolist()}
-    else:
-        kind = {"type": "Box", "dtype": np.dtype(space.dtype or object).name}
-    return {"at": list(place), "shape": list(space.shape or ()), **kind}
+def _leaves(space: Space, padding: Any = None) -> list[Tree]:
+    """`padding` is an observation, which a stage takes for those before an episode's first."""
+    leaves = []
+    for place, part in parts_of(space).items():
+        leaf: Tree = {"at": list(place), "shape": list(part.shape or ())}
+        if isinstance(part, spaces.Discrete | spaces.MultiDiscrete):
+            leaf |= leaf_for(part).describe()
+        else:
+            leaf |= {"type": "Box", "dtype": np.dtype(part.dtype or object).name}
+        if padding is not None:
+            leaf["value"] = _compact(parts_of(padding)[place])
+        leaves.append(leaf)
+    return leaves
 
 
-def _leaves(space: Space) -> list[Tree]:
-    return [_leaf(place, part) for place, part in spaces_in_parts(space).items()]
+def _bounds(box: Any) -> Tree:
+    low, high = box.low.tolist(), box.high.tolist()
+    return {"type": "Box", "low": low, "high": high, "dtype": box.dtype.name}
 
 
-def _filled(space: Space, value: Any) -> list[Tree]:
-    values = parts_of(value)
-    return [leaf | {"value": _compact(values[tuple(leaf["at"])])} for leaf in _leaves(space)]
-
-
-def _select(layer: Any, inner: Space) -> list[Tree]:
-    if isinstance(inner, spaces.Dict):
-        pairs = [[key, key] for key in sorted(layer.filter_keys)]
-    else:
-        pairs = [[to, key % len(inner)] for to, key in enumerate(layer.filter_keys)]  # type: ignore[arg-type]
-    return [{"kind": "select", "keys": pairs}]
-
-
-def _flatten(layer: Any, inner: Space) -> list[Tree]:
-    return [{"kind": "flatten", "parts": _leaves(inner)}]
-
-
-def _rescale(layer: Any, inner: Space) -> list[Tree] | None:
-    if np.dtype(inner.dtype).kind != "f":  # Gymnasium would round the gain to a whole number
-        return None
-    offset, far = layer.func(np.zeros(inner.shape or ())), 2.0**200
-    gain = layer.func(np.full(inner.shape or (), far)) / far
-    return [{"kind": "affine", "gain": _compact(gain), "offset": _compact(offset)}]
-
-
-def _stack(layer: Any, inner: Space) -> list[Tree]:
-    first = layer.padding_type == "reset"
-    parts = _leaves(inner) if first else _filled(inner, layer.padding_value)
-    return [{"kind": "stack", "size": int(layer.stack_size), "parts": parts}]
-
-
-def _delay(layer: Any, inner: Space) -> list[Tree]:
-    parts = _filled(inner, create_zero_array(inner))
-    return [{"kind": "delay", "steps": int(layer.delay), "parts": parts}]
-
-
-def _skip(layer: Any, inner: Space) -> list[Tree]:
-    return [{"kind": "skip", "steps": int(vars(layer)["_skip"]), "parts": _leaves(inner)}]
-
-
-def _time(layer: Any, inner: Space) -> list[Tree]:
+def _time_stages(layer: Any, inner: Any) -> list[Tree]:
     key = vars(layer)["_saved_kwargs"].get("dict_time_key", "time")
     whole = type(layer)(layer.env, False, layer.normalize_time, dict_time_key=key).observation_space
     nested = not isinstance(inner, spaces.Dict | spaces.Tuple)
     at = len(inner) if isinstance(inner, spaces.Tuple) else "time" if nested else key
     limit = int(layer.max_timesteps) if layer.normalize_time else 1
     stage = {"kind": "time", "at": at, "nested": nested, "limit": limit}
-    return [stage, *(_flatten(layer, whole) if layer.flatten else [])]
+    return [stage, {"kind": "flatten", "parts": _leaves(whole)}] if layer.flatten else [stage]
 
 
-def _standardize(layer: Any, inner: Space) -> list[Tree]:
-    """Its mean and variance are among the run's statistics."""
-    return [{"kind": "standardize", "epsilon": float(layer.epsilon)}]
+def _stages(layer: Any, inner: Any, statistics: str | None) -> list[Tree]:
+    """Empty if a policy cannot apply it. `statistics` is its name among those of the run."""
+    match type(layer):
+        case wrappers.FilterObservation if isinstance(inner, spaces.Dict):
+            return [{"kind": "select", "keys": [[key, key] for key in sorted(layer.filter_keys)]}]
+        case wrappers.FilterObservation:
+            pairs = [[to, key % len(inner)] for to, key in enumerate(layer.filter_keys)]
+            return [{"kind": "select", "keys": pairs}]
+        case wrappers.FlattenObservation:
+            return [{"kind": "flatten", "parts": _leaves(inner)}]
+        case wrappers.RescaleObservation if inner.dtype.kind == "f":  # or its gain is rounded
+            offset, far = layer.func(np.zeros(inner.shape)), 2.0**200
+            gain = layer.func(np.full(inner.shape, far)) / far
+            return [{"kind": "affine", "gain": _compact(gain), "offset": _compact(offset)}]
+        case wrappers.FrameStackObservation:
+            parts = _leaves(inner, None if layer.padding_type == "reset" else layer.padding_value)
+            return [{"kind": "stack", "size": int(layer.stack_size), "parts": parts}]
+        case wrappers.DelayObservation:
+            parts = _leaves(inner, create_zero_array(inner))
+            return [{"kind": "delay", "steps": int(layer.delay), "parts": parts}]
+        case wrappers.MaxAndSkipObservation:
+            return [{"kind": "skip", "steps": int(vars(layer)["_skip"]), "parts": _leaves(inner)}]
+        case wrappers.TimeAwareObservation:
+            return _time_stages(layer, inner)
+        case wrappers.NormalizeObservation | wrappers.vector.NormalizeObservation if statistics:
+            return [{"kind": "standardize", "epsilon": float(layer.epsilon), "name": statistics}]
+    return []
 
 
-_STAGES: dict[type, Callable[[Any, Space], list[Tree] | None]] = {
-    wrappers.DelayObservation: _delay,
-    wrappers.FilterObservation: _select,
-    wrappers.FlattenObservation: _flatten,
-    wrappers.FrameStackObservation: _stack,
-    wrappers.MaxAndSkipObservation: _skip,
-    wrappers.NormalizeObservation: _standardize,
-    wrappers.RescaleObservation: _rescale,
-    wrappers.TimeAwareObservation: _time,
-    wrappers.vector.NormalizeObservation: _standardize,
-}
-
-
-def _single(env: Any, name: str) -> Any:
-    return getattr(env, f"single_{name}" if isinstance(env, VectorEnv) else name)
-
-
-def _needed(leaves: list[Tree], stages: list[Tree]) -> list[Tree]:
-    """Without the readings that a filter drops before any stage has used them."""
+def _readings(space: Space, stages: list[Tree]) -> list[Tree]:
+    """Without those that a filter drops before any stage has used them."""
     if stages[0]["kind"] != "select":
-        return leaves
+        return _leaves(space)
     kept = [key for _, key in stages[0]["keys"]]
-    return [leaf for leaf in leaves if leaf["at"][0] in kept]
+    return [leaf for leaf in _leaves(space) if leaf["at"][0] in kept]
 
 
 def wrapping_of(env: Any, made: Any) -> Wrapping:
     """`made` is the bare environment, and `env` has the config's wrappers around it."""
-    layers, own = layers_of(env, made), layers_of(made)
+    layers, (observations, actions) = layers_of(env, made), spaces_of(made)
     running = {id(each.wrapper): each.name for each in with_statistics(layers_of(env))}
     stages: list[Tree] = []
     unheld, rescaled = [], False
-    if (layers[-1].env if layers else env) is not made:  # a factory has made something else of it
-        unheld.append(name_of(layers[-1].env if layers else env))
+    if (innermost := layers[-1].env if layers else env) is not made:
+        unheld.append(name_of(innermost))  # a factory has made something else of it
     for outer in reversed(layers):
-        layer, inner = for_one_copy(outer), _single(outer.env, "observation_space")
-        found = None
+        layer, inner = for_one_copy(outer), spaces_of(outer.env)
         if is_transparent(layer) or isinstance(layer, OF_REWARDS):
             continue
-        if type(layer) is wrappers.RescaleAction and layer.action_space.dtype.kind == "f":  # type: ignore[union-attr]
+        if type(layer) is wrappers.RescaleAction and np.dtype(layer.action_space.dtype).kind == "f":
             rescaled = True
-            continue
-        if (describe := _STAGES.get(type(layer))) is _standardize:
-            if id(outer) in running:
-                found = [_standardize(layer, inner)[0] | {"name": running[id(outer)]}]
-        elif describe is not None:
-            found = describe(layer, inner)
-        if found is not None:
+        elif found := _stages(layer, inner[0], running.get(id(outer))):
             stages += [stage | {"wrapper": name_of(layer)} for stage in found]
-        elif isinstance(layer, (*OF_OBSERVATIONS, *OF_ACTIONS)) or any(
-            _single(outer, name) != _single(outer.env, name)
-            for name in ("observation_space", "action_space")
-        ):
+        elif isinstance(layer, (*OF_OBSERVATIONS, *OF_ACTIONS)) or spaces_of(outer) != inner:
             unheld.append(name_of(layer))
-    commands = None
-    if rescaled and not unheld:
-        bare = _single(made, "action_space")
-        commands = {"type": "Box", "low": bare.low.tolist(), "high": bare.high.tolist()}
-        commands["dtype"] = bare.dtype.name
-    if unheld:
-        stages = []
-    readings = _needed(_leaves(_single(made, "observation_space")), stages) if stages else []
-    keeping = [layer for layer in reversed(own) if id(layer) in running]
+    keeping = [layer for layer in reversed(layers_of(made)) if id(layer) in running]
+    own = list(map(name_of, keeping))
     scaling = [name_of(layer) for layer in keeping if isinstance(layer, OF_OBSERVATIONS)]
-    return Wrapping(readings, stages, commands, unheld, list(map(name_of, keeping)), scaling)
+    if unheld:
+        return Wrapping([], [], None, unheld, own, scaling)
+    readings = _readings(observations, stages) if stages else []
+    return Wrapping(readings, stages, _bounds(actions) if rescaled else None, [], own, scaling)

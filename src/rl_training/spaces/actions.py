@@ -136,9 +136,8 @@ class DiscreteActions:
                 array, joined = array.reshape(len(array), -1), True
             else:
                 joined = self._is_joined(array.shape[-1])
-            allowed = self._combined(
-                checked(array, sum(self.sides) if joined else self.size), joined
-            )
+            length = sum(self.sides) if joined else self.size
+            allowed = self._combined(checked(array, length), joined)
         return _or_all(allowed, ended)
 
     def require_valid(self, actions: np.ndarray) -> None:

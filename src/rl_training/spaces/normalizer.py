@@ -34,7 +34,7 @@ class Normalizer:
     """
 
     def __init__(self, obs: ObsLayout, tails: bool = False, on: bool = True) -> None:
-        self._tails, self._on_at_first = tails, on
+        self._tails = tails
         self._features_end = 4 * obs.features if obs.images else obs.features
         self.scaling = np.zeros((2, obs.features), np.float32)  # kernels read it in place
         self._moments, self._count = np.zeros((4 if tails else 2, obs.features)), counters(1)
@@ -43,11 +43,8 @@ class Normalizer:
         self._floors = np.array([_LEAST_VARIANCE, _RESOLUTION])  # saved with the statistics
         self._robust = counters(1)  # to outliers and constants. Statistics of format 2 are not
         self._robust[0] = True
-        self.clear()
-
-    def clear(self) -> None:
         self._forget()
-        self.switch(self._on_at_first)
+        self.switch(on)
 
     def _forget(self) -> None:
         self._count[0] = self._moments[:] = 0

@@ -58,12 +58,8 @@ class Observations:
         return self.layout.join(np.concatenate(features, axis=1), images)
 
     def _needs_no_encoding(self, obs: Any, shape: tuple[int | None, ...]) -> bool:
-        return (
-            self.is_vector
-            and type(obs) is np.ndarray
-            and obs.dtype is _FLOAT32
-            and obs.shape == shape
-        )
+        is_plain = self.is_vector and type(obs) is np.ndarray
+        return is_plain and obs.dtype is _FLOAT32 and obs.shape == shape
 
     def encode(self, obs: Any, what: str = "The observation") -> np.ndarray:
         if self._needs_no_encoding(obs, (self.layout.size,)):
@@ -140,10 +136,10 @@ def nested(
 
 
 def parts_of(whole: Any, place: Place = ()) -> dict[Place, Any]:
-    """The reverse of `nested`."""
-    if not isinstance(whole, dict | tuple):
+    """The reverse of `nested`, for an observation or a space."""
+    if not isinstance(whole, dict | tuple | spaces.Dict | spaces.Tuple):
         return {place: whole}
-    items = whole.items() if isinstance(whole, dict) else enumerate(whole)
+    items = whole.items() if isinstance(whole, dict | spaces.Dict) else enumerate(whole)
     return {at: x for key, part in items for at, x in parts_of(part, (*place, key)).items()}
 
 
@@ -161,14 +157,10 @@ def space_in(description: list[Tree]) -> list[Tree]:
     return sorted(map(plain, description), key=lambda part: repr(part["at"]))
 
 
-def spaces_in_parts(space: Space, place: Place = ()) -> dict[Place, Space]:
-    if not isinstance(space, spaces.Dict | spaces.Tuple):
-        return {place: space}
-    parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-    return {at: x for key, part in parts for at, x in spaces_in_parts(part, (*place, key)).items()}
+spaces_in_parts = parts_of
 
 
-def may_hold_a_mask(space: Space, actions: Actions) -> bool:
+def _may_hold_a_mask(space: Space, actions: Actions | None) -> bool:
     """Whether its key `mask` has a flag for each action, and there is no `action_mask`."""
     parts = space.spaces if isinstance(space, spaces.Dict) else {}
     mask = parts.get(_SHORT_MASK_KEY)
@@ -184,11 +176,8 @@ def observations_for(
     space: Space, actions: Actions | None = None, encoder: str = "auto", obey_mask: Any = None
 ) -> Observations:
     """An encoder that is chosen by name takes whatever can be an image as one."""
-    leaves = {at: leaf_for(part, encoder != "auto") for at, part in spaces_in_parts(space).items()}
-    fits, key = (
-        actions is not None and may_hold_a_mask(space, actions),
-        ("algo_kwargs", "obey_mask"),
-    )
+    leaves = {at: leaf_for(part, encoder != "auto") for at, part in parts_of(space).items()}
+    fits, key = _may_hold_a_mask(space, actions), ("algo_kwargs", "obey_mask")
     if fits and obey_mask is None:
         raise ConfigError(
             "The observation's key 'mask' has a flag for each action, so it could mark the allowed "

@@ -70,15 +70,10 @@ class RewardSizes:
         """`present` if that keeps the rewards in the band, or else one that does."""
         steps, paid, squares, peak = self._sums.tolist()
         lowest, highest = band.peak_reward
-        if not paid or (
-            present * (squares / steps) ** 0.5 <= band.reward
-            and lowest <= present * peak <= highest
-        ):
+        is_near = paid and present * (squares / steps) ** 0.5 <= band.reward
+        if not paid or (is_near and lowest <= present * peak <= highest):
             return present
         return min(_TYPICAL_REWARD / (squares / paid) ** 0.5, _LARGEST_REWARD / peak, 1e30)
-
-    def clear(self) -> None:
-        self._sums[:] = 0
 
     def state(self) -> np.ndarray:
         return self._sums

@@ -77,10 +77,6 @@ def write_text(path: Path, text: str) -> None:
         new.write_text(text, encoding="utf-8")
 
 
-def is_partial(path: Path) -> bool:
-    return path.name.startswith(_PARTIAL)
-
-
 def remove_partial_writes(folder: Path) -> None:
     """Delete what killed writers left. The caller must be the folder's only writer."""
     for path in folder.glob(f"{_PARTIAL}*"):

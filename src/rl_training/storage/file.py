@@ -55,36 +55,26 @@ class Checkpoint:
             array.stream()
 
 
-def _split(node: Any, place: list[str | int], arrays: list[tuple[list, np.ndarray]]) -> Any:
-    """`node` with null in place of each array. The arrays and their places go to `arrays`."""
-    if isinstance(node, np.ndarray):
-        arrays.append((place, node if node.flags.c_contiguous else node.copy()))
-        return None
-    if isinstance(node, dict):
-        return {key: _split(item, [*place, key], arrays) for key, item in node.items()}
-    if isinstance(node, list | tuple):
-        return [_split(item, [*place, index], arrays) for index, item in enumerate(node)]
-    return node
-
-
 def _name(place: list[str | int]) -> str:
     return "/".join(map(str, place))
 
 
-def _by_name(arrays: list[tuple[list, np.ndarray]]) -> dict[str, np.ndarray]:
-    """Refuses what would be written and then not load."""
-    named: dict[str, np.ndarray] = {}
-    for place, array in arrays:
-        name = _name(place)
-        if name in named:
-            raise InputError(f"Cannot save two arrays as {name}. Rename the one with a slash.")
-        if array.dtype not in _DTYPES.values():
-            raise InputError(
-                f"Cannot save {name}, which is {array.dtype}. A checkpoint holds booleans, "
-                "integers and floats."
-            )
-        named[name] = array
-    return named
+def _split(node: Any, place: list[str | int], arrays: dict[str, np.ndarray], index: list) -> Any:
+    """`node` with null in place of each array, which goes to `arrays` and is listed in `index`."""
+    if isinstance(node, dict):
+        return {key: _split(item, [*place, key], arrays, index) for key, item in node.items()}
+    if isinstance(node, list | tuple):
+        return [_split(item, [*place, at], arrays, index) for at, item in enumerate(node)]
+    if not isinstance(node, np.ndarray):
+        return node
+    if (name := _name(place)) in arrays:
+        raise InputError(f"Cannot save two arrays as {name}. Rename the one with a slash.")
+    if node.dtype not in _DTYPES.values():
+        problem = f"Cannot save {name}, which is {node.dtype}"
+        raise InputError(f"{problem}. A checkpoint holds booleans, integers and floats.")
+    arrays[name] = array = np.asarray(node, order="C")
+    index.append([place, array.dtype.name, array.shape, zlib.crc32(bytes_of(array).data)])
+    return None
 
 
 def _digest(state: str, index: str) -> str:
@@ -93,12 +83,9 @@ def _digest(state: str, index: str) -> str:
 
 def write_checkpoint(path: Path, tree: Tree, keep_as: Path | None = None) -> str:
     """Write `tree` atomically, without copying its arrays, and return its digest."""
-    arrays: list[tuple[list, np.ndarray]] = []
-    state = json.dumps(_split(tree, [], arrays))
-    named = _by_name(arrays)
-    index = json.dumps(
-        [[place, a.dtype.name, a.shape, zlib.crc32(bytes_of(a).data)] for place, a in arrays]
-    )
+    named, entries = dict[str, np.ndarray](), list[Any]()
+    state = json.dumps(_split(tree, [], named, entries))
+    index = json.dumps(entries)
     digest = _digest(state, index)
     metadata = {"format": FORMAT, "format_version": str(VERSION), _AGAIN: str(VERSION)}
     metadata |= {"state": state, "arrays": index, "sha256": digest}
@@ -167,18 +154,17 @@ def _checked_metadata(path: Path, header: dict[str, Any]) -> dict[str, str]:
 
 def _locate(source: OpenFile, header: dict[str, Any], entry: list, start: int) -> StoredArray:
     place, dtype, shape, checksum = entry
+    name = _name(place)
     try:
-        found = header[_name(place)]
+        found = header[name]
         kind, (begin, end) = _DTYPES[found["dtype"]], found["data_offsets"]
         whole = all(type(n) is int and 0 <= n < 2**48 for n in (begin, end, *shape))
         agree = whole and (kind.name, found["shape"]) == (dtype, shape)
         if agree and end - begin == math.prod(shape) * kind.itemsize:
-            return StoredArray(source, _name(place), kind, tuple(shape), start + begin, checksum)
+            return StoredArray(source, name, kind, tuple(shape), start + begin, checksum)
     except (KeyError, TypeError, ValueError):
         pass
-    raise DamagedCheckpointError(
-        f"{source.path} is corrupt: the entry for {_name(place)} is wrong."
-    )
+    raise DamagedCheckpointError(f"{source.path} is corrupt: the entry for {name} is wrong.")
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -193,10 +179,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     metadata = _checked_metadata(path, header)
     arrays = []
     with checkpoint_errors(path):
-        try:
-            tree, index = json.loads(metadata["state"]), json.loads(metadata["arrays"])
-        except RecursionError:
-            raise ValueError("it is nested too deeply") from None
+        tree, index = json.loads(metadata["state"]), json.loads(metadata["arrays"])
         for entry in index:
             arrays.append(_locate(source, header, entry, start))
             *parents, last = entry[0]

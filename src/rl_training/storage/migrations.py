@@ -26,9 +26,7 @@ def _episodes(rows: list[Tree]) -> Tree:
     waiting = [step for row in rows for step in row["queue"]]
     return {
         "running": np.array([row["obs"] is not None for row in rows]),
-        **{
-            name: _stacked([row[name] for row in rows]) for name in ("obs", "memory", "next_memory")
-        },
+        **{key: _stacked([row[key] for row in rows]) for key in ("obs", "memory", "next_memory")},
         "allowed": _stacked([row["allowed"] for row in rows], missing=True),
         "actions": _stacked([row["action"] for row in rows]),
         "last_stored": np.array([row["last_stored"] for row in rows], np.int64),
@@ -127,15 +125,13 @@ def _from_2(tree: Tree) -> None:
 
 def _run_from_2(run: Tree, defaults: Tree) -> None:
     config, dataset = run["config"], run["config"].get("dataset")
-    run["conventions"] = dict.fromkeys(
-        ("scores_task_rewards", "needs_autoreset_mode", "copies_queued_obs", "follows_budget"),
-        False,
-    )
+    rules = "scores_task_rewards", "needs_autoreset_mode", "copies_queued_obs", "follows_budget"
+    run["conventions"] = dict.fromkeys(rules, False)
     run["wrapping"] = None  # not known, so its policy takes what its wrappers give
     has_env = config["env_id"] or any((run["own_environments"] or {}).values())
     keys = dataset if isinstance(dataset, dict) else {}
     stated = any(map(keys.get, ("action_low", "action_high", "num_actions")))
-    obs = keys.get("obs")
+    obs, guessed = keys.get("obs"), bool(dataset and not (has_env or stated))
     parts = {f"obs.{k}": x for k, x in obs.items()} if isinstance(obs, dict) else {"obs": obs}
     columns = {k: x for k, x in (parts | {"actions": keys.get("actions")}).items() if x}
     run["collector"].setdefault("measured", [])
@@ -143,10 +139,7 @@ def _run_from_2(run: Tree, defaults: Tree) -> None:
     run["progress"] |= {
         "defaults": defaults,
         "horizon": {"longest": 0, "endless": True},  # every episode was cut at 10,000 steps
-        "sources": {
-            "columns": columns,
-            "guessed_actions": bool(dataset and not (has_env or stated)),
-        },
+        "sources": {"columns": columns, "guessed_actions": guessed},
     }
     if (record := run["collector"]["episodes"]) is not None:
         if "rounds" in record:

@@ -20,6 +20,7 @@ from rl_training.storage.open_file import OpenFile
 Tree = dict[str, Any]
 
 _CHUNK = 1 << 22
+_BAD_CONTENT = ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError
 
 
 def bytes_of(array: np.ndarray) -> np.ndarray:
@@ -102,7 +103,7 @@ def checkpoint_errors(path: Path) -> Iterator[None]:
         raise
     except InputError as error:
         raise CheckpointError(f"Cannot load {path}. {error}") from error
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except _BAD_CONTENT as error:
         raise CheckpointError(
             f"{path} does not hold a valid rl-training state ({describe(error)})."
         ) from error
