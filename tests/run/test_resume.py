@@ -246,6 +246,16 @@ def test_a_checkpoint_from_a_missing_gpu_loads(small):
     )
 
 
+def test_a_migrations_warning_is_given_once_when_the_run_next_steps(small):
+    tree = materialised(read_checkpoint(small().learn(20).checkpoint_path).tree)
+    tree["run"]["progress"]["warning"] = "Its scores were of another kind."
+    write_checkpoint(Path("old"), tree)
+    model = rl_training.load("old")
+    with pytest.warns(TrainingWarning, match="of another kind"):
+        folder = model.learn(40).run_dir
+    assert rl_training.load(folder).learn(60).metrics["total_steps"] == 60
+
+
 def test_replay_is_saved_and_loaded_without_a_second_copy():
     agent = rl_training.DQNAgent(10_000, 2, hidden_sizes=[1], buffer_capacity=500)
     obs, zeros = np.ones((500, 10_000), np.float32), np.zeros(500)

@@ -38,8 +38,8 @@ def _ranges(dataset: Dataset, array: str, parts: dict) -> str:
 
 def _described(dataset: Dataset, actions: Actions) -> list[Finding]:
     steps = slice(None) if dataset.steps is None else dataset.steps
-    rewards, terminated = dataset.rewards[steps], dataset.terminated[steps] != 0
-    ends = np.flatnonzero((terminated | (dataset.truncated[steps] != 0))[:-1]) + 1
+    rewards, terminated = dataset.rewards[steps], dataset.terminated[steps]
+    ends = np.flatnonzero((terminated | dataset.truncated[steps])[:-1]) + 1
     returns = np.add.reduceat(rewards, [0, *ends], dtype=float)
     lengths, taken = np.diff([0, *ends, len(rewards)]), dataset.actions[steps]
     ranges = _ranges(dataset, "actions", {(): taken})

@@ -11,8 +11,9 @@ from gymnasium.vector import VectorEnv
 
 from rl_training.config.conventions import CURRENT, Conventions
 from rl_training.config.train import TrainConfig
-from rl_training.envs.factory import AnyEnv, EnvFactory, EnvMaker, spaces_of, surface_of
+from rl_training.envs.factory import AnyEnv, EnvFactory, EnvMaker, surface_of
 from rl_training.envs.identity import identity
+from rl_training.envs.layers import spaces_of
 from rl_training.envs.remote import RemoteEnv, SubprocessEnv
 from rl_training.envs.vector import autoreset_mode
 from rl_training.envs.wrapping import Surface, Wrapping

@@ -24,7 +24,7 @@ from rl_training.envs.wrappers import changing
 from rl_training.envs.wrapping import Surface
 from rl_training.errors import InputError
 from rl_training.spaces.actions import actions_for
-from rl_training.spaces.observations import nested, parts_of, spaces_in_parts
+from rl_training.spaces.observations import nested, parts_of
 
 _DIGESTS: dict[object, str] = {}
 _REARRANGING = {"select", "flatten", "stack", "time"}
@@ -61,7 +61,7 @@ def digest_now(config: TrainConfig) -> str | None:
 
 
 def _fits(dataset: Dataset, space: gymnasium.Space) -> bool:
-    sizes = {at: math.prod(part.shape or ()) for at, part in spaces_in_parts(space).items()}
+    sizes = {at: math.prod(part.shape or ()) for at, part in parts_of(space).items()}
     return sizes == {at: math.prod(part.shape[1:]) for at, part in dataset.obs.items()}
 
 
@@ -84,7 +84,7 @@ def needs_wrapping(dataset: Dataset, config: TrainConfig, surface: Surface) -> b
 
 def require_within(dataset: Dataset, space: gymnasium.Space) -> None:
     """Refuse logs in other units than the environment's, as far as its bounds show that."""
-    for place, part in spaces_in_parts(space).items():
+    for place, part in parts_of(space).items():
         values = dataset.obs[place]
         if not isinstance(part, gymnasium.spaces.Box) or values.dtype == np.uint8:
             continue
@@ -114,7 +114,7 @@ class _Playback(gymnasium.Env):
     def __init__(self, surface: Surface) -> None:
         self.observation_space, self.action_space = surface.bare_spaces
         self._actions = actions_for(self.action_space)
-        self._dtypes = {at: x.dtype for at, x in spaces_in_parts(self.observation_space).items()}
+        self._dtypes = {at: x.dtype for at, x in parts_of(self.observation_space).items()}
         self.chunk: Chunk
         self.row = self.steps = 0
 

@@ -8,7 +8,7 @@ from typing import Any
 from rl_training.interrupts import Deferral
 
 # All that these modules call outside the library is an environment or a callback.
-_WAITING_MODULES = {"envs.remote", "envs.actors", "envs.making", "envs.factory", "run.callbacks"}
+_WAITING_MODULES = {"envs.remote", "envs.actors", "envs.factory", "run.callbacks"}
 
 
 def _between_steps(frame: FrameType | None) -> bool:

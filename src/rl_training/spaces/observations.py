@@ -157,9 +157,6 @@ def space_in(description: list[Tree]) -> list[Tree]:
     return sorted(map(plain, description), key=lambda part: repr(part["at"]))
 
 
-spaces_in_parts = parts_of
-
-
 def _may_hold_a_mask(space: Space, actions: Actions | None) -> bool:
     """Whether its key `mask` has a flag for each action, and there is no `action_mask`."""
     parts = space.spaces if isinstance(space, spaces.Dict) else {}
