@@ -33,7 +33,6 @@ plugins:
           options:
             docstring_section_style: list
             heading_level: 3
-            inherited_members: true
             members: false
             members_order: source
             merge_init_into_class: true

@@ -91,6 +91,15 @@ def test_links_lead_somewhere_and_tables_are_current(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    files = [file for folder in ("src", "tests") for file in (ROOT / folder).rglob("*.py*")]
+    names = set(re.findall(r"[\w/]+\.pyi?\b", text_of(ROOT / page)))
+    names.discard("algorithms/twin_ddpg.py")  # the reader writes it
+    assert names
+    assert [name for name in names if not any(file.match(name) for file in files)] == []
+
+
 def test_the_results_table_is_that_of_the_kept_curves():
     assert published.filled(text_of(published.PAGE)) == text_of(published.PAGE)
 
