@@ -28,9 +28,9 @@ lint: .venv/installed-dev
 docs: .venv/installed-dev
 	$(BIN)/mkdocs build --strict
 
-# Tests share the cores, so idle threads must not spin on them.
+# Tests share the cores, so idle threads must not spin on them. Each skip is listed with its reason.
 pytest: .venv/installed-dev
-	OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist worksteal $(CASES)
+	OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist worksteal -rfEs $(CASES)
 
 # docs/platforms.md says what these run. TESTS chooses other tests.
 $(PLATFORMS:%=test-%): TESTS = @platforms/$*/tests

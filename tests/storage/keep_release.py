@@ -132,6 +132,15 @@ def _stop_midway(*arguments):
     Path("paused").unlink()
 
 
+def pack(name, mode, paths):
+    """No file may name a folder of the machine that made it."""
+    with zipfile.ZipFile(name, mode, zipfile.ZIP_DEFLATED) as archive:
+        for path in sorted(filter(Path.is_file, paths)):
+            for place in (Path.cwd(), ROOT, sys.prefix, Path(rl_training.__file__).parent):
+                assert str(place).encode() not in path.read_bytes(), f"{path} names {place}"
+            archive.write(path)
+
+
 def main():
     stem = FIXTURES / f"release-{rl_training.__version__}"
     with tempfile.TemporaryDirectory() as folder:
@@ -144,11 +153,7 @@ def main():
         _stop_midway("study", "--config", "study.json", "--workers", "1")
         _stop_midway("tune", "--config", "search.json", "--workers", "1")
         paths = [*map(Path, FILES), *Path("checkpoints").iterdir(), *Path("runs").rglob("*")]
-        with zipfile.ZipFile(f"{stem}.zip", "x", zipfile.ZIP_DEFLATED) as archive:
-            for path in sorted(filter(Path.is_file, paths)):
-                for place in (folder, ROOT, sys.prefix, Path(rl_training.__file__).parent):
-                    assert str(place).encode() not in path.read_bytes(), f"{path} names {place}"
-                archive.write(path)
+        pack(f"{stem}.zip", "x", paths)
 
 
 if __name__ == "__main__":

@@ -176,5 +176,5 @@ def test_a_mangled_header_is_refused(data):
     mangled = original[:start] + junk + original[start + data.draw(st.integers(0, 30)) :]
     if mangled != original:
         PATH.write_bytes(mangled)
-        with pytest.raises(CheckpointError):
+        with pytest.raises(CheckpointError, match=r"is corrupt|is truncated|not an|newer"):
             read_checkpoint(PATH).verify()

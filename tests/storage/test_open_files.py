@@ -1,6 +1,5 @@
 """Checkpoints that are replaced, deleted or overwritten while they are being read."""
 
-import contextlib
 import os
 import sys
 import threading
@@ -102,11 +101,12 @@ def test_a_file_that_was_moved_aside_comes_back_if_its_writer_gets_no_further(mo
             raise PermissionError if target.exists() else KeyboardInterrupt
         replace(source, target)
 
-    with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+    with monkeypatch.context() as patch:
         patch.setattr(os, "replace", as_on_windows)
         if killed:
             patch.setattr(atomic, "_remove", lambda scratch: None)
-        atomic.write_text(path, "new")
+        with pytest.raises(KeyboardInterrupt):
+            atomic.write_text(path, "new")
     assert path.exists() != killed
     atomic.remove_partial_writes(Path())
     assert (os.listdir(), path.read_text()) == (["best"], "old")
