@@ -288,9 +288,8 @@ class Agent:
     ) -> np.ndarray:
         """`start` for N environments, or for the rows in `mask`. The others keep their actions."""
         partial, steps = mask is not None and self.parts.started, self.parts.steps
-        rows = len(
-            self.observations.encode_batch(states, "states", steps.rows if partial else None)
-        )
+        rows = steps.rows if partial else None
+        rows = len(self.observations.encode_batch(states, "states", rows))
         chosen = np.ones(rows, bool) if mask is None else flags_of(mask, rows, "mask")
         if not partial and not chosen.all():
             raise CallOrderError("Call start_batch for all environments before using a mask.")

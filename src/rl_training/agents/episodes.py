@@ -85,9 +85,8 @@ class Episodes:
         self._last_stored = np.full(rows, NONE, np.int64)  # replay's number for the step to `obs`
         self._n_step = 1 if replay.is_linked else settings.n_step
         self._n_step_interval = settings.n_step_interval
-        self._queue = NStepQueue(
-            rows, settings.n_step_start or self._n_step, settings.gamma, replay
-        )
+        longest = settings.n_step_start or self._n_step
+        self._queue = NStepQueue(rows, longest, settings.gamma, replay)
         self._trajectories = Trajectories(rows, replay) if settings.hindsight else None
         self.repeats = None
         if settings.noise_repeat > 1:

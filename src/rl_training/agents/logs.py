@@ -43,9 +43,7 @@ class LoggedSteps:
             self._normalizer.refresh()
         return at
 
-    def add(
-        self, executor: Executor, columns: tuple[Any, ...], action_mask: Any, info: Any
-    ) -> None:
+    def add(self, executor: Executor, columns: tuple, action_mask: Any, info: Any) -> None:
         """`columns` are the arguments of `add_transitions`."""
         obs, actions, rewards, next_obs, terminated, truncated = columns
         steps, before = self._steps, self._observations.encode_batch(obs, "obs")

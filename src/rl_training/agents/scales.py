@@ -59,9 +59,8 @@ class Scales:
             normalizer.drop_early_outliers(replay.fields.obs[: len(replay)])
         if self._decides_on_features and not (self.is_settled and normalizer.is_on):
             band = WIDE if normalizer.count < _FEW_STEPS else NEAR
-            on = bool(
-                normalizer.odd_features(LATE if self.is_settled and not early else band).any()
-            )
+            band = LATE if self.is_settled and not early else band
+            on = bool(normalizer.odd_features(band).any())
             if on != normalizer.is_on:
                 normalizer.switch(on)
                 if self.is_settled:

@@ -70,9 +70,8 @@ class ActorCriticLearner(CategoricalLearner[AnySettings]):
     history: Trainable | None = None  # it learns from the critics' loss, and the actor shares it
 
     def own_loss(self) -> Callable[..., Tensor]:
-        return (
-            categorical_critic_loss if self.settings.critic == "categorical" else super().own_loss()
-        )
+        is_categorical = self.settings.critic == "categorical"
+        return categorical_critic_loss if is_categorical else super().own_loss()
 
     def build_actor_and_critics(
         self, actor: type[nn.Module], obs: ObsLayout, action_size: int
@@ -122,9 +121,8 @@ class ActorCriticLearner(CategoricalLearner[AnySettings]):
 
     def online_q(self, obs: Inputs, actions: Tensor, first_only: bool = False) -> Tensor:
         """The critics' values (critics, B), or their logits (critics, B, N) if categorical."""
-        return self.critics.online(
-            obs, actions, *self._embedded(obs, actions), first_only=first_only
-        )
+        embedded = self._embedded(obs, actions)
+        return self.critics.online(obs, actions, *embedded, first_only=first_only)
 
     def target_q(self, obs: Inputs, actions: Tensor) -> Tensor:
         """The same from the target critics."""

@@ -58,9 +58,8 @@ class IQLLearner(ActorCriticLearner[IQLSettings]):
 
     def build(self, obs: ObsLayout, action_size: int) -> None:
         obs = self.build_actor_and_critics(Actor, obs, action_size)
-        self.value = self.trainable(
-            "value", StateValue(self.settings, obs), self.settings.critic_lr
-        )
+        network = StateValue(self.settings, obs)
+        self.value = self.trainable("value", network, self.settings.critic_lr)
 
     def learn(self, batch: Batch) -> Tensor:
         settings = self.settings

@@ -31,9 +31,8 @@ class QRDQNSettings(QLearningSettings):
 
 def quantile_huber(errors: Tensor, levels: Tensor, kappa: float) -> Tensor:
     """|level - (error < 0)| * huber(error) / kappa, which at a `kappa` of 0 has |error|."""
-    huber = nn.functional.smooth_l1_loss(
-        errors, torch.zeros_like(errors), reduction="none", beta=kappa
-    )
+    zeros = torch.zeros_like(errors)
+    huber = nn.functional.smooth_l1_loss(errors, zeros, reduction="none", beta=kappa)
     return torch.where(errors < 0, 1 - levels, levels) * huber
 
 

@@ -81,6 +81,4 @@ class TD3Learner(ActorCriticLearner[TD3Settings]):
         return losses
 
 
-SPECS = [
-    AlgorithmSpec("td3", TD3Settings, TD3Learner, "Twin delayed deterministic policy gradient")
-]
+SPECS = [AlgorithmSpec("td3", TD3Settings, TD3Learner, "Twin delayed DDPG")]

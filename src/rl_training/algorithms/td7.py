@@ -174,10 +174,7 @@ class TD7Learner(Learner[TD7Settings]):
             self.cloning = self.variable("cloning", torch.zeros(()))  # its weight now
         if settings.policy_checkpoints:
             self.playing, self.checkpoint = (
-                [
-                    self.snapshot(f"{role}_actor", self.actor),
-                    self.snapshot(f"{role}_embedder", self.embedder),
-                ]
+                [self.snapshot(f"{role}_{x}", self.trainables[x]) for x in ("actor", "embedder")]
                 for role in ("playing", "checkpoint")
             )
             self.has_checkpoint = self.variable("has_checkpoint", torch.zeros(1))
@@ -217,9 +214,8 @@ class TD7Learner(Learner[TD7Settings]):
             next_q = self._next_values(batch)
             targets = batch.rewards + batch.discounts * next_q.amin(0)
             seen, (low, high) = self.unscaled(targets), self.targets_seen.unbind()
-            self.targets_seen.copy_(
-                torch.stack([low.minimum(seen.min()), high.maximum(seen.max())])
-            )
+            low, high = low.minimum(seen.min()), high.maximum(seen.max())
+            self.targets_seen.copy_(torch.stack([low, high]))
             states, pairs = fixed(obs, batch.actions)
         q = self.critics.online(obs, batch.actions, states, pairs)
         loss = self.loss_fn(q, batch.rewards, batch.discounts, next_q).mean()
@@ -337,6 +333,4 @@ class Assessment:
         return cls(record, worst, int(episodes), bool(is_long), mean, recent)
 
 
-SPECS = [
-    AlgorithmSpec("td7", TD7Settings, TD7Learner, "TD3 with embeddings, priorities and checkpoints")
-]
+SPECS = [AlgorithmSpec("td7", TD7Settings, TD7Learner, "TD3 with embeddings and priorities")]

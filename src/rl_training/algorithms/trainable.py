@@ -107,9 +107,7 @@ class Trainable:
             parameter.data = view.copy_(values)
         self._named = {name: named[name] for name in self._shapes}
         self.parameters = list(self._named.values())
-        self._members = [
-            members for module in self._modules() for members in _members_of(module) if members
-        ]
+        self._members = [x for module in self._modules() for x in _members_of(module) if x]
         self._tensors = [*named.values(), *self.target.parameters()]
         self._layout, self._has_fixed = self._current_layout(), bool(self._fixed(self.online))
 

@@ -122,9 +122,8 @@ def curves(
     figure.update_xaxes(title=steps if axis == STEPS else "seconds")
     if (name or "").endswith("loss") and 0 < 100 * lowest < highest:
         figure.update_yaxes(type="log", dtick=1)
-    figure.update_layout(
-        hovermode="x unified", legend={"orientation": "h", "y": -0.22, "yanchor": "top"}
-    )
+    legend = {"orientation": "h", "y": -0.22, "yanchor": "top"}
+    figure.update_layout(hovermode="x unified", legend=legend)
     return _styled(figure, title, 360) if figure.data else None
 
 
@@ -154,9 +153,8 @@ def distributions(title: str, moments: list["Moment"], names: list[str]) -> Any:
     masses = np.array([histograms(moment, centres) for moment in moments], np.float32)
     rows, steps = -(-len(names) // columns), [moment.step for moment in moments]
     titles = list(map(_text, names))
-    figure = make_subplots(
-        rows, columns, shared_yaxes="all", subplot_titles=titles, horizontal_spacing=0.02
-    )
+    layout = {"shared_yaxes": "all", "subplot_titles": titles, "horizontal_spacing": 0.02}
+    figure = make_subplots(rows, columns, **layout)
     for index in range(len(names)):
         place = {"row": index // columns + 1, "col": index % columns + 1}
         hover = "step %{x}, return %{y:.3g}: %{z:.3f}<extra></extra>"

@@ -137,9 +137,8 @@ class Comparison:
 
     def duel_table(self) -> Table:
         rows = [[d.better, d.worse, _with_interval(d.probability), d.verdict] for d in self.duels]
-        return Table(
-            "Probability of improvement", ["A", "B", "P(A beats B) (95% interval)", "Verdict"], rows
-        )
+        header = ["A", "B", "P(A beats B) (95% interval)", "Verdict"]
+        return Table("Probability of improvement", header, rows)
 
     def setting_tables(self) -> list[Table]:
         tables = []

@@ -90,9 +90,8 @@ def _table(lines: list[Line], names: tuple[str, ...]) -> np.ndarray:
 def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        flat |= (
-            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-        )
+        name = prefix + key
+        flat |= _flat(value, f"{name}.") if isinstance(value, dict) else {name: value}
     return flat
 
 
@@ -118,9 +117,8 @@ def _identities(record: Any) -> list[str | None]:
 def _result(folder: RunFolder, variant: str | None) -> Result:
     """It is filed under the environment that scored it. One that only trained it is a setting."""
     values = read_config(folder.config).values
-    own = read_json(
-        folder.own_environments, _identities, ", so the run's environment is not known."
-    )
+    advice = ", so the run's environment is not known."
+    own = read_json(folder.own_environments, _identities, advice)
     env, eval_env = own or (None, None)
     trained_on = env or str(values.get("env_id") or _UNNAMED)
     scored_on = eval_env if eval_env and values.get("eval_interval") else trained_on
@@ -147,12 +145,8 @@ def _shorten_env_names(results: list[Result]) -> None:
 def load_results(roots: list[Path]) -> tuple[list[Result], list[str]]:
     """The runs that have a score, and remarks on the others."""
     folders = {folder.path: folder for root in roots for folder in _run_folders(root)}
-    studies = {
-        study for path in folders for study in path.parents[:3] if (study / MANIFEST).exists()
-    }
-    listed = {
-        study / at: run for study in sorted(studies) for at, run in read_manifest(study).items()
-    }
+    studies = {x for path in folders for x in path.parents[:3] if (x / MANIFEST).exists()}
+    listed = {x / at: run for x in sorted(studies) for at, run in read_manifest(x).items()}
     results, notes = [], []
     for path, run in listed.items():
         if run.get("error") and any(path.is_relative_to(root.resolve()) for root in roots):
@@ -199,11 +193,8 @@ def _name_groups(results: list[Result]) -> None:
     for (name, _), runs in namesakes.items():
         keys = differing([run.settings for run in runs])
         for run in runs:
-            pairs = [
-                f"{k.rpartition('.')[2]}={shown(run.settings, k)}"
-                for k in keys
-                if k in run.settings
-            ]
+            own = [key for key in keys if key in run.settings]
+            pairs = [f"{key.rpartition('.')[2]}={shown(run.settings, key)}" for key in own]
             run.group = f"{name} ({', '.join(pairs)})" if pairs else name
 
 

@@ -17,9 +17,8 @@ class ActingArrays:
 
     def __init__(self, learner: Learner, action_size: int, rows: int) -> None:
         self.rows, self.obs = rows, learner.obs.zeros(rows)
-        self.memory, self.next_memory = (
-            np.zeros((rows, learner.memory_size), np.float32) for _ in range(2)
-        )
+        self.memory = np.zeros((rows, learner.memory_size), np.float32)
+        self.next_memory = np.zeros_like(self.memory)
         self.outputs = np.zeros((rows, action_size), np.float32)
         self.hold: Callable[[np.ndarray], np.ndarray] | None = None  # makes acting noise persist
         self.first_outputs = self.outputs[0].data  # Python reads these sooner
@@ -40,9 +39,8 @@ class Forward:
         self._scaling = None if scaling is None else torch.from_numpy(scaling)
         self._noise = None if self.noise is None else torch.from_numpy(self.noise)
         self._memory = torch.from_numpy(arrays.memory) if learner.memory_size else None
-        self._outputs, self._next_memory = map(
-            torch.from_numpy, (arrays.outputs, arrays.next_memory)
-        )
+        self._outputs = torch.from_numpy(arrays.outputs)
+        self._next_memory = torch.from_numpy(arrays.next_memory)
         inputs = (*self._obs, self._noise, self._memory)
         self.batch_axes = [(x, 0) for x in inputs if x is not None and x.numel()]
 

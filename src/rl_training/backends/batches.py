@@ -247,9 +247,8 @@ class _Sequences(_Windows):
 
     def _drawn(self) -> Arrays:
         sampler = self._sampler
-        arrays = self._sequences.gather(
-            sampler.indices, sampler.weights, self._windows, self._fixed
-        )
+        drawn, weights = sampler.indices, sampler.weights
+        arrays = self._sequences.gather(drawn, weights, self._windows, self._fixed)
         if self._learner.obs.images:
             rows = arrays["rows"]
             arrays |= self._pixels("sequence", rows[:1], rows)

@@ -90,9 +90,8 @@ class Executor:
         self._users_acting = self._watched = _acts_with_users_code(self.learner)
         self._acts_on_torch = False  # because `outputs` cannot be compiled
         self._choose_backend(None)
-        parameters = [
-            p for part in self.learner.trainables.values() for p in part.online.parameters()
-        ]
+        parts = self.learner.trainables.values()
+        parameters = [p for part in parts for p in part.online.parameters()]
         self._require_memory(parameters)
         self._host_stats = self.learner.stats.numpy() if device.type == "cpu" else None
         self._beta_at = settings.beta_at if settings.prioritized else None
@@ -105,10 +104,8 @@ class Executor:
         learner, samples = self.learner, self.learner.settings.batch_size
         widths = [len(p) for p in parameters if p.ndim == 1]
         sample = _BYTES_PER_INPUT * learner.obs.size + _BYTES_PER_FEATURE * sum(widths)
-        batch, count = (
-            sample * steps_per_sample(learner) * samples,
-            sum(map(torch.numel, parameters)),
-        )
+        batch = sample * steps_per_sample(learner) * samples
+        count = sum(map(torch.numel, parameters))
         require_memory(batch, f"A batch of {samples:,} samples", "Lower batch_size.")
         is_checked = self._watched or is_users(getattr(learner.loss_fn, "__module__", None) or "")
         checks = _BYTES_PER_CHECKED * (is_checked and self.placement.backend == "fused")

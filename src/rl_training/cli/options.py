@@ -34,13 +34,9 @@ CheckpointPath = Annotated[Path, flag("PATH", "A checkpoint file or a run folder
 OutputDir = Annotated[Path | None, flag("PARENT", "Make the folder under this.")]
 RunDir = Annotated[Path | None, flag("FOLDER", "Start in exactly this folder, or continue there.")]
 Seeds = Annotated[str | None, flag("0,1,2", "A run for each seed, side by side.")]
-Ray = Annotated[
-    str | None, flag("ADDRESS", "A Ray cluster, for the runs or for a single run's environments.")
-]
+Ray = Annotated[str | None, flag("ADDRESS", "A Ray cluster, for runs or one run's environments.")]
 Policy = Annotated[str | None, flag("MODULE:NAME", "A function that plays in the agent's place.")]
-Workers = Annotated[
-    int | None, flag("N", "Runs at a time. By default, they fill the cores.", min=1)
-]
+Workers = Annotated[int | None, flag("N", "Runs at a time. By default, all that fit.", min=1)]
 
 
 def require_one_place(output_dir: Path | None, run_dir: Path | None) -> None:

@@ -133,9 +133,8 @@ def export(
             graph, difference = onnx.export(policy, output, action_mask or had_masks)
         say(f"It agrees with predict on {onnx.ROUNDS * onnx.ROWS:,} observations.")
         print(f"onnx_path={output.absolute()}\ninputs={','.join(graph.input_names)}", file=out)
-        print(
-            f"outputs={','.join(graph.output_names)}\nlargest_difference={difference:.3g}", file=out
-        )
+        print(f"outputs={','.join(graph.output_names)}", file=out)
+        print(f"largest_difference={difference:.3g}", file=out)
 
 
 def dataset(

@@ -82,9 +82,8 @@ def train(
             run = Run.start(written, run_dir, stack.enter_context(_cluster(ray, imports)))
         if registry.is_auto(written.algo):
             say(f"auto chose {run.state.config.algo}. The run's config.yaml has its settings.")
-        run.finish(
-            resolved.total_timesteps if run_dir else None, functools.partial(_show_stop, out)
-        )
+        total = resolved.total_timesteps if run_dir else None
+        run.finish(total, functools.partial(_show_stop, out))
         show_run(out, run.result(), run.state.agent.backend)
 
 
@@ -100,11 +99,8 @@ def resume(
         from rl_training.config.fields import positive_count
         from rl_training.run.run import Run
 
-        total = (
-            None
-            if total_timesteps is None
-            else positive_count(total_timesteps, "--total-timesteps")
-        )
+        given = total_timesteps
+        total = None if given is None else positive_count(given, "--total-timesteps")
         run = Run.resume(checkpoint, total, functools.partial(_show_stop, out), threads, cluster)
         show_run(out, run.result(), run.state.agent.backend)
 

@@ -44,10 +44,8 @@ def show_run(out: TextIO, result: Any, backend: str) -> None:
 
 def show_table(title: str, header: list[str], rows: list[list[str]]) -> None:
     """Cells stay text, whatever control characters a user's names hold."""
-    cells = [
-        ["".join(c if c.isprintable() else "?" for c in cell) for cell in row]
-        for row in (header, *rows)
-    ]
+    texts = (header, *rows)
+    cells = [["".join(c if c.isprintable() else "?" for c in x) for x in row] for row in texts]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     if rows:
         say(f"\n{title}")

@@ -76,9 +76,8 @@ class LoadedProgram:
         self._memory, self._tables = own, list[np.ndarray]()
         own |= {number: inputs[number].detach() for number in program.inputs}
         self._cells = [(f.evaluator(), own[n].numpy()) for n, (f, _) in program.cells.items()]
-        self._counter, self._unfit, self._fault = (
-            own[name].numpy().data for name in (COUNTER, UNFIT, FAULT)
-        )
+        self._counter, self._unfit = own[COUNTER].numpy().data, own[UNFIT].numpy().data
+        self._fault = own[FAULT].numpy().data
         self._fills = [draw.filler(own[name]) for name, draw in program.draws.items()]
         self._run, self._run_untended = self._bind(program.code)
         self._twister: Twister | None = None
@@ -111,10 +110,8 @@ class LoadedProgram:
         tasks = [self._task(calls, starts) for calls in code.tasks]
         if len(tasks) == 1:
             return built_in(runner().run, tasks, unlocked=True), None
-        pool, stages = (
-            self._workspace.pool,
-            (self._table(tasks), len(tasks) // self.program.threads),
-        )
+        pool = self._workspace.pool
+        stages = self._table(tasks), len(tasks) // self.program.threads
         return functools.partial(pool.run, *stages), functools.partial(pool.submit, *stages)
 
     def _draw(self, seed: int | None, by_torch: bool) -> None:

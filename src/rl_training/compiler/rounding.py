@@ -81,11 +81,8 @@ class _Rerun:
             is_input = self._storages[place.storage].external and place not in written
             return self._rounded(x) if is_input and x.numel() <= _LARGEST_ROUNDED else x
 
-        if (
-            operation.name in _SELECTIONS
-            and len(operation.results) == 2
-            and operation.args[0].shape
-        ):
+        selects = operation.name in _SELECTIONS and len(operation.results) == 2
+        if selects and operation.args[0].shape:
             result: Any = _in_order(operation.name, *map(operand, operation.args))
         else:
             result = operator(*map_leaves(args, operand), **map_leaves(kwargs, operand))

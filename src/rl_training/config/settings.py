@@ -46,9 +46,7 @@ def _info_fields(value: Any) -> Any:
         raise ValueError("must name at most 64 keys, each once")
     if not isinstance(keys, Mapping):
         return keys
-    sizes = {
-        key: positive_count(size, f"algo_kwargs.info_fields.{key}") for key, size in keys.items()
-    }
+    sizes = {k: positive_count(size, f"algo_kwargs.info_fields.{k}") for k, size in keys.items()}
     if max(sizes.values(), default=1) > 65_536:
         raise ValueError("has a size above 65,536")
     return sizes

@@ -134,11 +134,9 @@ class AtariSettings(Section):
 
 
 def _atari(value: Any) -> Any:
-    return (
-        AtariSettings(**by_name(value, AtariSettings.prefix))
-        if isinstance(value, Mapping)
-        else value
-    )
+    if isinstance(value, Mapping):
+        return AtariSettings(**by_name(value, AtariSettings.prefix))
+    return value
 
 
 class TrainConfig(Section):

@@ -167,9 +167,8 @@ class Episode:
             return True
         if self.log is None:
             return False
-        twin = Episode(
-            self._steps, self._actions, self._row, atari=self._atari, measures=self._measures
-        )
+        place = self._steps, self._actions, self._row
+        twin = Episode(*place, atari=self._atari, measures=self._measures)
         twin.env, recorded = self.env, self.obs.copy()
         twin.statistics = self.first_statistics
         try:

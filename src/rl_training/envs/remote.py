@@ -165,9 +165,8 @@ class SubprocessEnv(RemoteEnv):
         process = context.Process(target=_serve, args=(theirs, CloudpickleWrapper(make)))
         process.start()
         theirs.close()
-        self._close = multiprocessing.util.Finalize(
-            self, _stop, (self._pipe, process), exitpriority=0
-        )
+        ends = self._pipe, process
+        self._close = multiprocessing.util.Finalize(self, _stop, ends, exitpriority=0)
 
     def _not_made(self, cause: str) -> str:
         guard = (

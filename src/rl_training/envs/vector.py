@@ -203,9 +203,8 @@ class VectorEnvs(EnvBatch):
         self._reset_done = True
 
     def _record_is_long(self) -> bool:
-        enough = (
-            self._record and self._takes_seeds and self._rounds * self.steps.rows >= FEWEST_STEPS
-        )
+        is_kept = self._record and self._takes_seeds
+        enough = is_kept and self._rounds * self.steps.rows >= FEWEST_STEPS
         return enough and self._rounds >= FEWEST_EPISODES * self._longest[0]
 
     def reset(self, seeds: Seeds) -> None:

@@ -13,15 +13,13 @@ _MOST_ROWS = 9
 def game_picture(frame: np.ndarray) -> Image.Image:
     """A rendered frame at the video's size. Small ones keep their sharp pixels."""
     if frame.dtype != np.uint8:
-        frame = (frame.clip(0, 1) * 255 if frame.max() <= 1 else frame.clip(0, 255)).astype(
-            np.uint8
-        )
+        frame = frame.clip(0, 1) * 255 if frame.max() <= 1 else frame.clip(0, 255)
+        frame = frame.astype(np.uint8)
     picture = Image.fromarray(frame).convert("RGB")
     scale = min(_HEIGHT / picture.height, _WIDEST / picture.width)
     size = (max(1, round(picture.width * scale)), max(1, round(picture.height * scale)))
-    return picture.resize(
-        size, Image.Resampling.NEAREST if scale > 1.5 else Image.Resampling.LANCZOS
-    )
+    resampling = Image.Resampling.NEAREST if scale > 1.5 else Image.Resampling.LANCZOS
+    return picture.resize(size, resampling)
 
 
 class Painter:

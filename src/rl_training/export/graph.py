@@ -25,9 +25,8 @@ def input_dtypes(policy: Policy) -> dict[Place, type]:
     dtypes: dict[Place, type] = {}
     bare = {tuple(leaf["at"]): leaf.get("dtype") for leaf in policy.wrappers.wrapping.readings}
     for place, leaf in policy.readings.leaves.items():
-        pixels = (
-            bare.get(place) == "uint8" and len(leaf.shape) > 1 and policy.observations.layout.images
-        )
+        has_images = policy.observations.layout.images
+        pixels = bare.get(place) == "uint8" and len(leaf.shape) > 1 and has_images
         if pixels or (isinstance(leaf, Pixels) and leaf.high == 255):
             dtypes[place] = np.uint8
         else:
@@ -39,9 +38,8 @@ def _encoded(leaf: Leaf, values: Tensor) -> Tensor:
     """The leaf's `encode`, without its checks."""
     if isinstance(leaf, Pixels):
         values = values if values.dtype == torch.uint8 else (values * (255 / leaf.high)).round()
-        return (values.movedim(-1, -3) if leaf.channels_last else values).reshape(
-            -1, *leaf.image.shape
-        )
+        values = values.movedim(-1, -3) if leaf.channels_last else values
+        return values.reshape(-1, *leaf.image.shape)
     if isinstance(leaf, Categories):
         return one_hot(values, leaf.counts, leaf.starts).float()
     return values.reshape(-1, leaf.size)

@@ -115,17 +115,14 @@ def _largest_difference(policy: Policy, graph: PolicyGraph, path: Path) -> float
             expected["support"], expected["probabilities"] = policy.return_distribution(obs)
         action = policy.predict(obs, mask=mask)
         if "q_values" in found and not skips:  # rounding may break a near tie the other way
-            both = [
-                policy.actions.encode_batch(a, ROWS, "action")[:, 0]
-                for a in (found["action"], action)
-            ]
+            pair = found["action"], action
+            both = [policy.actions.encode_batch(x, ROWS, "action")[:, 0] for x in pair]
             found["action"], action = expected["q_values"][np.arange(ROWS), np.array(both, int)]
         elif action.dtype.kind != "f":  # or may put a half on its other side
             action = np.where(np.mean(found["action"] != action) <= 0.01, found["action"], action)
         if isinstance(commands := policy.commands, BoxActions):  # each on the scale of its range
-            differences.append(
-                (np.abs(found["action"].astype(float) - action) / commands.half_range).max()
-            )
+            errors = np.abs(found["action"].astype(float) - action)
+            differences.append((errors / commands.half_range).max())
         else:
             expected["action"] = action
         differences += [_relative(found[name].astype(float), expected[name]) for name in expected]

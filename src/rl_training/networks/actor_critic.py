@@ -28,9 +28,8 @@ class _Policy(nn.Module):
         """It has so many `outputs` for each action."""
         super().__init__()
         self.encoder = _encoder(settings, obs)
-        self.head = mlp_for(
-            settings, [self.encoder.size, *settings.hidden_sizes, outputs * action_size]
-        )
+        sizes = [self.encoder.size, *settings.hidden_sizes, outputs * action_size]
+        self.head = mlp_for(settings, sizes)
         self.widening = Widening.of(settings, action_size)
 
 
@@ -80,9 +79,8 @@ class Critics(nn.Module):
         self.encoder = _encoder(settings, obs)
         sizes = [self.encoder.size + action_size + embedded, *settings.critic_sizes(), atoms or 1]
         elu = settings.critic_activation == "elu"
-        self.members = nn.ModuleList(
-            mlp_for(settings, sizes, elu=elu) for _ in range(settings.n_critics)
-        )
+        critics = range(settings.n_critics)
+        self.members = nn.ModuleList(mlp_for(settings, sizes, elu=elu) for _ in critics)
         self.narrowing = Narrowing.of(settings, action_size)
 
     def forward(

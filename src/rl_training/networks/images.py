@@ -98,9 +98,8 @@ class OnDifferences(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         layer, n = self.convolution, self._channels
         newest, changes = layer.weight[:, :n], _GAIN * layer.weight[:, n:]
-        weight = torch.cat([torch.zeros_like(newest), changes], 1) + torch.cat(
-            [-changes, newest], 1
-        )
+        gains = torch.cat([torch.zeros_like(newest), changes], 1)
+        weight = gains + torch.cat([-changes, newest], 1)
         return nn.functional.conv2d(x, weight, layer.bias, layer.stride, layer.padding)
 
 

@@ -22,9 +22,7 @@ def one_hot(values: Tensor, counts: Any, starts: Any) -> Tensor:
     """(N, *shape) to a one-hot vector for each entry, end to end."""
     counts, starts = np.ravel(counts), np.broadcast_to(starts, np.shape(counts)).ravel()
     entries = torch.from_numpy(np.repeat(np.arange(len(counts)), counts))
-    choices = np.concatenate(
-        [start + np.arange(n) for start, n in zip(starts, counts, strict=True)]
-    )
+    choices = np.concatenate([a + np.arange(n) for a, n in zip(starts, counts, strict=True)])
     return values.reshape(-1, len(counts))[:, entries] == torch.from_numpy(choices).to(values)
 
 

@@ -59,8 +59,7 @@ class Wrappers:
             history = np.zeros((rows, self.stages.size), self.dtype)
         if starts is not None:
             history = history * ~starts[:, None]
-        parts, following, deciding = self.stages(
-            parts, torch.from_numpy(history), self.statistics()
-        )
+        past = torch.from_numpy(history)
+        parts, following, deciding = self.stages(parts, past, self.statistics())
         obs = nested({place: part.numpy() for place, part in parts.items()})
         return obs, following.numpy(), None if deciding is None else deciding.numpy()

@@ -40,9 +40,8 @@ class FrameStore:
         self._new = np.zeros(self._channels, np.int32)
         # The table's chains count slots from 1, and end with 0.
         self._chain_starts = np.zeros(size, np.int32)
-        self._chains, self._chain_of, self._users, self._free = (
-            np.zeros(size, np.int32) for _ in range(4)
-        )
+        self._chains, self._chain_of = np.zeros(size, np.int32), np.zeros(size, np.int32)
+        self._users, self._free = np.zeros(size, np.int32), np.zeros(size, np.int32)
         self.counts = counters(2)
 
     @staticmethod

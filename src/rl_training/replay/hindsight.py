@@ -101,9 +101,8 @@ class Hindsight:
             said = goals.terminated(*pairs)
             ends = np.zeros(len(rewards), bool) if said is None else said
         # What does not depend on the goal stays: a cost of the action, say, or a crash.
-        rewards = (
-            rewards.reshape(steps.shape) + (episodes.rewards[row, :length] - own_rewards)[steps]
-        )
+        rest = episodes.rewards[row, :length] - own_rewards
+        rewards = rewards.reshape(steps.shape) + rest[steps]
         ends = ends.reshape(steps.shape) | (steps == length - 1) & (terminated and not at_goal)
         inside = (window < length) & (ends.cumsum(1) - ends == 0)
         counts, terminates = inside.sum(1), (ends & inside).any(1)

@@ -98,9 +98,8 @@ class AgentReplay:
         self.rows = np.zeros((capacity, self.schema.width), np.float32)
         self.fields = SimpleNamespace(**self.schema.split(self.rows))
         self.columns = SimpleNamespace(**self.schema.columns(self.rows))
-        self._stores = [
-            FrameStore(capacity, *pair) for pair in zip(obs.images, obs.starts, strict=True)
-        ]
+        images = zip(obs.images, obs.starts, strict=True)
+        self._stores = [FrameStore(capacity, image, start) for image, start in images]
         self.origins = Origins(capacity)
         self.links = Links(capacity, self._memory_size) if self.is_linked else None
         self.priorities = None

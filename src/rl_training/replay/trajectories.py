@@ -41,6 +41,4 @@ class Trajectories(PendingSteps):
 
     def _arrays(self) -> dict[str, np.ndarray]:
         """A step's `obs` is written again with the next one, so the last need not be saved."""
-        return {
-            name: getattr(self, name) for name in ("obs", "actions", "rewards", "allowed", "info")
-        }
+        return {k: getattr(self, k) for k in ("obs", "actions", "rewards", "allowed", "info")}

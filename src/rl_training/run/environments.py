@@ -166,10 +166,8 @@ class Environments:
         return self._keep(dataclasses.replace(self._evaluation, without=without)())
 
     def _require_fit(self, env: AnyEnv, role: str) -> None:
-        (observations, actions), (its_observations, its_actions) = (
-            self.spaces,
-            supported_spaces(env),
-        )
+        observations, actions = self.spaces
+        its_observations, its_actions = supported_spaces(env)
         ours, theirs = space_in(observations.describe()), space_in(its_observations.describe())
         if ours != theirs:
             raise InputError(

@@ -189,9 +189,8 @@ class Evaluator:
         for length in range(1, most + 1):
             if steps.masked:  # the other copies must be given something that is allowed
                 actions[:, 0] = steps.allowed.argmax(1)
-            actions[:count], memory = policy.choose(
-                steps.obs[:count], steps.allowed[:count], memory
-            )
+            obs, allowed = steps.obs[:count], steps.allowed[:count]
+            actions[:count], memory = policy.choose(obs, allowed, memory)
             envs.step(actions, steps.rows)
             for row, total, _ in envs.finished:
                 if row < count and row not in ended:

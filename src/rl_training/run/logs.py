@@ -171,9 +171,8 @@ class WrappedLogs:
 
     def _wrapped(self, chunk: Chunk, options: Any, last: Any) -> tuple[Chunk, Any]:
         env, playback, rows = self._env, self._playback, len(chunk.rewards)
-        actions = self._actions.decode_batch(
-            self._commands.encode_batch(chunk.actions, rows, "actions")
-        )
+        encoded = self._commands.encode_batch(chunk.actions, rows, "actions")
+        actions = self._actions.decode_batch(encoded)
         playback.chunk, before, after, rewards = chunk, [], [], np.zeros(rows)
         for row in range(rows):
             playback.row = row

@@ -124,9 +124,7 @@ class RunState:
         """Those that change readings or commands, in a file that does not record how."""
         if self.environments.wrapping is not None:
             return []
-        running = {
-            name.partition(".")[0].rstrip("0123456789") for name in self.rollout.statistics()
-        }
+        running = {x.partition(".")[0].rstrip("0123456789") for x in self.rollout.statistics()}
         return changing(self.config.wrappers, rewards=False) + sorted(running - {"NormalizeReward"})
 
     @property

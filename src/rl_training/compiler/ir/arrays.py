@@ -63,9 +63,8 @@ class Array:
         offset: int = 0,
     ) -> None:
         shape = tuple(shape)
-        window = Window(
-            shape, contiguous_strides(shape) if strides is None else (*strides,), offset
-        )
+        strides = contiguous_strides(shape) if strides is None else strides
+        window = Window(shape, (*strides,), offset)
         if isinstance(source, Constant):
             window = Window(shape, (0,) * len(shape))
         while isinstance(source, View) and window.size and (inner := _composed(source, window)):

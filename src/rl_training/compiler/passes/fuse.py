@@ -71,9 +71,8 @@ def _recomputable(nodes: Sequence[Node]) -> dict[Node, frozenset[Node]]:
                 found[node] = found[node.source]
         elif isinstance(node, Map) and cost(node.name) <= 1 and found.keys() >= {*node.arguments}:
             operations = frozenset([node]).union(*(found[x] for x in node.arguments))
-            if len(operations) <= (
-                _MOST_RECOMPUTED if node.size > _SMALL else _MOST_RECOMPUTED_IF_SMALL
-            ):
+            most = _MOST_RECOMPUTED if node.size > _SMALL else _MOST_RECOMPUTED_IF_SMALL
+            if len(operations) <= most:
                 found[node] = operations
     return found
 
@@ -101,9 +100,8 @@ def fuse(nodes: Sequence[Node], layout: Layout) -> Fusion:
             continue
         sources = [_behind_views(operand) for operand in node.operands()]
         deadline = min(ends.get(source, math.inf) for source in sources)
-        adds_product = (
-            isinstance(node, Map) and node.name == "add" and any(map(factors_of, sources))
-        )
+        adds = isinstance(node, Map) and node.name == "add"
+        adds_product = adds and any(map(factors_of, sources))
         # A single number is computed once, ahead of the loops of each kernel that uses it.
         hoisted = isinstance(node, Map) and node.size == 1 and cost(node.name) < 10
         slight = node in recomputable and len(recomputable[node]) <= 2

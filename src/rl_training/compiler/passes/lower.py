@@ -112,9 +112,8 @@ class _Lowering:
         if number not in self._contents:
             form = storage.size, _kind(reference.dtype)
             if storage.external:
-                self._initial[number] = self.graph.add(
-                    External, *form, number, self._lanes.get(number)
-                )
+                lanes = self._lanes.get(number)
+                self._initial[number] = self.graph.add(External, *form, number, lanes)
             zeros = self.graph.add(Constant, *form, 0)
             self._contents[number] = self._initial.get(number, zeros)
         return self._contents[number]

@@ -59,9 +59,8 @@ class ThreadPool:
         self._queue = queue = np.zeros((CLAIMED + threads, ROW), np.int64)
         queue[THREADS, 0] = threads
         self.submit = built_in(runner().submit, [queue.ctypes.data], [I64, I64], unlocked=True)
-        self._workers = [
-            _Worker(queue, number) for number in range(1, min(threads, usable_cores()))
-        ]
+        working = min(threads, usable_cores())
+        self._workers = [_Worker(queue, number) for number in range(1, working)]
         for worker in self._workers:
             weakref.finalize(self, worker.stop)
         self._sleeping, self._sleep = False, _SHORTEST_SLEEP

@@ -199,9 +199,8 @@ class ScalarCode:
         value = self.emit(f"load {kind}, {element.pointer}, align 1", kind)
         if kind in (F64, I64):
             return value
-        name, wide = {"f": ("fpext", F64), "i": ("sext", I64)}.get(
-            element.dtype.kind, ("zext", I64)
-        )
+        widenings = {"f": ("fpext", F64), "i": ("sext", I64)}
+        name, wide = widenings.get(element.dtype.kind, ("zext", I64))
         value = self.emit(f"{name} {value} to {wide}", wide)
         return self.cast(value, BOOL) if element.dtype == bool else value
 

@@ -46,9 +46,7 @@ _OVERLOADS = {
     "default from to": "random_",
     "default generator": "randperm",
 }
-_SERVED = {
-    name: overloads.split() for overloads, names in _OVERLOADS.items() for name in names.split()
-}
+_SERVED = {name: each.split() for each, names in _OVERLOADS.items() for name in names.split()}
 
 # PyTorch's decompositions end in `prims` operators. These mean what the rule of their name does.
 _PRIMS = """abs acos add amax amin asin asinh atan atan2 atanh bitwise_and bitwise_not bitwise_or

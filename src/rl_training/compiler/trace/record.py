@@ -164,9 +164,7 @@ class _Recorder:
             self._recording.operations[-1].kwargs["digest"] = digest
         return copy
 
-    def _note(
-        self, operator: Any, rule: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def _note(self, operator: Any, rule: str | None, args: tuple, kwargs: dict[str, Any]) -> Any:
         recording, name = self._recording, hooks.full_name(operator)
         positional, named, written = hooks.arguments(operator, args, kwargs)
         named = {key: value for key, value in named.items() if key not in _ABOUT_STORAGE}

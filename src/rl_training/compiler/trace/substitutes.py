@@ -45,9 +45,8 @@ def _unrolled(cell: Cell, original: Callable[..., Any]) -> Callable[..., Any]:
                 state, outputs = [part[len(finals)] for part in starts], []
                 for given in functional.linear(x, inward, biases[0]).unbind()[::order]:
                     state = cell(given, functional.linear(state[0], recurrent, biases[1]), state)
-                    state[0] = (
-                        functional.linear(state[0], *projections) if projections else state[0]
-                    )
+                    if projections:
+                        state[0] = functional.linear(state[0], *projections)
                     outputs.append(state[0])
                 directions.append(torch.stack(outputs[::order]))
                 finals.append(state)

@@ -184,10 +184,8 @@ class _Emitter:
             low = [i + (lanes - half) * bool(i & half) for i in range(lanes)]
             for i in (i for i in range(lanes) if not i & half):
                 x, y = block[i], block[i + half]
-                block[i], block[i + half] = (
-                    b.shuffle(x, y, low),
-                    b.shuffle(x, y, [j + half for j in low]),
-                )
+                high = [j + half for j in low]
+                block[i], block[i + half] = b.shuffle(x, y, low), b.shuffle(x, y, high)
             half //= 2
         for row, value in reversed(list(zip(self._rows(steps, computed), block, strict=False))):
             self._memory.store(access, value, Point(row, stored))

@@ -165,9 +165,8 @@ def _log(b: Builder, x: Register) -> Register:
     s = b.binary("fdiv", b.binary("fsub", m, 1.0), b.binary("fadd", m, 1.0))
     series = _polynomial(b, b.binary("fmul", s, s), [2 / k for k in (1, 3, 5, 7, 9)])
     whole = b.binary("fmul", b.convert("sitofp", n, F32), math.log(2))
-    result = b.select(
-        b.binary("fcmp olt", x, math.inf), b.intrinsic("fmuladd", s, series, whole), x
-    )
+    is_finite = b.binary("fcmp olt", x, math.inf)
+    result = b.select(is_finite, b.intrinsic("fmuladd", s, series, whole), x)
     result = b.select(b.binary("fcmp oeq", x, 0.0), -math.inf, result)
     return b.select(b.binary("fcmp olt", x, 0.0), math.nan, result)
 
