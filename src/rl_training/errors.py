@@ -5,27 +5,12 @@ import importlib.util
 import warnings
 from collections.abc import Iterable
 
-__all__ = [
-    "CheckpointError",
-    "ConfigError",
-    "InputError",
-    "NotCompiledError",
-    "TrainingError",
-    "TrainingWarning",
-]
+__all__ = ["CheckpointError", "ConfigError", "InputError", "NotCompiledError"]
+__all__ += ["TrainingError", "TrainingWarning"]
 
 
 class InputError(ValueError):
-    """Input was refused, and nothing was changed. The command line exits with status 2.
-
-    Example:
-        ```python
-        try:
-            agent.step(float("nan"), state)
-        except InputError as error:
-            print(error)  # the agent is as it was, so it can go on
-        ```
-    """
+    """Input was refused, and nothing was changed. The command line exits with status 2."""
 
 
 class ConfigError(InputError):
@@ -68,9 +53,8 @@ class NotCompiledError(ConfigError, TrainingError):
     """`backend: fused` is set, but the update cannot be compiled. The first updates raise it."""
 
     def __init__(self, cause: str) -> None:
-        super().__init__(
-            f"backend: fused cannot be used: {cause}. Use auto or torch.", ("backend",)
-        )
+        problem = f"backend: fused cannot be used: {cause}. Use auto or torch."
+        super().__init__(problem, ("backend",))
 
 
 class TrainingWarning(UserWarning):

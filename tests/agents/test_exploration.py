@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from rl_training import DQNAgent, TD3Agent
-from rl_training.agents.exploration import EpsilonGreedy
 from rl_training.algorithms import DQNSettings
+from rl_training.policy.exploration import EpsilonGreedy
 
 STATES = np.zeros((20_000, 1))
 

@@ -37,10 +37,10 @@ def test_rebuilt_stacks_are_what_the_agent_saw_and_each_frame_is_kept_once(n_ste
         else:
             agent.step_batch(np.zeros(num_envs), stacks, ended, truncated=np.zeros(num_envs))
         if len(agent.replay):
-            batch = agent.replay.sample(30)
-            for obs, next_obs, discount in zip(
-                batch["obs"], batch["next_obs"], batch["discounts"], strict=True
-            ):
+            rows = np.arange(len(agent.replay))
+            images = (agent.replay.images(rows, following)[0] for following in (False, True))
+            discounts = agent.replay.fields.discounts[rows]
+            for obs, next_obs, discount in zip(*images, discounts, strict=True):
                 assert 0.5 ** (seen[next_obs.tobytes()] - seen[obs.tobytes()]) == discount
     assert agent.replay._stores[0].counts[USED] < 50 * 1.5 + 8 * num_envs
 

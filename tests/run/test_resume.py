@@ -261,7 +261,7 @@ def test_replay_is_saved_and_loaded_without_a_second_copy():
     obs, zeros = np.ones((500, 10_000), np.float32), np.zeros(500)
     agent.add_transitions(obs, zeros, zeros, obs, zeros, zeros)
     peaks = []
-    for action in (lambda: agent.save("agent"), lambda: rl_training.load("agent").replay.sample(1)):
+    for action in (lambda: agent.save("agent"), lambda: rl_training.load("agent").replay.open()):
         tracemalloc.start()
         action()
         peaks.append(tracemalloc.get_traced_memory()[1] / (2 * obs.nbytes))

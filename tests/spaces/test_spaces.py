@@ -90,7 +90,8 @@ def test_an_image_is_the_same_with_channels_first_or_last():
 def test_an_image_inside_a_dict_stays_uint8(small):
     model = small(env=lambda: Sampler(spaces.Dict(image=IMAGE, speed=VECTOR)), eval_interval=0)
     arrays = stored_arrays(model.learn(10).checkpoint_path)
-    features, images = model.agent.replay.sample(4)["obs"]
+    replay = model.agent.replay
+    features, (images,) = replay.fields.obs[:4], replay.images(np.arange(4), False)
     assert (features.shape, images.shape, images.dtype) == ((4, 2), (4, 3, 12, 10), np.uint8)
     assert len(arrays["agent/core/experience/replay/images/0/frames"]) <= 13 * 360
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from rl_training.agents.agent import Agent
 from rl_training.agents.parts import Parts
+from rl_training.agents.saving import saved_options, saved_spec
 from rl_training.algorithms import TD3Settings
-from rl_training.algorithms.registry import get_algorithm_spec
+from rl_training.algorithms.registry import AlgorithmSpec, get_algorithm_spec
 from rl_training.config.fields import positive_count
 from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
@@ -19,9 +20,11 @@ from rl_training.spaces.actions import Actions, BoxActions, DiscreteActions
 from rl_training.spaces.leaves import leaf_for_shape
 from rl_training.spaces.observations import Observations, observations_for
 from rl_training.spaces.values import as_numbers
+from rl_training.storage.file import Checkpoint
 
 Shape = int | Sequence[int] | gymnasium.Space
 _OPTIONS = ("seed", "device", "backend", "threads", "autoreset")
+_CLASSES: dict[type, type[Agent]] = {}  # by their algorithms' settings
 Initialiser = TypeVar("Initialiser", bound=Callable[..., None])
 
 
@@ -38,12 +41,18 @@ def _observations(shape: Any, name: str, actions: Actions, settings: Settings) -
 class _NamedAgent(Agent):
     """An agent of one built-in algorithm."""
 
-    algo: ClassVar[str]
+    _spec: ClassVar[AlgorithmSpec]
+
+    def __init_subclass__(cls, algo: str = "", **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if algo:
+            cls._spec = get_algorithm_spec(algo)
+            _CLASSES[cls._spec.settings] = cls
 
     def _create(self, settings: Settings, shape: Shape, actions: Actions, *options: Any) -> None:
         name = "state_dim" if actions.continuous else "state_shape"
         observations = _observations(shape, name, actions, settings)
-        spec, scheduled = get_algorithm_spec(self.algo), settings.scheduled_for(None)
+        spec, scheduled = self._spec, settings.scheduled_for(None)
         chosen = AgentOptions(**dict(zip(_OPTIONS, options, strict=True)))
         super().__init__(Parts(spec, scheduled, chosen, observations, actions))
         self.replay.open()  # one that cannot fit in memory is refused now
@@ -62,7 +71,7 @@ class _DiscreteAgent(_NamedAgent):
         autoreset: str = "next_step",
         **settings: Any,
     ) -> None:
-        own = get_algorithm_spec(self.algo).settings(**settings)
+        own = self._spec.settings(**settings)
         actions = DiscreteActions(positive_count(num_actions, "num_actions"))
         self._create(own, state_shape, actions, seed, device, backend, threads, autoreset)
 
@@ -82,66 +91,48 @@ class _ContinuousAgent(_NamedAgent):
         autoreset: str = "next_step",
         **settings: Any,
     ) -> None:
-        own = get_algorithm_spec(self.algo).settings(**settings)
+        own = self._spec.settings(**settings)
         actions = _box(action_dim, action_low, action_high)
         self._create(own, state_dim, actions, seed, device, backend, threads, autoreset)
 
 
-class DQNAgent(_DiscreteAgent):
+class DQNAgent(_DiscreteAgent, algo="dqn"):
     """Step-wise DQN. `settings` are the `algo_kwargs` of `dqn`, `n_step` among them.
 
     `state_shape` may be a Gymnasium space. A bare shape of an image means pixels from 0 to 255.
     """
 
-    algo = "dqn"
 
-
-class C51Agent(_DiscreteAgent):
+class C51Agent(_DiscreteAgent, algo="c51"):
     """Step-wise C51. `settings` are the `algo_kwargs` of `c51`, Rainbow's among them."""
 
-    algo = "c51"
 
-
-class QRDQNAgent(_DiscreteAgent):
+class QRDQNAgent(_DiscreteAgent, algo="qr_dqn"):
     """Step-wise QR-DQN. `settings` are the `algo_kwargs` of `qr_dqn`."""
 
-    algo = "qr_dqn"
 
-
-class IQNAgent(_DiscreteAgent):
+class IQNAgent(_DiscreteAgent, algo="iqn"):
     """Step-wise IQN. `settings` are the `algo_kwargs` of `iqn`."""
 
-    algo = "iqn"
 
-
-class DDPGAgent(_ContinuousAgent):
+class DDPGAgent(_ContinuousAgent, algo="ddpg"):
     """Step-wise DDPG. Bounds are as for `TD3Agent`, and `settings` are `ddpg`'s `algo_kwargs`."""
 
-    algo = "ddpg"
 
-
-class SACAgent(_ContinuousAgent):
+class SACAgent(_ContinuousAgent, algo="sac"):
     """Step-wise SAC. Bounds are as for `TD3Agent`, and `settings` are `sac`'s `algo_kwargs`."""
 
-    algo = "sac"
 
-
-class TD7Agent(_ContinuousAgent):
+class TD7Agent(_ContinuousAgent, algo="td7"):
     """Step-wise TD7. Bounds are as for `TD3Agent`, and `settings` are `td7`'s `algo_kwargs`."""
 
-    algo = "td7"
 
-
-class TD3BCAgent(_ContinuousAgent):
+class TD3BCAgent(_ContinuousAgent, algo="td3_bc"):
     """Step-wise TD3+BC. Give it logs with `add_transitions`, and then call `update`."""
 
-    algo = "td3_bc"
 
-
-class IQLAgent(_ContinuousAgent):
+class IQLAgent(_ContinuousAgent, algo="iql"):
     """Step-wise IQL. Give it logs with `add_transitions`, and then call `update`."""
-
-    algo = "iql"
 
 
 # `TD3Agent`'s arguments that have another name under `algo_kwargs`.
@@ -174,7 +165,7 @@ def _noting_named_arguments(init: Initialiser) -> Initialiser:
     return cast(Initialiser, noting)
 
 
-class TD3Agent(_NamedAgent):
+class TD3Agent(_NamedAgent, algo="td3"):
     """Step-wise TD3, with the arguments of RLForge's class of the same name.
 
     Bounds are scalars or array-likes, and default to -1 and 1. `noise_std`, `target_noise_std`
@@ -183,7 +174,6 @@ class TD3Agent(_NamedAgent):
     `settings` are further `algo_kwargs` of `td3`, such as `n_step`.
     """
 
-    algo = "td3"
     _named: set[str]
 
     @_noting_named_arguments
@@ -251,9 +241,13 @@ def _td3_settings(arguments: dict[str, Any], named: set[str], extra: dict[str, A
         raise ConfigError(str(error).replace(".".join(error.key), words.get(key, key), 1)) from None
 
 
-def agent_class_for(settings: type[Settings]) -> type[Agent]:
-    """The class of the built-in algorithm that these settings are, or are derived from."""
-    kinds: list[type[_NamedAgent]] = [DQNAgent, C51Agent, QRDQNAgent, IQNAgent, TD3Agent]
-    kinds += [DDPGAgent, SACAgent, TD7Agent, TD3BCAgent, IQLAgent]
-    classes: dict[type, type[Agent]] = {get_algorithm_spec(k.algo).settings: k for k in kinds}
-    return next((classes[kind] for kind in settings.__mro__ if kind in classes), Agent)
+def agent_with(parts: Parts) -> Agent:
+    """Of the class of the built-in algorithm whose settings it has, or has derived its own from."""
+    kinds = (_CLASSES[kind] for kind in type(parts.settings).__mro__ if kind in _CLASSES)
+    return next(kinds, Agent).of(parts)
+
+
+def restored_agent(checkpoint: Checkpoint, **choices: Any) -> Agent:
+    """The saved agent. It runs as it did, but for the `choices` of device, backend and threads."""
+    spec, options = saved_spec(checkpoint), saved_options(checkpoint, choices)
+    return agent_with(Parts.restored(checkpoint.tree["agent"], checkpoint.path, spec, options))

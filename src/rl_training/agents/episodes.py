@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_training.agents.clock import DUE, EPISODE_END, EXPERIENCE, RELABELLING, REVIEW, Clock
-from rl_training.agents.exploration import explorer_for
-from rl_training.agents.repeats import Repeats
 from rl_training.agents.scales import Scales
 from rl_training.agents.support import SupportWatch
 from rl_training.algorithms.learner import Learner
@@ -16,6 +14,8 @@ from rl_training.backends.executor import Executor
 from rl_training.compiler.scalar.methods import compiled
 from rl_training.config.settings import Atoms
 from rl_training.envs.steps import Steps
+from rl_training.policy.exploration import explorer_for
+from rl_training.policy.repeats import Repeats
 from rl_training.replay.hindsight import Hindsight
 from rl_training.replay.links import NONE
 from rl_training.replay.n_step import NStepQueue
@@ -37,6 +37,7 @@ class Experience(NamedTuple):
     scales: Scales
     clock: Clock
     hindsight: Hindsight | None
+    rng: np.random.Generator  # for exploring
 
 
 class _Scores:
@@ -63,16 +64,9 @@ class Episodes:
     `source` marks the first row's steps in replay.
     """
 
-    def __init__(
-        self,
-        rows: int,
-        experience: Experience,
-        executor: Executor,
-        rng: np.random.Generator,
-        source: int,
-    ) -> None:
+    def __init__(self, rows: int, experience: Experience, executor: Executor, source: int) -> None:
+        replay, scales, clock, _, rng = experience
         self.experience, self.rng, self._source = experience, rng, source
-        replay, scales, clock, _ = experience
         self._replay, self._clock = replay, clock
         self._normalizer, self._reward_sizes = scales.normalizer, scales.rewards
         learner, settings = executor.learner, replay.settings
@@ -144,7 +138,7 @@ class Episodes:
 
     def tend(self, due: int, learner: Learner) -> None:
         """Do what `store_row` has found to be due, and cannot do compiled."""
-        replay, scales, _, hindsight = self.experience
+        replay, scales, _, hindsight, _ = self.experience
         if due & RELABELLING and hindsight and self._trajectories:
             hindsight.relabel(self._trajectories)
         if due & REVIEW:
@@ -228,15 +222,10 @@ class Episodes:
         return self._store_rows(start, stop)
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        return {
-            "running": self.running,
-            "obs": self.obs,
-            "allowed": self.allowed,
-            "actions": self.actions,
-            "memory": self.arrays.memory,
-            "next_memory": self.arrays.next_memory,
-            "last_stored": self._last_stored,
-        } | ({"scores": self._scores.scores} if self._scores else {})
+        arrays = {name: getattr(self, name) for name in ("running", "obs", "allowed", "actions")}
+        arrays |= {"memory": self.arrays.memory, "next_memory": self.arrays.next_memory}
+        arrays["last_stored"] = self._last_stored
+        return arrays | ({"scores": self._scores.scores} if self._scores else {})
 
     def _parts(self) -> dict[str, Any]:
         parts: dict[str, Any] = {"windows": self._queue, "returns": self.returns}

@@ -22,7 +22,7 @@ class LoggedSteps:
     """They go through an episode of their own, so they become what live steps would."""
 
     def __init__(self, episode: Episodes, new_steps: Callable[[int], Steps]) -> None:
-        self.episode, (self._replay, scales, self._clock, _) = episode, episode.experience
+        self.episode, (self._replay, scales, self._clock, *_) = episode, episode.experience
         self._normalizer, self._steps = scales.normalizer, new_steps(_CHUNK)
         self._observations, self._actions = self._steps.observations, self._steps.actions
         self._before = self._observations.layout.zeros(_CHUNK)

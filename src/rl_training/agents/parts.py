@@ -1,8 +1,6 @@
 """What an agent is handed: its policy, learner, replay and clock, new or from a checkpoint."""
 
 import copy
-import functools
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +8,6 @@ import numpy as np
 from rl_training.agents import saving
 from rl_training.agents.clock import EXPERIENCE, LEAD, SINCE_COPY, STEPS, Clock
 from rl_training.agents.episodes import Episodes, Experience
-from rl_training.agents.exploration import Explorer, explorer_for
 from rl_training.agents.logs import LoggedSteps
 from rl_training.agents.scales import Scales
 from rl_training.algorithms.registry import AlgorithmSpec
@@ -80,28 +77,15 @@ class Parts:
         self.executor = Executor(
             self.spec, settings, self.options, self.observations.layout, size, seed, normalizer
         )
-
-        @functools.lru_cache(maxsize=4)
-        def explorer(rows: int) -> Explorer:
-            return explorer_for(settings, np.zeros((rows, size), np.float32), rng)
-
-        self.policy = Policy(
-            self.spec.name,
-            self.observations,
-            normalizer,
-            self.executor,
-            explorer,
-            self.actions,
-            rng,
-            threading.RLock(),  # until an agent gives it its own
-        )
+        parts = self.observations, normalizer, self.executor, self.actions, rng
+        self.policy = Policy(self.spec.name, *parts)
 
     def new_steps(self, rows: int) -> Steps:
         return Steps(self.observations, self.actions, rows, InfoFields(self.replay.info.slices))
 
     def _new_episodes(self, rows: int, source: int) -> Episodes:
-        experience = Experience(self.replay, self.scales, self.clock, self.hindsight)
-        return Episodes(rows, experience, self.executor, self.rngs["acting"], source)
+        shared = self.replay, self.scales, self.clock, self.hindsight, self.rngs["acting"]
+        return Episodes(rows, Experience(*shared), self.executor, source)
 
     def make_rows(self, steps: Steps) -> None:
         """Make an episode for each row. The step-wise methods write to `steps`."""

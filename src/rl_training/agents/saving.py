@@ -73,16 +73,13 @@ def saved_spec(checkpoint: Checkpoint) -> AlgorithmSpec:
         return spec_of_stored(saved["algo"], saved["learner"], saved["settings"])
 
 
-def saved_options(
-    checkpoint: Checkpoint, device: str | None, backend: str | None, threads: int | None = None
-) -> AgentOptions:
+def saved_options(checkpoint: Checkpoint, asked: dict[str, Any]) -> AgentOptions:
     """How the saved agent ran, as far as this machine allows, unless the caller asks otherwise."""
     with checkpoint_errors(checkpoint.path):
         saved = checkpoint.tree["agent"]
         # On torch, only the same thread count gives the same numbers, even with fewer cores now.
         used = saved["core"]["surroundings"]["threads"]
         options = AgentOptions(**saved["options"] | {"threads": used})
-    if device is None and device_problem(options.device):
-        device = "auto"
-    asked = {"device": device, "backend": backend, "threads": threads}
+    if asked.get("device") is None and device_problem(options.device):
+        asked = asked | {"device": "auto"}
     return options.replace(**{key: value for key, value in asked.items() if value is not None})

@@ -95,12 +95,8 @@ class _Transfer:
     def differences(self, settings: Settings) -> list[str]:
         agent, saved = self._agent, self._saved
         theirs, ours = shared_settings(settings), shared_settings(agent.settings)
-        pairs: dict[str, tuple[Any, Any]] = {
-            "observations": (
-                space_in(saved["observations"]),
-                space_in(agent.observations.describe()),
-            )
-        }
+        described = saved["observations"], agent.observations.describe()
+        pairs: dict[str, tuple[Any, ...]] = {"observations": (*map(space_in, described),)}
         if not self._widens and self._places is None:
             pairs["actions"] = saved["actions"], agent.actions.describe()
             pairs["initial_range"] = theirs.get("initial_range"), ours.get("initial_range")

@@ -10,6 +10,7 @@ from rl_training.algorithms.batch import Batch
 from rl_training.algorithms.c51 import c51_loss
 from rl_training.algorithms.dqn import huber_loss
 from rl_training.algorithms.embeddings import PairEmbedding, StateEmbedding, next_embedding_errors
+from rl_training.algorithms.learner import Outputs
 from rl_training.algorithms.support import CategoricalLearner
 from rl_training.algorithms.trainable import Trainable, descend_together
 from rl_training.config.fields import Count, IsName
@@ -99,9 +100,7 @@ class ActorCriticLearner(CategoricalLearner[AnySettings]):
         """What the actor and the critics see, and the memory afterwards."""
         return (obs, None) if self.history is None else self.history.online(obs, memory)
 
-    def outputs(
-        self, obs: Inputs, noise: Tensor | None, memory: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def outputs(self, obs: Inputs, noise: Tensor | None, memory: Tensor | None) -> Outputs:
         obs, memory = self.encode_history(obs, memory)
         return self.actor.online(obs), memory
 

@@ -5,11 +5,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from rl_training.algorithms.actor_critic import (
-    ActorCriticLearner,
-    ActorCriticSettings,
-    huber_critic_loss,
-)
+from rl_training.algorithms import actor_critic
 from rl_training.algorithms.batch import Batch
 from rl_training.algorithms.registry import AlgorithmSpec
 from rl_training.config.groups import ActionNoise
@@ -17,7 +13,7 @@ from rl_training.networks.actor_critic import Actor
 from rl_training.spaces.layout import ObsLayout
 
 
-class DDPGSettings(ActorCriticSettings, ActionNoise):
+class DDPGSettings(actor_critic.ActorCriticSettings, ActionNoise):
     """Settings of `ddpg`."""
 
     title = "DDPG"
@@ -32,11 +28,11 @@ def ddpg_loss(q: Tensor, rewards: Tensor, discounts: Tensor, next_q: Tensor) -> 
     return ((q - (rewards + discounts * next_q.amin(0))) ** 2).sum(0)
 
 
-class DDPGLearner(ActorCriticLearner[DDPGSettings]):
+class DDPGLearner(actor_critic.ActorCriticLearner[DDPGSettings]):
     """Each update moves the critic, then the actor, then both targets."""
 
     default_loss = ddpg_loss
-    huber_losses: ClassVar = {ddpg_loss: huber_critic_loss}
+    huber_losses: ClassVar = {ddpg_loss: actor_critic.huber_critic_loss}
 
     def build(self, obs: ObsLayout, action_size: int) -> None:
         self.build_actor_and_critics(Actor, obs, action_size)

@@ -7,11 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from rl_training.algorithms.actor_critic import (
-    ActorCriticLearner,
-    ActorCriticSettings,
-    huber_critic_loss,
-)
+from rl_training.algorithms import actor_critic
 from rl_training.algorithms.batch import Batch
 from rl_training.algorithms.registry import AlgorithmSpec
 from rl_training.config.fields import FlagOrAuto, IsReal, NonNegative, Positive
@@ -23,7 +19,7 @@ from rl_training.spaces.layout import ObsLayout
 _LARGEST_WEIGHT = 100
 
 
-class IQLSettings(ActorCriticSettings, ActionNoise):
+class IQLSettings(actor_critic.ActorCriticSettings, ActionNoise):
     """Settings of `iql`. The defaults are the paper's for locomotion."""
 
     title, for_logs = "IQL", True
@@ -49,12 +45,12 @@ def iql_loss(q: Tensor, rewards: Tensor, discounts: Tensor, next_q: Tensor) -> T
     return ((q - (rewards + discounts * next_q.amin(0))) ** 2).sum(0)
 
 
-class IQLLearner(ActorCriticLearner[IQLSettings]):
+class IQLLearner(actor_critic.ActorCriticLearner[IQLSettings]):
     """Each update moves V, the critics and their targets, and then a deterministic actor."""
 
-    stat_names = (*ActorCriticLearner.stat_names, "value_loss")
+    stat_names = (*actor_critic.ActorCriticLearner.stat_names, "value_loss")
     default_loss = iql_loss
-    huber_losses: ClassVar = {iql_loss: huber_critic_loss}
+    huber_losses: ClassVar = {iql_loss: actor_critic.huber_critic_loss}
 
     def build(self, obs: ObsLayout, action_size: int) -> None:
         obs = self.build_actor_and_critics(Actor, obs, action_size)

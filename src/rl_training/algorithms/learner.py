@@ -21,6 +21,7 @@ from rl_training.spaces.layout import ObsLayout
 from rl_training.storage.tree import Tree, count, read
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
+Outputs = tuple[Tensor, Tensor | None]  # and the new memory
 
 _LARGEST_RETURN = 5.0  # in the learner's units, with `normalize_reward: true`
 
@@ -29,14 +30,6 @@ class Learner(ABC, Generic[AnySettings]):
     """An algorithm's networks and its update, in plain PyTorch. On a CPU it is compiled.
 
     A subclass sets `stat_names` and `default_loss`, and writes `build`, `outputs` and `learn`.
-
-    Args:
-        settings: The algorithm's settings.
-        obs: The layout of an observation, or its number of features.
-        action_size: The number of discrete actions, or the length of a continuous one.
-        device: Where the networks live.
-        seed: For their initial weights.
-        loss_fn: Replaces `default_loss`.
 
     Attributes:
         stat_names: The names of the entries of `stats`, with the main loss first.
@@ -47,12 +40,10 @@ class Learner(ABC, Generic[AnySettings]):
         window_length: If above 0, `batch.window` has this many consecutive steps for each sample.
         target_interval: Steps between the agent's calls of `sync_targets`, or 0 for never.
 
-    Example:
-        ```python
-        class HalvedRewards(DQNLearner):
-            def learn(self, batch):
-                return super().learn(batch._replace(rewards=batch.rewards / 2))
-        ```
+    Examples:
+        >>> class HalvedRewards(DQNLearner):
+        ...     def learn(self, batch):
+        ...         return super().learn(batch._replace(rewards=batch.rewards / 2))
     """
 
     stat_names: ClassVar[tuple[str, ...]]
@@ -169,9 +160,7 @@ class Learner(ABC, Generic[AnySettings]):
         """Make the networks, each through `trainable`. `obs.features` is the input's length."""
 
     @abstractmethod
-    def outputs(
-        self, obs: Inputs, noise: Tensor | None, memory: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def outputs(self, obs: Inputs, noise: Tensor | None, memory: Tensor | None) -> Outputs:
         """What the agent acts on.
 
         Args:
@@ -202,15 +191,12 @@ class Learner(ABC, Generic[AnySettings]):
 
     def begin_on_logs(self) -> None:
         """Called when replay holds logged steps, and none of the agent's own."""
-        return
 
     def begin_first_episode(self) -> None:
         """Called when the agent first acts. Any updates so far were made on logs."""
-        return
 
     def end_episode(self, total_reward: float) -> None:
         """Called with the return of each training episode."""
-        return
 
     @property
     def needs_episode_returns(self) -> bool:

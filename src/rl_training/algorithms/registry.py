@@ -3,14 +3,13 @@
 import dataclasses
 import functools
 import importlib
-import os
 import pkgutil
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from rl_training.algorithms.unread_keys import unread_keys
+from rl_training.config.fields import spelled
 from rl_training.config.settings import Settings
 from rl_training.config.train import TrainConfig
 from rl_training.errors import ConfigError, InputError, suggest, warn
@@ -21,22 +20,15 @@ if TYPE_CHECKING:
 AUTO = "auto"
 # Each of these files of this package lists its algorithms in `SPECS`.
 _FILES = ("dqn", "c51", "rainbow", "qr_dqn", "td3", "ddpg", "sac", "td7", "iqn", "td3_bc", "iql")
-# A spec's default functions belong to a higher layer, so they are found by name.
-_ENTRY_POINTS = "rl_training.api.entry_points"
 
 
-def train(config: TrainConfig) -> Any:
-    return pkgutil.resolve_name(f"{_ENTRY_POINTS}:train")(config)
+def _entry_point(name: str) -> Callable[..., Any]:
+    """A spec's default functions belong to a higher layer, so they are found when called."""
+    where = f"rl_training.api.entry_points:{name}"
+    return lambda *args, **kwargs: pkgutil.resolve_name(where)(*args, **kwargs)
 
 
-def evaluate(
-    checkpoint: str | os.PathLike[str], num_episodes: int | None = None
-) -> dict[str, float]:
-    return pkgutil.resolve_name(f"{_ENTRY_POINTS}:evaluate")(checkpoint, num_episodes)
-
-
-def predict(checkpoint: str | os.PathLike[str], obs: Any) -> Any:
-    return pkgutil.resolve_name(f"{_ENTRY_POINTS}:predict")(checkpoint, obs)
+train, evaluate, predict = map(_entry_point, ("train", "evaluate", "predict"))
 
 
 @dataclass(frozen=True)
@@ -65,18 +57,6 @@ class AlgorithmSpec:
 
     def learner_class(self) -> "type[Learner]":
         return pkgutil.resolve_name(self.learner) if isinstance(self.learner, str) else self.learner
-
-    def checked_settings(self, keys: Mapping[str, Any]) -> Settings:
-        """The settings for a new run. It refuses inherited keys that the learner cannot read."""
-        settings = self.settings(**keys)
-        if self.name not in built_in():
-            for key in unread_keys(settings, self.learner_class(), self.loss_fn, self.train_fn):
-                raise settings.error(
-                    key,
-                    f"would be ignored, because the learner of {self.name} never reads it. Remove "
-                    f"it, or if other code reads it, declare it in your own settings class.",
-                )
-        return settings
 
     def derive(self, name: str, *, loss_fn: Callable[..., Any] | None = None) -> "AlgorithmSpec":
         """The same algorithm under a new name, for `register_algorithm`.
@@ -117,13 +97,9 @@ def register_algorithm(spec: AlgorithmSpec) -> None:
         raise InputError(f"An algorithm named {spec.name!r} is registered already.")
 
 
-def _spelled(name: str) -> str:
-    return str(name).strip().lower().replace("-", "_")
-
-
 def is_auto(name: str) -> bool:
     """`auto` has no spec: a run replaces it with an algorithm once it has seen the spaces."""
-    return _spelled(name) == AUTO
+    return spelled(str(name)) == AUTO
 
 
 def own_train_fn(name: str) -> Callable[[TrainConfig], Any] | None:
@@ -136,7 +112,7 @@ def get_algorithm_spec(name: str) -> AlgorithmSpec:
     if is_auto(name):
         raise ConfigError("algo: auto stands for whichever algorithm a run chooses.", ("algo",))
     specs = built_in() | _SPECS
-    if (spec := specs.get(_spelled(name))) is None:
+    if (spec := specs.get(spelled(str(name)))) is None:
         raise ConfigError(
             f"algo: there is no algorithm {name!r}. {suggest(str(name), [*specs, AUTO])} "
             "If a module of yours registers it, add --import MODULE.",

@@ -7,12 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl_training.algorithms.actor_critic import (
-    ActorCriticLearner,
-    ActorCriticSettings,
-    huber_critic_loss,
-)
+from rl_training.algorithms import actor_critic
 from rl_training.algorithms.batch import Batch
+from rl_training.algorithms.learner import Outputs
 from rl_training.algorithms.registry import AlgorithmSpec
 from rl_training.config.fields import Positive, PositiveCount, Real
 from rl_training.config.groups import ContinuousActions
@@ -36,7 +33,7 @@ class Entropy(ContinuousActions):
         return super()._unused() | fixed
 
 
-class SACSettings(ActorCriticSettings, Entropy):
+class SACSettings(actor_critic.ActorCriticSettings, Entropy):
     """Settings of `sac`."""
 
     title = "SAC"
@@ -62,12 +59,12 @@ def sample(policy: tuple[Tensor, Tensor], noise: Tensor) -> tuple[Tensor, Tensor
     return raw.tanh(), log_probs.sum(1)
 
 
-class SACLearner(ActorCriticLearner[SACSettings]):
+class SACLearner(actor_critic.ActorCriticLearner[SACSettings]):
     """Each update moves the critics, the actor, the temperature and the target critics in turn."""
 
-    stat_names = (*ActorCriticLearner.stat_names, "entropy", "temperature")
+    stat_names = (*actor_critic.ActorCriticLearner.stat_names, "entropy", "temperature")
     default_loss = sac_loss
-    huber_losses: ClassVar = {sac_loss: huber_critic_loss}
+    huber_losses: ClassVar = {sac_loss: actor_critic.huber_critic_loss}
 
     def build(self, obs: ObsLayout, action_size: int) -> None:
         settings = self.settings
@@ -81,9 +78,7 @@ class SACLearner(ActorCriticLearner[SACSettings]):
     def acting_noise(self, rng: np.random.Generator, rows: int) -> np.ndarray:
         return rng.standard_normal((rows, self._action_size), np.float32)
 
-    def outputs(
-        self, obs: Inputs, noise: Tensor | None, memory: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def outputs(self, obs: Inputs, noise: Tensor | None, memory: Tensor | None) -> Outputs:
         obs, memory = self.encode_history(obs, memory)
         policy = self.actor.online(obs)
         return policy[0].tanh() if noise is None else sample(policy, noise)[0], memory

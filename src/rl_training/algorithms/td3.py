@@ -5,11 +5,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from rl_training.algorithms.actor_critic import (
-    ActorCriticLearner,
-    ActorCriticSettings,
-    huber_critic_loss,
-)
+from rl_training.algorithms import actor_critic
 from rl_training.algorithms.batch import Batch
 from rl_training.algorithms.registry import AlgorithmSpec
 from rl_training.config.fields import NonNegative, PositiveCount
@@ -29,7 +25,7 @@ class DelayAndSmoothing(ActionNoise):
     """The noise on the target action is clipped to this size."""
 
 
-class TD3Settings(ActorCriticSettings, DelayAndSmoothing):
+class TD3Settings(actor_critic.ActorCriticSettings, DelayAndSmoothing):
     """Settings of `td3`. The noise, the delay and `tau` (0.005) default to the paper's."""
 
     title = "TD3"
@@ -49,11 +45,11 @@ def smoothed(actions: Tensor, noise: Tensor, settings: DelayAndSmoothing) -> Ten
     return (actions + (noise * std).clamp(-limit, limit)).clamp(-1, 1) if std else actions
 
 
-class TD3Learner(ActorCriticLearner[TD3Settings]):
+class TD3Learner(actor_critic.ActorCriticLearner[TD3Settings]):
     """Two critics learn in each update. The actor and the targets follow every `policy_delay`."""
 
     default_loss = td3_loss
-    huber_losses: ClassVar = {td3_loss: huber_critic_loss}
+    huber_losses: ClassVar = {td3_loss: actor_critic.huber_critic_loss}
 
     def build(self, obs: ObsLayout, action_size: int) -> None:
         self.build_actor_and_critics(Actor, obs, action_size)

@@ -61,6 +61,4 @@ class TD3BCLearner(TD3Learner):
         return td3_bc_actor_loss(q, actions, imitated, self.settings.alpha)
 
 
-SPECS = [
-    AlgorithmSpec("td3_bc", TD3BCSettings, TD3BCLearner, "TD3 with behaviour cloning, for logs")
-]
+SPECS = [AlgorithmSpec("td3_bc", TD3BCSettings, TD3BCLearner, "TD3 with cloning, for logs")]

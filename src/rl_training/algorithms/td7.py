@@ -9,25 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rl_training.algorithms import embeddings
 from rl_training.algorithms.batch import Batch
-from rl_training.algorithms.embeddings import (
-    PairEmbedding,
-    StateEmbedding,
-    avg_l1_norm,
-    next_embedding_errors,
-)
-from rl_training.algorithms.learner import Learner
+from rl_training.algorithms.learner import Learner, Outputs
 from rl_training.algorithms.registry import AlgorithmSpec
 from rl_training.algorithms.td3 import DelayAndSmoothing, smoothed, td3_loss
 from rl_training.algorithms.trainable import Snapshot
-from rl_training.config.fields import (
-    Count,
-    Fraction,
-    IsName,
-    NonNegative,
-    Positive,
-    PositiveCount,
-)
+from rl_training.config import fields
 from rl_training.config.groups import ActorCriticNetworks, HardTargets, TDLoss
 from rl_training.config.settings import SHAPING
 from rl_training.networks.action_range import Narrowing, Widening
@@ -46,22 +34,22 @@ class TD7Settings(ActorCriticNetworks, DelayAndSmoothing, HardTargets, TDLoss):
 
     title = "TD7"
 
-    learning_rate: Positive = 3e-4
-    loss: Annotated[Literal["squared", "huber"], IsName] = "huber"
-    learning_starts: Count = 25_000
-    critic_activation: Annotated[Literal["relu", "elu"], IsName, SHAPING] = "elu"
+    learning_rate: fields.Positive = 3e-4
+    loss: Annotated[Literal["squared", "huber"], fields.IsName] = "huber"
+    learning_starts: fields.Count = 25_000
+    critic_activation: Annotated[Literal["relu", "elu"], fields.IsName, SHAPING] = "elu"
     prioritized: bool = True
-    priority_alpha: Fraction = 0.4
+    priority_alpha: fields.Fraction = 0.4
     """The priority is the larger TD error of the two critics, at least 1, to this power."""
-    embedding_size: Annotated[PositiveCount, SHAPING] = 256
+    embedding_size: Annotated[fields.PositiveCount, SHAPING] = 256
     """The width of the learned embeddings."""
     policy_checkpoints: Annotated[bool, SHAPING] = True
     """Greedy actions come from the policy whose worst training episode was best."""
-    assessment_episodes: PositiveCount = 20
+    assessment_episodes: fields.PositiveCount = 20
     """Episodes that each policy is assessed on after `long_assessment_from`. Before it, one."""
-    long_assessment_from: Count = 750_000
+    long_assessment_from: fields.Count = 750_000
     """The number of updates after which assessments take `assessment_episodes` episodes."""
-    cloning: NonNegative = 0.1
+    cloning: fields.NonNegative = 0.1
     """The weight of behaviour cloning on logs. It applies until the first episode begins."""
 
     def _unused(self) -> dict[str, str]:
@@ -90,8 +78,8 @@ class Embedder(nn.Module):
 
     def __init__(self, settings: TD7Settings, obs: ObsLayout, action_size: int) -> None:
         super().__init__()
-        self.state = StateEmbedding(settings, obs, settings.embedding_size)
-        self.pair = PairEmbedding(settings, action_size, settings.embedding_size)
+        self.state = embeddings.StateEmbedding(settings, obs, settings.embedding_size)
+        self.pair = embeddings.PairEmbedding(settings, action_size, settings.embedding_size)
 
     def forward(self, obs: Inputs, actions: Tensor) -> tuple[Tensor, Tensor]:
         states = self.state(obs)
@@ -108,7 +96,7 @@ class EmbeddedActor(nn.Module):
         self.widening = Widening.of(settings, action_size)
 
     def forward(self, obs: Inputs, states: Tensor) -> Tensor:
-        x = avg_l1_norm(self.first(self.encoder(obs)))
+        x = embeddings.avg_l1_norm(self.first(self.encoder(obs)))
         return self.widening(self.head(torch.cat([x, states], dim=-1))).tanh()
 
 
@@ -129,7 +117,7 @@ class EmbeddedCritics(nn.Module):
     def forward(self, obs: Inputs, actions: Tensor, states: Tensor, pairs: Tensor) -> Tensor:
         x = torch.cat([self.encoder(obs), self.narrowing(actions)], dim=-1)
         values = [
-            member(torch.cat([avg_l1_norm(first(x)), states, pairs], dim=-1))
+            member(torch.cat([embeddings.avg_l1_norm(first(x)), states, pairs], dim=-1))
             for first, member in zip(self.firsts, self.members, strict=True)
         ]
         return torch.stack(values)[..., 0]
@@ -184,9 +172,7 @@ class TD7Learner(Learner[TD7Settings]):
         """It only tells `outputs` that the agent is exploring, with noise of its own."""
         return np.zeros((rows, 1), np.float32) if self.settings.policy_checkpoints else None
 
-    def outputs(
-        self, obs: Inputs, noise: Tensor | None, memory: Tensor | None
-    ) -> tuple[Tensor, None]:
+    def outputs(self, obs: Inputs, noise: Tensor | None, memory: Tensor | None) -> Outputs:
         if noise is not None:
             return _actions(self.playing, obs), None
         actions = self.actor.online(obs, self.embedder.target.state(obs))
@@ -207,7 +193,8 @@ class TD7Learner(Learner[TD7Settings]):
         """It returns the priorities (LAP): each sample's larger TD error, and at least 1."""
         obs, fixed, delay = batch.obs, self.embedder.target, self.settings.policy_delay
         live = self.embedder.online  # it learns to predict the next state's embedding
-        embedding_loss = next_embedding_errors(live.state, live.pair, batch, self.settings).mean()
+        errors = embeddings.next_embedding_errors(live.state, live.pair, batch, self.settings)
+        embedding_loss = errors.mean()
         self.embedder.descend(embedding_loss, self.updates)
 
         with torch.no_grad():

@@ -18,6 +18,8 @@ from rl_training.errors import InputError
 from rl_training.storage.tree import Tree, read_into
 
 _VECTOR = 16  # float32 numbers in the widest SIMD register
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "fused": True}
+_ADAM |= {"amsgrad": False, "maximize": False}
 
 _members_of = operator.attrgetter("_parameters", "_buffers", "_modules")
 _requires_grad = operator.attrgetter("requires_grad")
@@ -148,22 +150,9 @@ class Trainable:
                 clipped = clipped * (self.max_grad_norm / (clipped.norm() + 1e-6)).clamp(max=1)
             if self.weight_decay:
                 self._decay()
-            adam(
-                [self.params],
-                [clipped],
-                [self.first_moment],
-                [self.second_moment],
-                [],
-                [self._step.fill_(step - 1)],
-                fused=True,
-                amsgrad=False,
-                beta1=0.9,
-                beta2=0.999,
-                lr=self._rate if self.params.is_cpu else self.learning_rate.item(),
-                weight_decay=0.0,
-                eps=self._eps,
-                maximize=False,
-            )
+            tensors = [self.params], [clipped], [self.first_moment], [self.second_moment]
+            rate = self._rate if self.params.is_cpu else self.learning_rate.item()
+            adam(*tensors, [], [self._step.fill_(step - 1)], lr=rate, eps=self._eps, **_ADAM)
             if self.average is not None:  # with Adam's bias correction
                 share = 1 / self._averaging
                 self.average.lerp_(self.params, share / (1 - (1 - share) ** step))

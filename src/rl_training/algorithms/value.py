@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rl_training.algorithms.batch import Batch
-from rl_training.algorithms.learner import AnySettings, Learner
+from rl_training.algorithms.learner import AnySettings, Learner, Outputs
 from rl_training.networks.encoders import Inputs
 from rl_training.networks.q import QNetwork
 
@@ -48,15 +48,11 @@ class ValueLearner(Learner[AnySettings]):
         """The network's outputs as expected returns."""
         return outputs
 
-    def raw_outputs(
-        self, obs: Inputs, noise: Tensor | None, memory: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def raw_outputs(self, obs: Inputs, noise: Tensor | None, memory: Tensor | None) -> Outputs:
         features, memory = self.q.online.features(obs, memory)
         return self.q.online.values(features, noise), memory
 
-    def outputs(
-        self, obs: Inputs, noise: Tensor | None, memory: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def outputs(self, obs: Inputs, noise: Tensor | None, memory: Tensor | None) -> Outputs:
         outputs, memory = self.raw_outputs(obs, noise, memory)
         return self.expected(outputs), memory
 

@@ -18,15 +18,7 @@ if TYPE_CHECKING:
 
 STEPS, SECONDS = range(2)  # rows of `Result.series`
 
-_PALETTE = (
-    "0,114,178",
-    "213,94,0",
-    "0,158,115",
-    "204,121,167",
-    "230,159,0",
-    "86,180,233",
-    "60,60,60",
-)
+_PALETTE = "0,114,178 213,94,0 0,158,115 204,121,167 230,159,0 86,180,233 60,60,60".split()  # noqa: SIM905
 _DASHES = ("solid", "dash", "dot")
 _POINTS = 200
 
@@ -70,14 +62,9 @@ def _add_baselines(figure: Any, groups: dict[str, list[Result]], name: str) -> N
             if name in metrics and figure.data:
                 scores[policy].append(metrics[name])
     for rank, (policy, values) in enumerate(scores.items()):
-        figure.add_scatter(
-            x=[0, max(max(trace.x) for trace in figure.data)],
-            y=[float(np.mean(values))] * 2,
-            mode="lines",
-            name=_text(policy),
-            line={"color": "rgb(90,90,90)", "width": 1.5, "dash": ("dashdot", "dot")[rank % 2]},
-            showlegend=True,
-        )
+        x, y = [0, max(max(trace.x) for trace in figure.data)], [float(np.mean(values))] * 2
+        line = {"color": "rgb(90,90,90)", "width": 1.5, "dash": ("dashdot", "dot")[rank % 2]}
+        figure.add_scatter(x=x, y=y, mode="lines", name=_text(policy), line=line, showlegend=True)
 
 
 def curves(
@@ -97,25 +84,14 @@ def curves(
         lowest, highest = min(lowest, np.nanmin(low)), max(highest, np.nanmax(high))
         rank = order.index(group)
         colour, dash = _PALETTE[rank % len(_PALETTE)], _DASHES[rank // len(_PALETTE) % len(_DASHES)]
-        figure.add_scatter(
-            x=np.concatenate([grid, grid[::-1]]),
-            y=np.concatenate([high, low[::-1]]),
-            mode="none",
-            fill="toself",
-            fillcolor=f"rgba({colour},0.14)",
-            hoverinfo="skip",
-            showlegend=False,
-            legendgroup=str(rank),
-        )
-        figure.add_scatter(
-            x=grid,
-            y=mean,
-            mode="lines" if len(grid) > 1 else "markers",
-            name=_text(group),
-            line={"color": f"rgb({colour})", "width": 2, "dash": dash},
-            showlegend=True,
-            legendgroup=str(rank),
-        )
+        outline = {"x": np.concatenate([grid, grid[::-1]]), "y": np.concatenate([high, low[::-1]])}
+        fill = {"mode": "none", "fill": "toself", "fillcolor": f"rgba({colour},0.14)"}
+        unlisted = {"showlegend": False, "legendgroup": str(rank)}
+        figure.add_scatter(**outline, **fill, hoverinfo="skip", **unlisted)
+        mode = "lines" if len(grid) > 1 else "markers"
+        line = {"color": f"rgb({colour})", "width": 2, "dash": dash}
+        entry = {"name": _text(group), "showlegend": True, "legendgroup": str(rank)}
+        figure.add_scatter(x=grid, y=mean, mode=mode, line=line, **entry)
     _add_baselines(figure, groups, name or EVALUATION)
     offline = any(runs[0].settings.get("offline_updates") for runs in groups.values())
     steps = "offline updates, then environment steps" if offline else "environment steps"
@@ -132,14 +108,9 @@ def intervals(title: str, scores: list[Score], order: list[str]) -> Any:
     for score in sorted(scores, key=lambda score: score.iqm.value):
         value, low, high = score.iqm
         colour = f"rgb({_PALETTE[order.index(score.group) % len(_PALETTE)]})"
-        figure.add_scatter(
-            x=[value],
-            y=[_text(score.group)],
-            error_x={"array": [high - value], "arrayminus": [value - low], "thickness": 2.5},
-            marker={"color": colour, "size": 11},
-            hoverinfo="x",
-            showlegend=False,
-        )
+        errors = {"array": [high - value], "arrayminus": [value - low], "thickness": 2.5}
+        style = {"marker": {"color": colour, "size": 11}, "hoverinfo": "x", "showlegend": False}
+        figure.add_scatter(x=[value], y=[_text(score.group)], error_x=errors, **style)
     figure.update_yaxes(type="category", automargin=True)
     return _styled(figure, title, 110 + 30 * len(scores))
 
@@ -158,21 +129,11 @@ def distributions(title: str, moments: list["Moment"], names: list[str]) -> Any:
     for index in range(len(names)):
         place = {"row": index // columns + 1, "col": index % columns + 1}
         hover = "step %{x}, return %{y:.3g}: %{z:.3f}<extra></extra>"
-        figure.add_heatmap(
-            x=steps,
-            y=centres,
-            z=masses[:, index].T,
-            coloraxis="coloraxis",
-            hovertemplate=hover,
-            **place,
-        )
+        points = {"x": steps, "y": centres, "z": masses[:, index].T}
+        figure.add_heatmap(**points, coloraxis="coloraxis", hovertemplate=hover, **place)
     darkest = float(np.median(masses.max(axis=2)))
-    scale = {
-        "colorscale": "Blues",
-        "cmin": 0,
-        "cmax": darkest,
-        "colorbar": {"title": "probability", "thickness": 12},
-    }
+    bar = {"title": "probability", "thickness": 12}
+    scale = {"colorscale": "Blues", "cmin": 0, "cmax": darkest, "colorbar": bar}
     figure.update_layout(coloraxis=scale).update_annotations(font_size=12)
     figure.update_yaxes(title="return", col=1).update_xaxes(title="step", row=rows)
     return _styled(figure, title, 120 + 200 * rows).update_layout(margin_t=70)

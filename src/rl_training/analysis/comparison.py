@@ -8,14 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rl_training.analysis import statistics
 from rl_training.analysis.results import TRAINING, Result, differing, shown
-from rl_training.analysis.statistics import (
-    ENOUGH_RUNS,
-    Estimate,
-    estimate,
-    interquartile_mean,
-    probability_of_improvement,
-)
 
 OVERALL = "all environments, scaled"
 _MOST_PAIRED = 8  # groups. With more, each is compared with the best alone
@@ -31,14 +25,14 @@ class Score(NamedTuple):
     group: str
     env: str
     runs: int
-    iqm: Estimate
+    iqm: statistics.Estimate
     mean: float
 
 
 class Duel(NamedTuple):
     better: str
     worse: str
-    probability: Estimate
+    probability: statistics.Estimate
     verdict: str
 
 
@@ -46,7 +40,7 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def _with_interval(found: Estimate) -> str:
+def _with_interval(found: statistics.Estimate) -> str:
     interval = "" if math.isnan(found.low) else f" ({number(found.low)} to {number(found.high)})"
     return number(found.value) + interval
 
@@ -70,7 +64,8 @@ class Comparison:
         self.notes = [*self._caveats(results), *notes]
 
     def _score(self, group: str, env: str, scores: list[np.ndarray]) -> Score:
-        iqm, pooled = estimate(interquartile_mean, scores), np.concatenate(scores)
+        iqm = statistics.estimate(statistics.interquartile_mean, scores)
+        pooled = np.concatenate(scores)
         return Score(group, env, len(pooled), iqm, float(pooled.mean()))
 
     def _overall(self) -> list[Score]:
@@ -99,10 +94,10 @@ class Comparison:
             if not shared:
                 continue
             scores = [[self._finals[group, env] for env in shared] for group in pair]
-            if probability_of_improvement(*scores) < 0.5:
+            if statistics.probability_of_improvement(*scores) < 0.5:
                 pair, scores = pair[::-1], scores[::-1]
-            found = estimate(probability_of_improvement, *scores)
-            if min(len(runs) for group in scores for runs in group) < ENOUGH_RUNS:
+            found = statistics.estimate(statistics.probability_of_improvement, *scores)
+            if min(len(runs) for group in scores for runs in group) < statistics.ENOUGH_RUNS:
                 verdict = "too few seeds to tell"
             else:
                 verdict = "A is better" if found.low > 0.5 else "no clear difference"
@@ -111,10 +106,10 @@ class Comparison:
 
     def _caveats(self, results: list[Result]) -> list[str]:
         notes, fewest = [], min(map(len, self._finals.values()))
-        if fewest < ENOUGH_RUNS:
+        if fewest < statistics.ENOUGH_RUNS:
             notes.append(
                 f"There are too few seeds to tell: a group has {fewest}, and intervals need at "
-                f"least {ENOUGH_RUNS} to be trusted. Add some with --seeds."
+                f"least {statistics.ENOUGH_RUNS} to be trusted. Add some with --seeds."
             )
         if unfinished := sum(not result.finished for result in results):
             notes.append(f"{unfinished} of the runs are unfinished, and count as far as they got.")

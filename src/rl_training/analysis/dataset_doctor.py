@@ -28,9 +28,8 @@ def _ranges(dataset: Dataset, array: str, parts: dict) -> str:
     spans = []
     for place, values in parts.items():
         name, flat = ".".join(map(str, (array, *place))), values.reshape(len(values), -1)
-        names = dataset.columns.get((array, place)) or [
-            f"{name}[{i}]" for i in range(flat.shape[1])
-        ]
+        numbered = [f"{name}[{i}]" for i in range(flat.shape[1])]
+        names = dataset.columns.get((array, place)) or numbered
         each = zip(names, flat.T, strict=True) if len(names) <= _MOST_SHOWN else [(name, flat)]
         spans += [f"{label} {_span(column)}" for label, column in each]
     return ", ".join(spans)

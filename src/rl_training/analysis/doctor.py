@@ -181,18 +181,11 @@ def examine(config: TrainConfig) -> list[Finding]:
             step = len(play.rewards) + 1
             return [*findings, Finding("stepping", "error", f"at step {step}, {fault}")]
     if env.outsider is None:
-        inside = Finding(
-            "observations", "ok", f"all {len(play.features)} were in the declared space"
-        )
+        detail = f"all {len(play.features)} were in the declared space"
+        inside = Finding("observations", "ok", detail)
     else:
         shown = " ".join(reprlib.repr(np.asarray(env.outsider).tolist()).split())
         space = " ".join(str(env.observation_space).split())
         inside = Finding("observations", "warning", f"{shown} is outside the space {space}")
-    return [
-        *findings,
-        inside,
-        _observation_scale(play, observations),
-        _reward_scale(play.rewards),
-        _time_limit(env, play),
-        *_repeatability(play, make),
-    ]
+    findings += [inside, _observation_scale(play, observations), _reward_scale(play.rewards)]
+    return [*findings, _time_limit(env, play), *_repeatability(play, make)]

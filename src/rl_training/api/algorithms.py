@@ -3,79 +3,53 @@
 from rl_training.api.managed import ManagedAlgorithm
 
 
-class Auto(ManagedAlgorithm):
+class Auto(ManagedAlgorithm, algo="auto"):
     """Chooses an algorithm and its settings for the task. `config` shows what it chose."""
 
-    algo_name = "auto"
 
-
-class DQN(ManagedAlgorithm):
+class DQN(ManagedAlgorithm, algo="dqn"):
     """Deep Q-learning, for discrete actions."""
 
-    algo_name = "dqn"
 
-
-class NStepDQN(ManagedAlgorithm):
+class NStepDQN(ManagedAlgorithm, algo="n_step_dqn"):
     """DQN with 3-step returns by default."""
 
-    algo_name = "n_step_dqn"
 
-
-class C51(ManagedAlgorithm):
+class C51(ManagedAlgorithm, algo="c51"):
     """Categorical DQN, which learns a distribution of returns for each action."""
 
-    algo_name = "c51"
 
-
-class Rainbow(ManagedAlgorithm):
+class Rainbow(ManagedAlgorithm, algo="rainbow"):
     """C51 with prioritized replay, a dueling head, noisy layers, double and 3-step returns."""
 
-    algo_name = "rainbow"
 
-
-class QRDQN(ManagedAlgorithm):
+class QRDQN(ManagedAlgorithm, algo="qr_dqn"):
     """Quantile regression DQN, which learns return distributions and needs no range for them."""
 
-    algo_name = "qr_dqn"
 
-
-class TD3(ManagedAlgorithm):
+class TD3(ManagedAlgorithm, algo="td3"):
     """Twin delayed deterministic policy gradient, for continuous actions."""
 
-    algo_name = "td3"
 
-
-class DDPG(ManagedAlgorithm):
+class DDPG(ManagedAlgorithm, algo="ddpg"):
     """Deep deterministic policy gradient, for continuous actions."""
 
-    algo_name = "ddpg"
 
-
-class SAC(ManagedAlgorithm):
+class SAC(ManagedAlgorithm, algo="sac"):
     """Soft actor-critic with a learned temperature, for continuous actions."""
 
-    algo_name = "sac"
 
-
-class TD7(ManagedAlgorithm):
+class TD7(ManagedAlgorithm, algo="td7"):
     """TD3 with learned embeddings, priorities and policy checkpoints, for continuous actions."""
 
-    algo_name = "td7"
 
-
-class IQN(ManagedAlgorithm):
+class IQN(ManagedAlgorithm, algo="iqn"):
     """Implicit quantile networks, which learn the return's quantile at every level."""
 
-    algo_name = "iqn"
 
-
-class TD3BC(ManagedAlgorithm):
+class TD3BC(ManagedAlgorithm, algo="td3_bc"):
     """TD3 that stays near the actions of a `dataset`."""
 
-    algo_name = "td3_bc"
 
-
-class IQL(ManagedAlgorithm):
+class IQL(ManagedAlgorithm, algo="iql"):
     """Implicit Q-learning, which imitates the better actions of a `dataset`."""
-
-    algo_name = "iql"

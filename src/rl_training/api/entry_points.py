@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from rl_training.agents.factory import restored_agent
+from rl_training.agents.builtin import restored_agent
 from rl_training.agents.saving import FilePath
 from rl_training.api.managed import ManagedAlgorithm
 from rl_training.config.train import TrainConfig
@@ -36,10 +36,8 @@ def load(
     Returns:
         A `ManagedAlgorithm`, or the step-wise agent if that is what the file holds.
 
-    Example:
-        ```python
-        rl_training.load("runs/my-run", threads=4).learn(200_000)
-        ```
+    Examples:
+        >>> rl_training.load("runs/my-run", threads=4).learn(200_000)
     """
     choices: dict[str, Any] = {"device": device, "backend": backend, "threads": threads}
     if not Path(path).is_dir() and "run" not in (checkpoint := read_checkpoint(Path(path))).tree:
@@ -54,7 +52,7 @@ def train(config: TrainConfig) -> TrainResult:
         return model.learn()
 
 
-def evaluate(checkpoint: FilePath, num_episodes: int | None) -> dict[str, float]:
+def evaluate(checkpoint: FilePath, num_episodes: int | None = None) -> dict[str, float]:
     with ManagedAlgorithm.load(best_checkpoint(checkpoint)) as model:
         return model.evaluate(num_episodes=num_episodes)
 

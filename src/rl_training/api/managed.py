@@ -38,12 +38,10 @@ class ManagedAlgorithm:
         eval_env: The same for evaluation, where that needs another environment.
         **fields: Keys of `TrainConfig`. They override those of `config`.
 
-    Example:
-        ```python
-        model = rl_training.DQN(env_id="CartPole-v1", total_timesteps=50_000)
-        result = model.learn()
-        action = rl_training.load(result.run_dir).predict([0.0, 0.1, 0.0, -0.1])
-        ```
+    Examples:
+        >>> model = rl_training.DQN(env_id="CartPole-v1", total_timesteps=50_000)
+        >>> result = model.learn()
+        >>> action = rl_training.load(result.run_dir).predict([0.0, 0.1, 0.0, -0.1])
     """
 
     algo_name: str = ""
@@ -116,8 +114,9 @@ class ManagedAlgorithm:
         key = next(key for key, value in own if repr(value) != repr(getattr(shown, key)))
         return fixed_setting(f"model.config.{key}")
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, algo: str = "", **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        cls.algo_name = algo or cls.algo_name
         _CLASSES.setdefault(cls.algo_name, cls)
 
     @classmethod

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from rl_training.algorithms.learner import Learner
@@ -20,7 +21,7 @@ class ActingArrays:
         self.memory = np.zeros((rows, learner.memory_size), np.float32)
         self.next_memory = np.zeros_like(self.memory)
         self.outputs = np.zeros((rows, action_size), np.float32)
-        self.hold: Callable[[np.ndarray], np.ndarray] | None = None  # makes acting noise persist
+        self.hold: Callable[[ndarray], ndarray] | None = None  # makes acting noise persist
         self.first_outputs = self.outputs[0].data  # Python reads these sooner
 
 
@@ -28,11 +29,7 @@ class Forward:
     """`scaling` is a normalizer's, and `noise` shows the shape of the learner's acting noise."""
 
     def __init__(
-        self,
-        learner: Learner,
-        arrays: ActingArrays,
-        scaling: np.ndarray | None,
-        noise: np.ndarray | None,
+        self, learner: Learner, arrays: ActingArrays, scaling: ndarray | None, noise: ndarray | None
     ) -> None:
         self._learner, self.noise = learner, None if noise is None else noise.copy()
         self._obs = [torch.from_numpy(part) for part in learner.obs.split(arrays.obs)]
@@ -64,7 +61,7 @@ class Forward:
             self._next_memory.copy_(memory)
 
     @torch.no_grad()
-    def distribution(self) -> list[np.ndarray]:
+    def distribution(self) -> list[ndarray]:
         obs, _, memory = self._inputs()
         returns, probabilities = self._learner.distribution(obs, memory)
         return [x.cpu().numpy().copy() for x in (self._learner.unscaled(returns), probabilities)]

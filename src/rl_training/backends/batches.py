@@ -89,6 +89,11 @@ class Batches(ABC):
     def _observations(self, features: Tensor, images: list[Tensor]) -> Inputs:
         return as_inputs([copied(normalized(features, self._scaling)), *images])
 
+    def _pair(self, rows: Tensor, last_rows: Tensor, images: list[Tensor]) -> dict[str, Any]:
+        obs = self._observations(self._field(rows, "obs"), [x[0] for x in images])
+        next_obs = self._observations(self._field(last_rows, "next_obs"), [x[1] for x in images])
+        return {"obs": obs, "next_obs": next_obs}
+
     def _actions(self, rows: Tensor) -> Tensor:
         actions = self._field(rows, "actions")
         return copied(actions if self._learner.settings.continuous else actions[..., 0].long())
@@ -140,15 +145,8 @@ class _Transitions(Batches):
 
     def batch(self) -> Batch:
         rows, images = self._rows.index_select(0, self._indices), self._images
-        return self._batch(
-            rows,
-            rows,
-            self._noise,
-            obs=self._observations(self._field(rows, "obs"), [x[0] for x in images]),
-            next_obs=self._observations(self._field(rows, "next_obs"), [x[1] for x in images]),
-            weights=copied(self._weights),
-            **self._outcomes(rows),
-        )
+        fields = self._pair(rows, rows, images) | self._outcomes(rows)
+        return self._batch(rows, rows, self._noise, weights=copied(self._weights), **fields)
 
 
 class _Windows(Batches):
@@ -188,9 +186,8 @@ class _Windows(Batches):
             return
         self._arrays = {name: np.array(array, order="C") for name, array in arrays.items()}
         self._inputs = {name: torch.from_numpy(array) for name, array in self._arrays.items()}
-        self.batch_axes[:] = [
-            (x, 1 if " image " in name else x.ndim - 1) for name, x in self._inputs.items()
-        ]
+        named = self._inputs.items()
+        self.batch_axes[:] = [(x, 1 if " image " in name else x.ndim - 1) for name, x in named]
         self.batch_axes += [(self._noise, 1)] * bool(self._learner.noise_size)
 
     def _features(self, rows: Tensor) -> Tensor:
@@ -223,14 +220,8 @@ class _Windows(Batches):
 
     def batch(self) -> Batch:
         (rows, last_rows), images = self._ends(), self._images("pair")
-        return self._batch(
-            rows,
-            last_rows,
-            self._noise,
-            obs=self._observations(self._field(rows, "obs"), [x[0] for x in images]),
-            next_obs=self._observations(self._field(last_rows, "next_obs"), [x[1] for x in images]),
-            **self._sums(),
-        )
+        fields = self._pair(rows, last_rows, images) | self._sums()
+        return self._batch(rows, last_rows, self._noise, **fields)
 
 
 class _Sequences(_Windows):
@@ -265,22 +256,17 @@ class _Sequences(_Windows):
             burn_in_memory = copied(self._memory[before[0]])
         noise = self._noise.view(self._learner.noise_size, self._sequences.length, rows.shape[1])
         first_rows, last_rows = self._ends()
-        return self._batch(
-            first_rows,
-            last_rows,
-            noise[:, : len(given["positions"])].flatten(1),
-            obs=(),
-            next_obs=(),
-            **self._sums(),
-            sequences=SequenceBatch(
-                obs=self._observations(self._features(rows), self._images("sequence")),
-                memory=copied(self._memory[given["rows"][0]]),
-                burn_in=burn_in,
-                burned=copied(given["burned"][0]),
-                burn_in_memory=burn_in_memory,
-                **self._by_sample("positions", "next_positions"),
-            ),
+        sequences = SequenceBatch(
+            obs=self._observations(self._features(rows), self._images("sequence")),
+            memory=copied(self._memory[given["rows"][0]]),
+            burn_in=burn_in,
+            burned=copied(given["burned"][0]),
+            burn_in_memory=burn_in_memory,
+            **self._by_sample("positions", "next_positions"),
         )
+        fields = self._sums() | {"obs": (), "next_obs": (), "sequences": sequences}
+        noise = noise[:, : len(given["positions"])].flatten(1)
+        return self._batch(first_rows, last_rows, noise, **fields)
 
     def _sample_losses(self, losses: Tensor) -> Tensor:
         shares = self._inputs["shares"]

@@ -37,7 +37,6 @@ class FusedBackend:
             counter=Counter(learner, "updates"),
             batch_axes=axes,
             workspace=self._workspace if shared else Workspace(),
-            target=host_target(),
             unwatched=(Forward.__module__, Batches.__module__),
             wording=_WORDING,
         ).call

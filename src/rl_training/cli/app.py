@@ -1,7 +1,5 @@
 """The table of commands. Each imports its work late, so that `--help` answers at once."""
 
-from typing import Annotated
-
 import typer
 
 from rl_training import __version__
@@ -30,7 +28,7 @@ app.command("list")(runs.list_algorithms)
 app.command("doctor")(runs.doctor)
 
 
-def _show_version(asked: bool) -> None:
+def _show(asked: bool) -> None:
     if asked:
         print(f"rl-training {__version__}")
         raise typer.Exit
@@ -38,9 +36,7 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
+    version: bool = typer.Option(False, "--version", callback=_show, help="Show the version."),
 ) -> None:
     """Options that come before a command."""
 

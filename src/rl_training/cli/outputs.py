@@ -39,9 +39,7 @@ def _cell(value: object) -> object:
 
 
 def report(
-    folders: Annotated[
-        list[Path], Argument(metavar="DIR...", help="Runs, studies, or their parents.")
-    ],
+    folders: Annotated[list[Path], Argument(metavar="DIR...", help="Runs, studies or parents.")],
     output: Annotated[Path, flag("FILE", "The page to write.")] = Path("report.html"),
     csv: Annotated[Path | None, flag("FILE", "Write the numbers too.")] = None,
     figures: Annotated[Path | None, flag("FOLDER", "Write each figure as a file too.")] = None,
@@ -74,9 +72,8 @@ def report(
             from rl_training.analysis.figures import save_figures
 
             with _writing(figures / f"figure{suffix}", suffix):
-                save_figures(
-                    [x for part in parts if isinstance(part, list) for x in part], figures, suffix
-                )
+                charts = [x for part in parts if isinstance(part, list) for x in part]
+                save_figures(charts, figures, suffix)
             print(f"figures_path={figures.absolute()}", file=out)
         with _writing(output, ".html", ".htm"):
             names = [folder.resolve().name for folder in folders]
@@ -140,9 +137,7 @@ def export(
 def dataset(
     checkpoint: options.CheckpointPath,
     output: Annotated[Path, flag("FOLDER", "A new folder.")],
-    num_episodes: Annotated[
-        int | None, flag("N", "Play greedy episodes, in place of replay.")
-    ] = None,
+    num_episodes: Annotated[int | None, flag("N", "Play greedy episodes, not replay.")] = None,
     seed: Annotated[int | None, flag("S", "Seed them S, S+1, ...")] = None,
     policy: options.Policy = None,
     imports: options.Imports = None,

@@ -219,7 +219,3 @@ class ActorCriticNetworks(ActorAndCritics, Network, ContinuousActions):
 
     def _hidden_layers(self) -> tuple[int, ...]:
         return self.hidden_sizes + self.critic_sizes()
-
-
-# The agent obeys these groups' keys. Any other key has an effect only if the learner reads it.
-AGENT_GROUPS = (DiscreteExploration, ActionNoise, HardTargets, Memory)

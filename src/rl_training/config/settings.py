@@ -173,11 +173,9 @@ class Settings(Scaling, Optimizer, Replay):
     actions and from each group that its learner reads, and any other key is refused. Where the
     bases differ in a default, the first one decides.
 
-    Example:
-        ```python
-        class MySettings(DiscreteExploration, HiddenLayers, HardTargets):
-            sharpness: float = 5.0
-        ```
+    Examples:
+        >>> class MySettings(DiscreteExploration, HiddenLayers, HardTargets):
+        ...     sharpness: float = 5.0
     """
 
     continuous: ClassVar[bool]  # whether its actions are a Box, not Discrete

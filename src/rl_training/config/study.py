@@ -6,15 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from rl_training.config.fields import (
-    Count,
-    FileName,
-    IsName,
-    Keywords,
-    PositiveCount,
-    Real,
-    Section,
-)
+from rl_training.config import fields
 from rl_training.errors import ConfigError
 
 MOST_RUNS = 10_000
@@ -40,17 +32,17 @@ def _named(value: Any) -> Any:
     return dict.fromkeys(names)
 
 
-Seeds = Annotated[tuple[Count, ...], BeforeValidator(_listed), AfterValidator(_distinct)]
-Layers = Annotated[dict[str, Keywords], BeforeValidator(_named)]
+Seeds = Annotated[tuple[fields.Count, ...], BeforeValidator(_listed), AfterValidator(_distinct)]
+Layers = Annotated[dict[str, fields.Keywords], BeforeValidator(_named)]
 Name = Annotated[str | None, BeforeValidator(lambda name: name if name is None else str(name))]
 
 
-class StudyConfig(Section):
+class StudyConfig(fields.Section):
     """Variants x environments x seeds."""
 
     name: Name = None
     """The name of the output folder. By default, the name of the config file."""
-    output_dir: FileName = "runs"
+    output_dir: fields.FileName = "runs"
     """The folder in which the output folder is created."""
     algos: Layers = Field(default_factory=dict)
     """A list of algorithms, or a mapping from each algorithm to its config keys."""
@@ -60,7 +52,7 @@ class StudyConfig(Section):
     """A list of environment ids, or a mapping from each id to its config keys."""
     seeds: Seeds = (0, 1, 2, 3, 4)
     """The seeds to run. `--seeds` replaces them."""
-    base: Keywords = Field(default_factory=dict)
+    base: fields.Keywords = Field(default_factory=dict)
     """Config keys for every run."""
     tuned: bool = True
     """Starts from the shipped config, if any. Turn it off to compare at equal settings."""
@@ -77,11 +69,11 @@ class StudyConfig(Section):
             raise ConfigError(f"The study has {runs:,} runs. At most {MOST_RUNS:,} are allowed.")
 
 
-class Range(Section):
+class Range(fields.Section):
     """Numbers to search. They are whole if both ends are written as whole numbers."""
 
-    low: Real
-    high: Real
+    low: fields.Real
+    high: fields.Real
     log: bool = False
     whole: bool = False
 
@@ -108,31 +100,31 @@ def _space(space: Any) -> Any:
     return checked
 
 
-class TuneConfig(Section):
+class TuneConfig(fields.Section):
     """A search for the settings of one algorithm on one environment."""
 
     name: Name = None
     """The name of the output folder. By default, the name of the config file."""
-    output_dir: FileName = "runs"
+    output_dir: fields.FileName = "runs"
     """The folder in which the output folder is created."""
-    base: Keywords
+    base: fields.Keywords
     """The config keys that all trials share, or `config: FILE`."""
     tuned: bool = True
     """Starts from the shipped config, if there is one."""
     space: Annotated[dict[str, Any], BeforeValidator(_space)]
     """Dotted keys, each with a list of choices or `{low, high, log}`. Integer ends give
     integers."""
-    trials: PositiveCount = 30
+    trials: fields.PositiveCount = 30
     """The number of configs to try."""
     seeds: Seeds = (0, 1)
     """The seeds that each trial trains on. Its score is their mean."""
     check_seeds: Seeds = (100, 101, 102, 103, 104)
     """Fresh seeds on which the best config is trained again, to check its score."""
-    objective: Annotated[Literal["mean", "final"], IsName] = "mean"
+    objective: Annotated[Literal["mean", "final"], fields.IsName] = "mean"
     """`mean` of a run's evaluations, which favours fast learning, or its `final` evaluation."""
     pruning: bool = True
     """Stops poor trials early."""
-    sampler_seed: Annotated[Count, Field(lt=2**31)] = 0
+    sampler_seed: Annotated[fields.Count, Field(lt=2**31)] = 0
     """The seed of Optuna's sampler."""
 
     def _check(self) -> None:

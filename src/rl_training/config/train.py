@@ -145,11 +145,9 @@ class TrainConfig(Section):
     Intervals count environment steps summed over `num_envs`. `algo_kwargs` is checked when a
     model is made from the config.
 
-    Example:
-        ```python
-        config = rl_training.TrainConfig(algo="sac", env_id="Pendulum-v1", total_timesteps=20_000)
-        rl_training.SAC(config.replace(seed=1)).learn()
-        ```
+    Examples:
+        >>> config = TrainConfig(algo="sac", env_id="Pendulum-v1", total_timesteps=20_000)
+        >>> SAC(config.replace(seed=1)).learn()
     """
 
     algo: Annotated[str, IsName]

@@ -8,8 +8,6 @@ import numpy as np
 from rl_training.errors import InputError
 from rl_training.replay.n_step import NStepReturn
 
-__all__ = ["NStepAccumulator"]
-
 
 class Transition(TypedDict):
     obs: Any
@@ -31,12 +29,10 @@ class NStepAccumulator:
         n_step: The most rewards in a transition.
         gamma: The discount.
 
-    Example:
-        ```python
-        accumulator = NStepAccumulator(num_envs=1, n_step=3, gamma=0.99)
-        for transition in accumulator.add(0, obs, action, reward, next_obs, terminated):
-            replay.add(**transition)
-        ```
+    Examples:
+        >>> accumulator = NStepAccumulator(num_envs=1, n_step=3, gamma=0.99)
+        >>> for transition in accumulator.add(0, obs, action, reward, next_obs, terminated):
+        ...     replay.add(**transition)
     """
 
     def __init__(self, num_envs: int, n_step: int, gamma: float) -> None:

@@ -9,8 +9,6 @@ from rl_training.errors import InputError
 from rl_training.machine import require_memory
 from rl_training.replay.schema import Schema
 
-__all__ = ["ReplayBuffer"]
-
 
 def _shape(shape: int | Sequence[int]) -> tuple[int, ...]:
     return (int(shape),) if isinstance(shape, int | np.integer) else tuple(shape)
@@ -25,12 +23,10 @@ class ReplayBuffer:
         action_shape: The shape of one action. `()` means integer actions.
         seed: For `sample`.
 
-    Example:
-        ```python
-        replay = ReplayBuffer(10_000, obs_shape=4, action_shape=())
-        replay.add(obs, 1, 0.5, next_obs, False, 0.99)
-        batch = replay.sample(32)
-        ```
+    Examples:
+        >>> replay = ReplayBuffer(10_000, obs_shape=4, action_shape=())
+        >>> replay.add(obs, 1, 0.5, next_obs, False, 0.99)
+        >>> batch = replay.sample(32)
     """
 
     def __init__(

@@ -8,15 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rl_training.datasets.dataset import (
-    Account,
-    Dataset,
-    DatasetError,
-    Parts,
-    no_info,
-    require_room,
-    steps_among,
-)
+from rl_training.datasets import dataset
 from rl_training.datasets.motion import Motion, require_one_machine
 from rl_training.datasets.names import has_role
 from rl_training.errors import InputError, describe
@@ -48,12 +40,14 @@ def _require_room(path: Path) -> None:
                     read = np.lib.format.read_array_header_1_0
                     shape, _, dtype = (read if old else np.lib.format.read_array_header_2_0)(file)
                 rows, size = max([rows, *shape[:1]]), size + math.prod(shape) * dtype.itemsize
-    require_room(str(path), rows, size)
+    dataset.require_room(str(path), rows, size)
 
 
-def _load(path: Path, account: Account, info_fields: Sequence[str]) -> dict[str, Parts]:
+def _load(
+    path: Path, account: dataset.Account, info_fields: Sequence[str]
+) -> dict[str, dataset.Parts]:
     """A part of a Dict observation is named like `obs.position`."""
-    found: dict[str, Parts] = {}
+    found: dict[str, dataset.Parts] = {}
     try:
         _require_room(path)
         with np.load(path, allow_pickle=False) as archive:
@@ -68,37 +62,39 @@ def _load(path: Path, account: Account, info_fields: Sequence[str]) -> dict[str,
                     account.unused.append(name)
             for key in info_fields:
                 if key not in archive.files:
-                    raise no_info(key, "it has no array", archive.files)
+                    raise dataset.no_info(key, "it has no array", archive.files)
                 found[f"info {key!r}"] = {(): archive[key]}
                 account.roles.setdefault("info", []).append(key)
     except InputError:
         raise
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise DatasetError(f"it cannot be read as .npz. {describe(error)}") from None
+        raise dataset.DatasetError(f"it cannot be read as .npz. {describe(error)}") from None
     needed = ["obs", "actions", "rewards", *(() if "done" in found else _NAMES[4:6])]
     if missing := [name for name in needed if name not in found]:
         has = [name for names in account.roles.values() for name in names] + account.unused
-        raise DatasetError(f"it has no array {', '.join(missing)}. It has {', '.join(has)}.")
+        raise dataset.DatasetError(
+            f"it has no array {', '.join(missing)}. It has {', '.join(has)}."
+        )
     return found
 
 
-def _require_rows(found: dict[str, Parts]) -> None:
+def _require_rows(found: dict[str, dataset.Parts]) -> None:
     rows = (shape := found["rewards"][()].shape)[:1]
     for role, parts in found.items():
         for values in parts.values():
             if values.dtype.kind not in "biuf":
-                raise DatasetError(f"{role} must be numbers, not {values.dtype}.")
+                raise dataset.DatasetError(f"{role} must be numbers, not {values.dtype}.")
             one_each = role not in ("obs", "actions", "next_obs")
             if not rows or values.shape[:1] != rows or (one_each and values.size != rows[0]):
                 problem = f"{role} has shape {values.shape}, and rewards {shape}"
-                raise DatasetError(f"{problem}. Each array needs one row for each step.")
+                raise dataset.DatasetError(f"{problem}. Each array needs one row for each step.")
             if role in _NAMES[4:] and (wrong := (values != 0) & (values != 1)).any():
                 where = f"row {wrong.argmax()}, column 0 of {role} has {values[wrong][0]:g}"
-                raise DatasetError(f"{where}, which is not true or false.")
+                raise dataset.DatasetError(f"{where}, which is not true or false.")
 
 
-def read_archive(path: Path, info_fields: Sequence[str]) -> Dataset:
-    found = _load(path, account := Account(), info_fields)
+def read_archive(path: Path, info_fields: Sequence[str]) -> dataset.Dataset:
+    found = _load(path, account := dataset.Account(), info_fields)
     _require_rows(found)
     obs, actions, rewards = found["obs"], found["actions"][()], found["rewards"][()].ravel()
     terminated, truncated, done = (
@@ -115,7 +111,7 @@ def read_archive(path: Path, info_fields: Sequence[str]) -> Dataset:
         episodes = np.append(0, np.cumsum(terminated | truncated)[:-1])
         features = [part for part in obs.values() if part.ndim < 3]
         require_one_machine(Motion(features), episodes, np.arange(len(rewards)))
-        steps, truncated = steps_among(terminated, terminated | truncated)
+        steps, truncated = dataset.steps_among(terminated, terminated | truncated)
     arrays = obs, actions, rewards, following, terminated, truncated
     info = {key: found[f"info {key!r}"][()].ravel() for key in info_fields}
-    return Dataset(str(path), *arrays, steps=steps, account=account, info=info)
+    return dataset.Dataset(str(path), *arrays, steps=steps, account=account, info=info)

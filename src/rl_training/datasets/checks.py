@@ -131,9 +131,8 @@ def _shaped(dataset: Dataset, what: str, values: np.ndarray, shape: tuple[int, .
 
 def _fitted(dataset: Dataset, parts: Parts, observations: Observations) -> Parts:
     if parts.keys() != observations.leaves.keys():
-        found, needed = (
-            [".".join(map(str, ("obs", *at))) for at in x] for x in (parts, observations.leaves)
-        )
+        both = parts, observations.leaves
+        found, needed = ([".".join(map(str, ("obs", *at))) for at in x] for x in both)
         raise refusal(dataset.name, f"it has {found}, but the observations are {needed}.")
     leaves = observations.leaves.items()
     return {at: _shaped(dataset, "obs", parts[at], leaf.shape) for at, leaf in leaves}

@@ -13,15 +13,9 @@ from zlib import crc32
 import numpy as np
 
 from rl_training.config.train import AtariSettings
+from rl_training.envs import monitor
 from rl_training.envs.faults import RAISED, EnvironmentFault, EnvironmentLost, bad_data, fault_in
 from rl_training.envs.measures import Measures
-from rl_training.envs.monitor import (
-    FIRST_STATISTICS,
-    SCORED_REWARD,
-    STATISTICS,
-    Monitor,
-    reset_options,
-)
 from rl_training.envs.statistics import Statistics
 from rl_training.envs.steps import Steps
 from rl_training.errors import InputError
@@ -78,9 +72,9 @@ class Episode:
 
     def options(self) -> dict[str, Any] | None:
         """For the next reset. They bring the statistics to an environment that is new."""
-        if self._frozen is not None and isinstance(self.env, Monitor):
-            return reset_options(self._frozen, True)
-        return reset_options(self.statistics, False)
+        if self._frozen is not None and isinstance(self.env, monitor.Monitor):
+            return monitor.reset_options(self._frozen, True)
+        return monitor.reset_options(self.statistics, False)
 
     def reset(self, seed: int) -> None:
         try:
@@ -101,7 +95,10 @@ class Episode:
         self.seed, self.log = seed, bytearray() if self._record else None
         self.checks = array.array("I", [crc32(self.obs)]) if self._record else None
         self.length, self.total_reward, self.ended = 0, 0.0, False
-        self.first_statistics, self.statistics = info.get(FIRST_STATISTICS), info.get(STATISTICS)
+        self.first_statistics, self.statistics = (
+            info.get(monitor.FIRST_STATISTICS),
+            info.get(monitor.STATISTICS),
+        )
         self.raw_return, self.last = None, result
         if self._measures is not None:
             self._measures.clear(self._row)
@@ -110,14 +107,14 @@ class Episode:
         self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: dict[str, Any]
     ) -> float:
         mask = None if self._actions.continuous else info.get(MASK_KEY)
-        if (raw := info.get(SCORED_REWARD)) is not None:
+        if (raw := info.get(monitor.SCORED_REWARD)) is not None:
             raw = one_reward(raw)
         reward = self._steps.put(self._row, obs, mask, reward, terminated, truncated, _OBSERVATION)
         if self._measures is not None:
             self._measures.add(self._row, info)
         if raw is not None:
             self.raw_return = (self.raw_return or 0.0) + raw
-        self.statistics = info.get(STATISTICS)
+        self.statistics = info.get(monitor.STATISTICS)
         return reward
 
     def step(self, action: Any) -> bool:

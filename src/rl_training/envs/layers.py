@@ -21,11 +21,8 @@ OF_OBSERVATIONS: tuple[type, ...] = (
 )
 OF_ACTIONS: tuple[type, ...] = (gymnasium.ActionWrapper, gymnasium.vector.VectorActionWrapper)
 _NORMALIZING = (wrappers.NormalizeReward, wrappers.vector.NormalizeReward)
-OF_REWARDS: tuple[type, ...] = (
-    gymnasium.RewardWrapper,
-    gymnasium.vector.VectorRewardWrapper,
-    *_NORMALIZING,
-)
+OF_REWARDS: tuple[type, ...] = (gymnasium.RewardWrapper, gymnasium.vector.VectorRewardWrapper)
+OF_REWARDS += _NORMALIZING
 LEARNING_AIDS = (wrappers.ClipReward, wrappers.vector.ClipReward, *_NORMALIZING)
 # They pass readings, commands and rewards on as they are. A sticky action is the plant's fault.
 TRANSPARENT: tuple[type, ...] = (

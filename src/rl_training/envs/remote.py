@@ -16,8 +16,8 @@ from typing import Any
 import gymnasium
 from gymnasium.vector.utils import CloudpickleWrapper
 
-from rl_training.envs.faults import RAISED, RemoteError, located
 from rl_training.envs.factory import surface_of
+from rl_training.envs.faults import RAISED, RemoteError, located
 from rl_training.envs.wrapping import Surface
 from rl_training.errors import InputError, describe
 

@@ -30,17 +30,9 @@ class SeparateEnvs(EnvBatch):
     def __init__(self, steps: Steps, actions: Actions, config: TrainConfig) -> None:
         super().__init__(steps, Measures(config.info_keys, steps.rows))
         self._actions, self._remote, self._warned = actions, False, False
-        self._episodes = [
-            Episode(
-                steps,
-                actions,
-                row,
-                record=config.restore_env,
-                atari=config.atari,
-                measures=self.measures,
-            )
-            for row in range(steps.rows)
-        ]
+        shared: dict[str, Any] = {"record": config.restore_env, "atari": config.atari}
+        shared["measures"] = self.measures
+        self._episodes = [Episode(steps, actions, row, **shared) for row in range(steps.rows)]
         self._array: np.ndarray | None = None  # of actions, and a view of each of its rows
         self._rows: list[Any] = []
         self._discard: Callable[[Any], None] = lambda env: None

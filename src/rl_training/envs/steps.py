@@ -18,6 +18,7 @@ from rl_training.spaces.observations import Observations
 from rl_training.spaces.values import FLOAT32_MAX, flags_of, one_flag, one_reward, rewards_of
 
 _NO_INFO = InfoFields({})
+_Seen = tuple[np.ndarray, np.ndarray | None]  # encoded observations, and the actions they allow
 
 
 class Steps:
@@ -99,9 +100,7 @@ class Steps:
             self._mark(row, reward, terminated, truncated)
         return reward
 
-    def checked(
-        self, obs: Any, masks: Any, ended: np.ndarray | bool, what: str
-    ) -> tuple[np.ndarray, np.ndarray | None]:
+    def checked(self, obs: Any, masks: Any, ended: np.ndarray | bool, what: str) -> _Seen:
         """A batch of observations, encoded, and the actions that each allows, if that is said."""
         encoded = self.observations.encode_batch(obs, what, self.rows)
         return encoded, self.allowed_in(obs, masks, np.broadcast_to(ended, self.rows))
@@ -207,7 +206,7 @@ class Steps:
         allowed = self.allowed_in(obs, masks, ended if finals is None else np.zeros_like(ended))
         last = (encoded, allowed)
         if finals is not None:
-            last = self._with_finals(encoded, allowed, *finals, terminated, ended, finals_name)
+            last = self._with_finals(last, finals, terminated, ended, finals_name)
         self.rewards[:] = rewards_of(rewards, self.rows)
         self.terminated[:], self.ended[:], self.taken[:] = terminated, ended, taken
         self._write(*last)
@@ -215,16 +214,10 @@ class Steps:
         self._resets = resets if np.count_nonzero(resets[0]) else None
 
     def _with_finals(
-        self,
-        obs: np.ndarray,
-        allowed: np.ndarray | None,
-        finals: Any,
-        masks: Any,
-        terminated: np.ndarray,
-        ended: np.ndarray,
-        what: str,
-    ) -> tuple[np.ndarray, np.ndarray | None]:
+        self, seen: _Seen, given: tuple, terminated: np.ndarray, ended: np.ndarray, what: str
+    ) -> _Seen:
         """Gymnasium hands over final observations one by one, so only those rows are visited."""
+        (obs, allowed), (finals, masks) = seen, given
         for name, values in ((what, finals), ("final_action_mask", masks)):
             if values is not None and len(values) != self.rows:
                 raise InputError(f"{name} has {len(values)} rows, but N is {self.rows}.")

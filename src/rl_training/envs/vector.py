@@ -64,11 +64,10 @@ class VectorEnvs(EnvBatch):
         self,
         steps: Steps,
         actions: Actions,
-        *,
         record: bool,
-        frozen: Statistics | None = None,
         measures: Measures | None = None,
         conventions: Conventions = CURRENT,
+        frozen: Statistics | None = None,
     ) -> None:
         super().__init__(steps, measures or Measures({}, steps.rows))
         self._actions, self._record, self._conventions = actions, record, conventions

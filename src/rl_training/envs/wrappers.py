@@ -11,24 +11,10 @@ from rl_training.envs.faults import located
 from rl_training.envs.layers import OF_REWARDS, TRANSPARENT, CopiedObservation, is_transparent
 from rl_training.errors import ConfigError, InputError, suggest
 
-_WRAPPERS: dict[str, Callable[..., gymnasium.Env]] = {
-    name: getattr(gymnasium.wrappers, name)
-    for name in (
-        "ClipReward",
-        "DelayObservation",
-        "FilterObservation",
-        "FlattenObservation",
-        "FrameStackObservation",
-        "MaxAndSkipObservation",
-        "NormalizeObservation",
-        "NormalizeReward",
-        "RescaleAction",
-        "RescaleObservation",
-        "StickyAction",
-        "TimeAwareObservation",
-        "TimeLimit",
-    )
-}
+_NAMES = """ClipReward DelayObservation FilterObservation FlattenObservation FrameStackObservation
+    MaxAndSkipObservation NormalizeObservation NormalizeReward RescaleAction RescaleObservation
+    StickyAction TimeAwareObservation TimeLimit"""
+_WRAPPERS = {name: getattr(gymnasium.wrappers, name) for name in _NAMES.split()}
 _QUEUEING = (_WRAPPERS["DelayObservation"], _WRAPPERS["FrameStackObservation"])
 
 
@@ -49,14 +35,9 @@ def register_wrapper(name: str, factory: Callable[..., gymnasium.Env]) -> None:
         name: The name in configs. Letter case makes no difference.
         factory: A class or function. `factory(env, **kwargs)` returns the wrapped environment.
 
-    Raises:
-        InputError: Another wrapper has this name.
-
-    Example:
-        ```python
-        register_wrapper("DeadBand", DeadBand)
-        TD3(env_id="Pendulum-v1", wrappers=[{"DeadBand": {"width": 0.1}}])
-        ```
+    Examples:
+        >>> register_wrapper("DeadBand", DeadBand)
+        >>> TD3(env_id="Pendulum-v1", wrappers=[{"DeadBand": {"width": 0.1}}])
     """
     if not isinstance(name, str) or not callable(factory):
         raise InputError("register_wrapper takes a name and a function or class that wraps an env.")

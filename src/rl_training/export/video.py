@@ -96,9 +96,8 @@ def record(
         paint = Painter(_picture(env, config.env_id), action_names(run, env), centres)
         options = FORMATS[output.suffix.lower()] | {"fps": fps / every, "macro_block_size": 2}
         with replacing(output) as new:
-            writer = imageio_ffmpeg.write_frames(
-                str(new), paint.size, ffmpeg_log_level="error", **options
-            )
+            options = options | {"ffmpeg_log_level": "error"}
+            writer = imageio_ffmpeg.write_frames(str(new), paint.size, **options)
             with contextlib.closing(writer):
                 writer.send(None)
                 for moment in itertools.chain([moment], moments):  # noqa: B020

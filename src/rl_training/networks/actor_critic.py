@@ -68,20 +68,15 @@ class Critics(nn.Module):
     """Observations, actions and `embedded` more inputs to (members, B) or (members, B, atoms)."""
 
     def __init__(
-        self,
-        settings: ActorCriticNetworks,
-        obs: ObsLayout,
-        action_size: int,
-        embedded: int,
-        atoms: int,
+        self, settings: ActorCriticNetworks, obs: ObsLayout, actions: int, embedded: int, atoms: int
     ) -> None:
         super().__init__()
         self.encoder = _encoder(settings, obs)
-        sizes = [self.encoder.size + action_size + embedded, *settings.critic_sizes(), atoms or 1]
+        sizes = [self.encoder.size + actions + embedded, *settings.critic_sizes(), atoms or 1]
         elu = settings.critic_activation == "elu"
         critics = range(settings.n_critics)
         self.members = nn.ModuleList(mlp_for(settings, sizes, elu=elu) for _ in critics)
-        self.narrowing = Narrowing.of(settings, action_size)
+        self.narrowing = Narrowing.of(settings, actions)
 
     def forward(
         self, obs: Inputs, actions: Tensor, *embedded: Tensor, first_only: bool = False

@@ -34,10 +34,8 @@ class C51DQN(nn.Module):
         v_max: The highest atom.
         n_atom: The number of atoms.
 
-    Example:
-        ```python
-        values = C51DQN(obs_shape=4, action_shape=2)(torch.zeros(1, 4))["logit"]
-        ```
+    Examples:
+        >>> values = C51DQN(obs_shape=4, action_shape=2)(torch.zeros(1, 4))["logit"]
     """
 
     support: Tensor

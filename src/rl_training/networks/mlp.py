@@ -73,15 +73,10 @@ class ResidualMlp(nn.Module):
         n_in, width, *inner, n_out = sizes
         require_trainable(width * (n_in + 2 * sum(inner) + n_out))
         self.first = nn.Linear(n_in, width)
-        self.blocks = nn.ModuleList(
-            nn.Sequential(
-                nn.LayerNorm(width),
-                nn.Linear(width, size),
-                nn.ELU() if elu else nn.ReLU(),
-                nn.Linear(size, width),
-            )
-            for size in inner
-        )
+        self.blocks, activation = nn.ModuleList(), nn.ELU if elu else nn.ReLU
+        for size in inner:
+            layers = nn.Linear(width, size), activation(), nn.Linear(size, width)
+            self.blocks.append(nn.Sequential(nn.LayerNorm(width), *layers))
         self.last = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, n_out))
 
     def forward(self, x: Tensor, noise: None = None) -> Tensor:

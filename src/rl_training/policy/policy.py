@@ -6,9 +6,11 @@ Training steps its environments through the wrappers themselves, and acts with t
 scaling, network and bounds.
 """
 
+import functools
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from rl_training.backends.executor import Executor
 from rl_training.envs.statistics import Statistics
 from rl_training.envs.wrapping import Wrapping
 from rl_training.errors import InputError
+from rl_training.policy.exploration import explorer_for
 from rl_training.policy.wrappers import Wrappers
 from rl_training.spaces.actions import Actions
 from rl_training.spaces.normalizer import Normalizer
@@ -23,18 +26,6 @@ from rl_training.spaces.observations import Observations
 from rl_training.spaces.values import flags_of
 
 Memory = np.ndarray | None
-
-
-class Chooser(Protocol):
-    """From the network's outputs for N rows to their actions, all in place."""
-
-    outputs: np.ndarray
-    allowed: np.ndarray
-    actions: np.ndarray
-
-    def greedy(self) -> None: ...
-
-    def explore(self, step: int) -> None: ...
 
 
 class _Past(NamedTuple):
@@ -61,13 +52,18 @@ class Policy:
     observations: Observations
     normalizer: Normalizer | None
     executor: Executor
-    chooser: Callable[[int], Chooser]  # for so many rows
     actions: Actions
     rng: np.random.Generator
-    mutex: Any
+    mutex: Any = field(default_factory=threading.RLock)  # an agent gives it its own
     wrappers: Wrappers = field(default_factory=lambda: Wrappers(Wrapping(), dict))
 
     _past: _Past = field(default=_Past(), init=False)  # a copy begins without
+
+    def __post_init__(self) -> None:
+        settings, size, rng = self.executor.learner.settings, self.actions.size, self.rng
+        self._explorer = functools.lru_cache(maxsize=4)(
+            lambda rows: explorer_for(settings, np.zeros((rows, size), np.float32), rng)
+        )
 
     def behind(self, wrapping: Wrapping, statistics: Callable[[], Statistics]) -> "Policy":
         """The same networks, for the bare environment beneath these wrappers."""
@@ -88,10 +84,10 @@ class Policy:
         rng = None if step is None else self.rng
         with self.mutex:
             outputs, memory = self.executor.outputs(obs, memory, rng)
-            chooser = self.chooser(len(obs))
-            chooser.outputs[:], chooser.allowed[:] = outputs, allowed
-            chooser.greedy() if step is None else chooser.explore(step)
-            return chooser.actions.copy(), memory
+            explorer = self._explorer(len(obs))
+            explorer.outputs[:], explorer.allowed[:] = outputs, allowed
+            explorer.greedy() if step is None else explorer.explore(step)
+            return explorer.actions.copy(), memory
 
     def _see(self, readings: Any, episode_start: Any = False) -> _Seen:
         """The past counts if it belongs to as many rows, and its episode goes on."""

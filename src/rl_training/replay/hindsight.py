@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from numpy.random import Generator
 
 from rl_training.compiler.scalar.methods import compiled
 from rl_training.envs.goals import Goals
@@ -23,11 +24,7 @@ class Hindsight:
     """
 
     def __init__(
-        self,
-        goals: Goals,
-        replay: AgentReplay,
-        normalizer: Normalizer | None,
-        rng: np.random.Generator,
+        self, goals: Goals, replay: AgentReplay, normalizer: Normalizer | None, rng: Generator
     ) -> None:
         settings = self._settings = replay.settings
         self._goals, self._rng = goals, rng
@@ -48,15 +45,10 @@ class Hindsight:
         for at in range(count):
             steps = self._steps[at]
             self._totals[at] = self._return.of(self._rewards[at], 0, steps)
-            number = replay.put(
-                self._obs[at],
-                self._actions[at],
-                self._totals[at],
-                self._next_obs[at],
-                self._allowed[at],
-                self._terminated[at],
-                self._return.discounts[steps],
-            )
+            obs, action, next_obs = self._obs[at], self._actions[at], self._next_obs[at]
+            reward, discount = self._totals[at], self._return.discounts[steps]
+            allowed, terminated = self._allowed[at], self._terminated[at]
+            number = replay.put(obs, action, reward, next_obs, allowed, terminated, discount)
             for column in range(len(self._info[at])):
                 total = self._return.of(self._info[at, column], 0, steps)
                 replay.columns.info[number % replay.capacity, column] = total

@@ -2,13 +2,12 @@
 
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
 from rl_training.compiler.scalar.methods import counters
 from rl_training.config.settings import Settings
-from rl_training.errors import InputError, warn
+from rl_training.errors import warn
 from rl_training.machine import memory_limit, require_memory
 from rl_training.replay.frames import FrameStore
 from rl_training.replay.links import Links
@@ -65,9 +64,8 @@ class AgentReplay:
         self.choices = 0 if settings.continuous else action_size
         self.is_linked, self._memory_size = consecutive or memory_size > 0, memory_size
         self.info = Schema(settings.info_shapes())  # of the field `info`
-        self.schema = transition_schema(
-            obs.features, self.action_width, self.choices, self.info.width
-        )
+        widths = obs.features, self.action_width, self.choices, self.info.width
+        self.schema = transition_schema(*widths)
         self._features_end = 4 * obs.features if obs.images else obs.features
         self._added, self.rng = counters(1), np.random.default_rng(seed)
         self.masked = False  # whether any row has ever had a mask
@@ -157,18 +155,6 @@ class AgentReplay:
     def gather_images(self, rows: np.ndarray, out: list[np.ndarray]) -> None:
         for store, images in zip(self._stores, out, strict=True):
             store.get_both(rows, images)
-
-    def sample(self, batch_size: int) -> dict[str, Any]:
-        """Copies of random rows by field, to look at. With images, an observation has parts."""
-        self.open()
-        if not self.added:
-            raise InputError("Replay is empty. Add transitions before sampling.")
-        rows = self.rng.integers(len(self), size=batch_size)
-        batch = self.schema.split(self.rows[rows])
-        for name in ("obs", "next_obs") if self._stores else ():
-            parts = [x for x in (batch[name], *self.images(rows, name == "next_obs")) if x.size]
-            batch[name] = parts[0] if len(parts) == 1 else tuple(parts)
-        return batch
 
     def state(self) -> Tree:
         self.open()

@@ -70,12 +70,6 @@ class Sequences:
         time, shares = (table.take(spans.lengths - 1, axis=1) for table in _repeats(length))
         positions = time * width + np.arange(width)
         arrays = windows.gather(spans.rows.take(positions))
-        return arrays | {
-            "rows": spans.rows,
-            "burn_in": spans.burn_in,
-            "burned": spans.burned[None],
-            "positions": positions,
-            "next_positions": positions + arrays["steps"] * width,
-            "shares": shares,
-            "weights": shares * (length * weights),
-        }
+        arrays |= {"rows": spans.rows, "burn_in": spans.burn_in, "burned": spans.burned[None]}
+        arrays |= {"positions": positions, "next_positions": positions + arrays["steps"] * width}
+        return arrays | {"shares": shares, "weights": shares * (length * weights)}

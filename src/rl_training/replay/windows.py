@@ -54,12 +54,8 @@ class Windows:
         count = first_rows.size
         self._rows[0, :count] = first_rows.ravel()
         self._fill(count)
-        arrays: Arrays = {
-            "last_rows": self._last_rows,
-            "steps": self._steps,
-            "rewards": self._rewards,
-            "discounts": self._discounts,
-        }
+        arrays: Arrays = {"last_rows": self._last_rows, "steps": self._steps}
+        arrays |= {"rewards": self._rewards, "discounts": self._discounts}
         if self._info.size:
             arrays["info"] = self._info
         if self._length:

@@ -25,13 +25,11 @@ class Callback:
     load. A method that is named like a hook but is none, such as `_on_step`, is refused unless the
     callback calls it itself.
 
-    Example:
-        ```python
-        class StopWhenGood(rl_training.Callback):
-            def on_eval(self, model, metrics):
-                if metrics["eval_return_mean"] > 400:
-                    model.stop()
-        ```
+    Examples:
+        >>> class StopWhenGood(rl_training.Callback):
+        ...     def on_eval(self, model, metrics):
+        ...         if metrics["eval_return_mean"] > 400:
+        ...             model.stop()
     """
 
     def on_start(self, model: Any, metrics: Metrics) -> None:

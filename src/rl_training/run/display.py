@@ -72,15 +72,12 @@ class ProgressDisplay(Callback):
         self._latest |= metrics
         done, quiet = self._position(metrics), time.perf_counter() - self._said_at
         self._bar.update(self._task, completed=done, description=_status(self._latest))
+        is_due = quiet > _QUIET_SECONDS or done == self._total
         if self._cell is not None:
             if quiet > _NOTEBOOK_SECONDS or done == self._total:
                 self._said_at = time.perf_counter()
                 self._cell.update(self._html(metrics), raw=True)
-        elif (
-            (self._bar.disable and quiet > _QUIET_SECONDS)
-            or "eval_return_mean" in metrics
-            or (self._bar.disable and done == self._total)
-        ):
+        elif "eval_return_mean" in metrics or (self._bar.disable and is_due):
             self._said_at = time.perf_counter()
             print(f"step {done:>9,}  {_status(metrics)}", file=sys.stderr, flush=True)
 

@@ -173,14 +173,8 @@ class Evaluator:
         """The first episode of each of the first `count` copies, so short ones are not favoured."""
         policy, (scored, most) = request.policy, request.horizon.limits(self._config, self._env)
         steps, memory = Steps(*self._spaces, self._env.num_envs), None
-        envs = VectorEnvs(
-            steps,
-            policy.actions,
-            record=False,
-            frozen=policy.wrappers.statistics(),
-            measures=self._measures,
-            conventions=self._environments.conventions,
-        )
+        frozen, rules = policy.wrappers.statistics(), self._environments.conventions
+        envs = VectorEnvs(steps, policy.actions, False, self._measures, rules, frozen)
         ended: dict[int, Played] = {}
         cut: dict[int, Played] = {}
         envs.open(lambda _: [self._env], self._environments.close)

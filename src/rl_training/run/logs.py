@@ -76,9 +76,8 @@ def needs_wrapping(dataset: Dataset, config: TrainConfig, surface: Surface) -> b
         )
     rearranged = {stage["wrapper"] for stage in wrapping.stages if stage["kind"] in _REARRANGING}
     if {name.lower() for name in names} <= {name.lower() for name in rearranged}:
-        return bool(names) and (
-            _fits(dataset, surface.bare_spaces[0]) or not _fits(dataset, surface.spaces[0])
-        )
+        is_bare = _fits(dataset, surface.bare_spaces[0]) or not _fits(dataset, surface.spaces[0])
+        return bool(names) and is_bare
     return True
 
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rl_training.agents.agent import Agent
-from rl_training.agents.factory import new_agent
+from rl_training.agents.builtin import agent_with
+from rl_training.agents.parts import Parts
 from rl_training.agents.saving import saved_spec
 from rl_training.agents.warm_start import UNITS, misfit, part_of_range, saved_settings, warm_start
 from rl_training.algorithms.registry import get_algorithm_spec, is_auto
@@ -212,8 +213,8 @@ class Plan:
         options = AgentOptions(
             seed=config.seed, device=config.device, backend=config.backend, threads=config.threads
         )
-        settings = spec.checked_settings(config.algo_kwargs)
-        agent = new_agent(spec, settings, options, *self._environments.spaces)
+        settings = spec.settings(**config.algo_kwargs)
+        agent = agent_with(Parts(spec, settings, options, *self._environments.spaces))
         agent.replay.open()  # one that cannot fit in memory is refused now
         if settings.hindsight:
             agent.use_goals_of(self._environments.for_goals())

@@ -31,13 +31,8 @@ class Rollout:
         self.steps = steps = agent.new_steps(config.num_envs)
         self.envs: EnvBatch
         if config.vectorized:
-            self.envs = VectorEnvs(
-                steps,
-                agent.actions,
-                record=config.restore_env,
-                measures=Measures(config.info_keys, steps.rows),
-                conventions=environments.conventions,
-            )
+            measures, rules = Measures(config.info_keys, steps.rows), environments.conventions
+            self.envs = VectorEnvs(steps, agent.actions, config.restore_env, measures, rules)
         else:
             self.envs = SeparateEnvs(steps, agent.actions, config)
         self.envs.is_known = agent.has_seen
@@ -103,24 +98,14 @@ class Rollout:
             measures.warn_of_unseen()
         for row, total_reward, length in ended if listener else ():
             assert listener is not None
-            listener(
-                {
-                    "episode_return": total_reward,
-                    "episode_length": length,
-                    "env_index": row,
-                    "total_steps": self.agent.total_steps,
-                    **means([measures.of(row)], "episode_", total_reward),
-                }
-            )
+            metrics = {"episode_return": total_reward, "episode_length": length, "env_index": row}
+            metrics["total_steps"] = self.agent.total_steps
+            listener(metrics | means([measures.of(row)], "episode_", total_reward))
 
     def last_step(self) -> Metrics:
         steps, row = self.steps, self.steps.stored - 1
-        return {
-            "total_steps": self.agent.total_steps,
-            "env_index": row,
-            "reward": steps.rewards[row].item(),
-            "done": steps.ended[row].item(),
-        }
+        outcome = {"reward": steps.rewards[row].item(), "done": steps.ended[row].item()}
+        return {"total_steps": self.agent.total_steps, "env_index": row, **outcome}
 
     def statistics(self) -> Statistics:
         """Those of the first environment's wrappers, which evaluation uses."""

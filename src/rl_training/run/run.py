@@ -4,26 +4,17 @@ The command line, the managed classes and a study's worker all train through `Ru
 rest of this package is parts that it calls, and none of them calls back.
 """
 
-import contextlib
 import copy
 import functools
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from rl_training import errors
 from rl_training.config.train import TrainConfig
 from rl_training.envs.faults import EnvironmentFault
-from rl_training.errors import (
-    CheckpointError,
-    DamagedCheckpointError,
-    InputError,
-    MissingCheckpointError,
-    NotCompiledError,
-    TrainingError,
-    describe,
-    warn,
-)
 from rl_training.run.callbacks import Callbacks
 from rl_training.run.display import progress_shown
 from rl_training.run.environments import Remote
@@ -47,7 +38,7 @@ class Run:
     def __init__(self, state: RunState, pinned: bool = False) -> None:
         self.state, self.pinned = state, pinned
         self.stop_request: StopRequest | None = None  # set while it is learning
-        self._fall_back: Callable[[CheckpointError], RunState] | None = None
+        self._fall_back: Callable[[errors.CheckpointError], RunState] | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Run":
         return Run(copy.deepcopy(self.state))
@@ -62,7 +53,7 @@ class Run:
         fall_back = functools.partial(_previous, folder, restore)
         try:
             run = cls(restore(read_checkpoint(folder.latest)))
-        except (DamagedCheckpointError, MissingCheckpointError) as damage:
+        except (errors.DamagedCheckpointError, errors.MissingCheckpointError) as damage:
             return cls(fall_back(damage))
         run._fall_back = fall_back  # replay is read only for training, and may be damaged too
         return run
@@ -112,7 +103,7 @@ class Run:
     def learn(self, total: int | None, notify: Callbacks, progress: bool | None) -> TrainResult:
         """Train to step `total`, by default the config's. A signal raises, after the last save."""
         if self.stop_request is not None:
-            raise InputError("learn was called while this model is learning already.")
+            raise errors.InputError("learn was called while this model is learning already.")
         self._read_replay()
         state, stop = self.state, StopRequest()
         state.plan_for(total)
@@ -120,7 +111,7 @@ class Run:
         with (
             progress_shown(progress, state.config, total, notify),
             self._in_charge(total, stop),
-            contextlib.ExitStack() as folder_lock,
+            ExitStack() as folder_lock,
         ):
             self._claim_folder(folder_lock)
             if has_work := not self._is_finished(total):
@@ -130,7 +121,7 @@ class Run:
                 state.location = Location(RunFolder.create_under(state.config), None)
                 folder_lock.enter_context(state.location.folder.writing())
             location = state.location
-            with self._faults_explained(location.folder), contextlib.ExitStack() as files:
+            with self._faults_explained(location.folder), ExitStack() as files:
                 if has_work:
                     self._train(total, location, files, notify, stop)
                 elif location.lacks_latest:
@@ -149,13 +140,13 @@ class Run:
     def _read_replay(self) -> None:
         try:
             self.state.agent.replay.open()
-        except DamagedCheckpointError as damage:
+        except errors.DamagedCheckpointError as damage:
             if self._fall_back is None:
                 raise
             self.state, self._fall_back = self._fall_back(damage), None
             self.state.agent.replay.open()
 
-    @contextlib.contextmanager
+    @contextmanager
     def _in_charge(self, total: int, stop: StopRequest) -> Iterator[None]:
         """Signals go to `stop`, and no one else may step the agent."""
         lock = self.state.lock
@@ -171,7 +162,7 @@ class Run:
             self.stop_request, lock.managed = None, False
             stop.end()
 
-    def _claim_folder(self, folder_lock: contextlib.ExitStack) -> None:
+    def _claim_folder(self, folder_lock: ExitStack) -> None:
         """Lock the run's folder, or give it up if its history has moved on without this run."""
         if (location := self.state.location) is None:
             return
@@ -180,9 +171,9 @@ class Run:
         if location.is_current():
             return
         if self.pinned:
-            raise InputError(f"Another process has just changed {folder.path}. Try again.")
+            raise errors.InputError(f"Another process has just changed {folder.path}. Try again.")
         folder_lock.close()
-        warn(
+        errors.warn(
             f"{folder.path} has moved on from this checkpoint, so training goes on in a new folder."
         )
         self.state.location = None
@@ -191,9 +182,9 @@ class Run:
         state, step = self.state, self.state.agent.total_steps
         end = state.config.offline_updates + total
         if state.progress.reached_goal and total <= state.config.total_timesteps:
-            warn(f"Nothing to do: the run reached its stop_return at step {step:,}.")
+            errors.warn(f"Nothing to do: the run reached its stop_return at step {step:,}.")
         elif step > total or state.position == end == state.progress.reported_step:
-            warn(
+            errors.warn(
                 f"Nothing to do: the run has taken {step:,} steps, and total_timesteps "
                 f"({total:,}) counts from its start. Give a higher total to go on."
             )
@@ -201,13 +192,13 @@ class Run:
             return False
         return True
 
-    def _leave_another_task(self, folder_lock: contextlib.ExitStack) -> None:
+    def _leave_another_task(self, folder_lock: ExitStack) -> None:
         """Scores on other environments must not stand in the way of a new best checkpoint."""
         state, own = self.state, self.state.environments.own
         location, progress = state.location, state.progress
         if substitution := own.substitution(training=True):
             # Where nothing has been scored yet, no record is made untrue.
-            (_log.warning if progress.best_return is None else warn)(substitution)
+            (_log.warning if progress.best_return is None else errors.warn)(substitution)
         if own.may_differ() and progress.best_return is not None:
             if location is None or not location.folder.best.exists():
                 if own.recorded is not None:
@@ -218,8 +209,10 @@ class Run:
                     f"its best checkpoint scored {scores[0]:.6g} there, and {scores[1]:.6g} here."
                 )
                 if self.pinned:
-                    raise InputError(f"{change} Go on from Python, with the run's env=.")
-                warn(f"{change} Training goes on in a new folder, with a new best checkpoint.")
+                    raise errors.InputError(f"{change} Go on from Python, with the run's env=.")
+                errors.warn(
+                    f"{change} Training goes on in a new folder, with a new best checkpoint."
+                )
                 folder_lock.close()
                 state.location, progress.best_return = None, None
         own.record()
@@ -232,19 +225,14 @@ class Run:
                 state.rollout.open()
             warning, state.progress.warning = state.progress.warning, None
             if warning:
-                warn(warning)
+                errors.warn(warning)
             if state.agent.settings.hindsight:
                 state.agent.use_goals_of(state.environments.for_goals())
         if state.config.eval_interval:
             state.evaluator.open()
 
     def _train(
-        self,
-        total: int,
-        location: Location,
-        files: contextlib.ExitStack,
-        notify: Callbacks,
-        stop: StopRequest,
+        self, total: int, location: Location, files: ExitStack, notify: Callbacks, stop: StopRequest
     ) -> None:
         state, config = self.state, self.state.config
         state.progress.reached_goal = False
@@ -266,33 +254,35 @@ class Run:
         if stop.signal is None:
             notify("on_end", state.summary())
 
-    @contextlib.contextmanager
+    @contextmanager
     def _faults_explained(self, folder: RunFolder) -> Iterator[None]:
         """Turn a fault into an error with the step, the cause and the way back."""
         try:
             yield
-        except (CheckpointError, NotCompiledError, Warning):
+        except (errors.CheckpointError, errors.NotCompiledError, Warning):
             raise
         except Exception as error:
-            step, ours = self.state.agent.total_steps, isinstance(error, TrainingError)
+            step, ours = self.state.agent.total_steps, isinstance(error, errors.TrainingError)
             if isinstance(error, EnvironmentFault):
                 self.state.rollout.close()
                 step += 1
-            cause = str(error if ours else describe(error)).rstrip(".")
+            cause = str(error if ours else errors.describe(error)).rstrip(".")
             kept = f" The last good checkpoint is {folder.latest}." * folder.latest.exists()
-            raise TrainingError(f"The run stopped at step {step}: {cause}.{kept}") from (
+            raise errors.TrainingError(f"The run stopped at step {step}: {cause}.{kept}") from (
                 error.__cause__ if ours else error
             )
 
 
-def _previous(folder: RunFolder, restore: Restore, damage: CheckpointError) -> RunState:
+def _previous(folder: RunFolder, restore: Restore, damage: errors.CheckpointError) -> RunState:
     """The folder's previous checkpoint, because its latest one has this `damage`."""
     if not folder.previous.exists():
         raise damage
     try:
         state = restore(checkpoint := read_checkpoint(folder.previous))
-    except CheckpointError as error:
-        raise CheckpointError(f"{damage} The previous checkpoint fails too: {error}") from error
-    warn(f"{damage} Using the previous checkpoint, from step {state.agent.total_steps:,}.")
+    except errors.CheckpointError as error:
+        raise errors.CheckpointError(
+            f"{damage} The previous checkpoint fails too: {error}"
+        ) from error
+    errors.warn(f"{damage} Using the previous checkpoint, from step {state.agent.total_steps:,}.")
     state.location = Location(folder, checkpoint.digest, fell_back=True)
     return state

@@ -70,11 +70,7 @@ def with_offline_defaults(
 
 
 def resolve(
-    config: TrainConfig,
-    *,
-    own_env: bool = False,
-    own_eval_env: bool = False,
-    may_import: bool = True,
+    config: TrainConfig, own_env: bool = False, own_eval_env: bool = False, may_import: bool = True
 ) -> TrainConfig:
     """Resolve the settings, unless they wait for `auto`'s choice, and look up `env_id`."""
     config = with_offline_defaults(config, own_env, own_eval_env)

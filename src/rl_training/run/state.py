@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_training.agents.agent import Agent
-from rl_training.agents.factory import restored_agent
+from rl_training.agents.builtin import restored_agent
 from rl_training.agents.locking import reading
 from rl_training.algorithms.registry import AUTO, is_auto
 from rl_training.config.conventions import Conventions
@@ -64,9 +64,8 @@ class RunState:
         if environments.can_evaluate:
             environments.discover()
         plan = Plan(environments.config, environments, config.algo_kwargs)
-        progress = Progress(
-            plan.config.total_timesteps, defaults=plan.defaults, sources=plan.sources
-        )
+        total = plan.config.total_timesteps
+        progress = Progress(total, defaults=plan.defaults, sources=plan.sources)
         if is_auto(config.algo):
             keys = plan.config.algo_kwargs
             progress.given_to_auto = {key: keys.get(key) for key in config.algo_kwargs}
@@ -81,11 +80,8 @@ class RunState:
         checkpoint: Checkpoint,
         env: EnvFactory | None = None,
         eval_env: EnvFactory | None = None,
-        *,
-        device: str | None = None,
-        backend: str | None = None,
-        threads: Any = None,
         cluster: Remote | None = None,
+        **choices: Any,
     ) -> "RunState":
         """No environment is made and no replay is read until training or evaluation needs it."""
         if "run" not in checkpoint.tree:
@@ -93,14 +89,14 @@ class RunState:
                 f"{checkpoint.path} holds a step-wise agent, which has no environment or config. "
                 "Open it in Python, with rl_training.load."
             )
-        agent = restored_agent(checkpoint, device=device, backend=backend, threads=threads)
+        agent = restored_agent(checkpoint, **choices)
         with checkpoint_errors(checkpoint.path):
             saved = checkpoint.tree["run"]
             config = TrainConfig(**saved["config"] | {"algo": agent.spec.name})
             if config.dataset is not None:
                 config = config.replace(dataset=from_checkpoint(config.dataset))
             conventions = Conventions(**saved["conventions"])
-        if threads is not None:
+        if (threads := choices.get("threads")) is not None:
             config = config.replace(threads=threads)
         environments = Environments(config, env, eval_env, cluster, conventions)
         environments.spaces = agent.observations, agent.actions

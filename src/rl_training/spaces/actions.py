@@ -12,15 +12,8 @@ from gymnasium import Space, spaces
 from numpy.typing import DTypeLike
 
 from rl_training.errors import ConfigError, InputError
+from rl_training.spaces import values
 from rl_training.spaces.leaves import space_of_choices
-from rl_training.spaces.values import (
-    as_flags,
-    as_numbers,
-    flags_of,
-    indices_of,
-    require_finite,
-    require_shape,
-)
 from rl_training.storage.tree import Tree
 
 MAX_COMBINATIONS = 1024  # of a MultiDiscrete space: each needs its own output
@@ -68,8 +61,9 @@ class DiscreteActions:
         return digits.reshape(len(numbers), *self._counts.shape) + self._starts
 
     def encode_batch(self, actions: Any, rows: int, what: str) -> np.ndarray:
-        array = require_shape(as_numbers(actions, what), (rows, *self._counts.shape), what)
-        digits = indices_of(array, self._starts, self._counts, what).reshape(rows, -1)
+        array = values.as_numbers(actions, what)
+        values.require_shape(array, (rows, *self._counts.shape), what)
+        digits = values.indices_of(array, self._starts, self._counts, what).reshape(rows, -1)
         return np.ravel_multi_index(tuple(digits.T), self.sides).astype(np.float32)[:, None]
 
     @functools.cached_property
@@ -100,14 +94,14 @@ class DiscreteActions:
 
     def _flags(self, mask: Any) -> np.ndarray:
         if self._start is not None:
-            return flags_of(mask, self.size, "action_mask")
+            return values.flags_of(mask, self.size, "action_mask")
         if self._is_in_parts(mask):
             pairs = zip(mask, self.sides, strict=True)
-            parts = [flags_of(part, side, "action_mask") for part, side in pairs]
+            parts = [values.flags_of(part, side, "action_mask") for part, side in pairs]
             return self._combined(np.concatenate(parts), True)
-        joined = self._is_joined(as_numbers(mask, "action_mask").size)
+        joined = self._is_joined(values.as_numbers(mask, "action_mask").size)
         length = sum(self.sides) if joined else self.size
-        return self._combined(flags_of(mask, length, "action_mask"), joined)
+        return self._combined(values.flags_of(mask, length, "action_mask"), joined)
 
     def allowed(self, mask: Any, ended: bool) -> np.ndarray:
         """A checked mask. MultiDiscrete actions may have one for each entry, apart or joined."""
@@ -119,10 +113,11 @@ class DiscreteActions:
         rows = len(ended)
 
         def checked(mask: Any, size: int) -> np.ndarray:
-            array = np.atleast_1d(as_numbers(mask, "action_mask"))
+            array = np.atleast_1d(values.as_numbers(mask, "action_mask"))
             if len(array) != rows:
                 raise InputError(f"action_mask has {len(array)} rows, but N is {rows}.")
-            return as_flags(require_shape(array, (rows, size), "action_mask"), "action_mask")
+            values.require_shape(array, (rows, size), "action_mask")
+            return values.as_flags(array, "action_mask")
 
         if isinstance(masks, tuple) and self._is_in_parts(masks):
             allowed = self._combined(np.hstack(list(map(checked, masks, self.sides))), True)
@@ -131,7 +126,7 @@ class DiscreteActions:
             each = [everything if mask is None else self._flags(mask) for mask in masks]
             allowed = checked(each, self.size)
         else:
-            array = np.atleast_1d(as_numbers(masks, "action_mask"))
+            array = np.atleast_1d(values.as_numbers(masks, "action_mask"))
             if array.ndim == 3 and len(array) and self._is_in_parts(array[0]):
                 array, joined = array.reshape(len(array), -1), True
             else:
@@ -141,7 +136,7 @@ class DiscreteActions:
         return _or_all(allowed, ended)
 
     def require_valid(self, actions: np.ndarray) -> None:
-        indices_of(actions, 0, self.size, "A stored action")
+        values.indices_of(actions, 0, self.size, "A stored action")
 
     def space(self) -> Space:
         return space_of_choices(self._counts, self._starts)
@@ -194,10 +189,10 @@ class BoxActions:
         return self._scale(np.reshape(actions, (len(actions), *self._shape)))
 
     def encode_batch(self, actions: Any, rows: int, what: str) -> np.ndarray:
-        array = as_numbers(actions, what)
+        array = values.as_numbers(actions, what)
         if self.size == 1 and array.shape == (rows,):
             array = array.reshape(rows, *self._shape)
-        require_finite(require_shape(array, (rows, *self._shape), what), what)
+        values.require_finite(values.require_shape(array, (rows, *self._shape), what), what)
         unit = (array.astype(float) - self.center) / self.half_range
         if (np.abs(unit) > 1.001).any():
             raise InputError(
@@ -213,7 +208,7 @@ class BoxActions:
     allowed_batch = allowed
 
     def require_valid(self, actions: np.ndarray) -> None:
-        require_finite(actions, "A stored action")
+        values.require_finite(actions, "A stored action")
 
     def space(self) -> Space:
         return spaces.Box(self.low, self.high, self._shape, self._dtype.type)

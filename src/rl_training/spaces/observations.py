@@ -120,11 +120,7 @@ class Observations:
         return [part | {"is_mask": True} if part["at"] == marked else part for part in parts]
 
 
-def nested(
-    parts: dict[Place, Any],
-    mapping: Callable[[Any], Any] = dict,
-    sequence: Callable[[Any], Any] = tuple,
-) -> Any:
+def nested(parts: dict[Place, Any], mapping: Callable = dict, sequence: Callable = tuple) -> Any:
     """The whole that has these parts."""
     if () in parts:
         return parts[()]

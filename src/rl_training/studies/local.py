@@ -17,13 +17,7 @@ from rl_training.studies.jobs import Job, Outcome
 class WorkerProcess:
     """`path` adds to where modules are found."""
 
-    def __init__(
-        self,
-        config: dict[str, Any],
-        folder: RunFolder,
-        imports: list[str],
-        path: list[str],
-    ) -> None:
+    def __init__(self, config: Any, folder: RunFolder, imports: list[str], path: list[str]) -> None:
         folder.path.mkdir(parents=True, exist_ok=True)
         order = {"config": config, "folder": str(folder.path), "imports": imports, "path": path}
         with folder.log.open("ab") as log:

@@ -16,16 +16,9 @@ from rl_training.config.study import MOST_RUNS, StudyConfig
 from rl_training.config.train import TrainConfig
 from rl_training.envs.factory import EnvMaker, resolve_env_id
 from rl_training.errors import ConfigError, InputError, warn
+from rl_training.run import spec
 from rl_training.run.environments import supported_spaces
 from rl_training.run.folder import RunFolder, SavedRun, folder_name, task_name
-from rl_training.run.spec import (
-    config_of,
-    require_fit,
-    require_same_run,
-    resolve,
-    with_defaults,
-    with_offline_defaults,
-)
 from rl_training.run.state import require_trainable
 from rl_training.spaces.actions import Actions
 from rl_training.studies.jobs import Job
@@ -59,7 +52,7 @@ class Planner:
                 raise ConfigError(f"{key} cannot be set for one run. {_SET_ELSEWHERE[key]}", (key,))
             start = self._start(values, variant)
             values.pop("config", None)
-            return self.checked(config_of(merged(start, values)))
+            return self.checked(spec.config_of(merged(start, values)))
 
     def _start(self, values: dict[str, Any], variant: str | None) -> dict[str, Any]:
         """The file that `config` names, or else the config that `train ALGO ENV_ID` would take."""
@@ -72,11 +65,11 @@ class Planner:
 
     def checked(self, config: TrainConfig) -> TrainConfig:
         """One thread unless it asks for more, so that no result depends on the machine's cores."""
-        resolved = resolve(config)
+        resolved = spec.resolve(config)
         if registry.own_train_fn(config.algo):
             raise ConfigError(f"algo: {config.algo} has its own train_fn, which cannot resume.")
         if config.dataset is not None or config.init_from is not None:
-            require_trainable(config := with_offline_defaults(config))
+            require_trainable(config := spec.with_offline_defaults(config))
         else:
             self._require_fit(config, resolved)
         return config.replace(env_id=resolved.env_id, threads=config.threads or 1)
@@ -87,7 +80,7 @@ class Planner:
         if task not in self._actions:
             with contextlib.closing(EnvMaker(resolved)()) as env:
                 self._actions[task] = supported_spaces(env)[1]
-        require_fit(resolved, self._actions[task])
+        spec.require_fit(resolved, self._actions[task])
         inputs = tuple(map(resolved.algo_kwargs.get, ("encoder", "normalize_obs")))
         if registry.is_auto(config.algo):  # its keys are checked once it has chosen
             inputs = (json.dumps(config.algo_kwargs, default=str),)
@@ -99,9 +92,8 @@ class Planner:
     def _locating(self, layers: Layers, what: str) -> Iterator[None]:
         def located(error: ConfigError) -> ConfigError:
             at = next((at for at in reversed(layers) if _holds(layers[at], error.key)), ())
-            places = (
-                (*at, *error.key)[:length] for length in range(len(at) + len(error.key), 0, -1)
-            )
+            whole = (*at, *error.key)
+            places = (whole[:length] for length in range(len(whole), 0, -1))
             key = next((place for place in places if place in self._source.lines), error.key)
             return type(error)(f"{what}: {error}", key)
 
@@ -136,7 +128,7 @@ def seeds_in(text: str) -> tuple[int, ...]:
 def seeded_jobs(variant: str, config: TrainConfig, seeds: tuple[int, ...], at: Path) -> list[Job]:
     """New seeds get the defaults of those that have begun, so that they can be compared."""
     if (run := _first_run(at)) and run.config.algo == config.algo:
-        config = with_defaults(config, run.progress.defaults)
+        config = spec.with_defaults(config, run.progress.defaults)
     return [Job(variant, config.replace(seed=s), RunFolder(at / f"seed{s}")) for s in seeds]
 
 
@@ -181,7 +173,7 @@ def _other_run(at: Path, config: TrainConfig) -> TrainConfig | None:
     """The config of the seeds under `at`, if they have begun with another than `config`."""
     if run := _first_run(at):
         try:
-            require_same_run(at, *run, config.replace(seed=run.config.seed))
+            spec.require_same_run(at, *run, config.replace(seed=run.config.seed))
         except InputError:
             return run.config
     return None
@@ -201,9 +193,9 @@ def _by_env(layers: Any, study: StudyConfig, key: tuple[str, ...]) -> dict[str, 
 def plan_seeds(source: ConfigSource, seeds: tuple[int, ...], folder: Path | None) -> Study:
     """Without a `folder`, its name follows from the config, so the same command finds it again."""
     with source.locating_errors():
-        config = Planner(source, None).checked(config_of(source.values))
+        config = Planner(source, None).checked(spec.config_of(source.values))
     if folder is None:
-        values = resolve(config).model_dump(mode="json", exclude={"seed", "output_dir"})
+        values = spec.resolve(config).model_dump(mode="json", exclude={"seed", "output_dir"})
         digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:8]
         name = f"{config.algo}-{task_name(config.env_id)}-"
         folder = folder_of(source, name + digest, config.output_dir)

@@ -161,9 +161,8 @@ class Search:
     def _require_same_search(self) -> None:
         tune, saved = self._tune, self._study.user_attrs.get("search")
         space = {k: v.model_dump() if isinstance(v, Range) else v for k, v in tune.space.items()}
-        threads = {
-            "threads": (saved or {}).get("base", {}).get("threads", self._space.base.threads)
-        }
+        saved_base = (saved or {}).get("base", {})
+        threads = {"threads": saved_base.get("threads", self._space.base.threads)}
         if saved is not None and saved["base"] != _written(self._space.base) | threads:
             self._space.adopt(saved["base"])
             if saved["base"] == _written(self._space.base) | threads:
@@ -259,9 +258,8 @@ class Search:
         write_text(path, to_yaml(_written(config)))
         _log.info("Checking trial %d (%s) on fresh seeds.", best.number, _shown(point))
         winner = seeded_jobs(name, config, tune.check_seeds, folder / name)
-        base = seeded_jobs(
-            "base", self._as_begun(self._space.base), tune.check_seeds, folder / "base"
-        )
+        config = self._as_begun(self._space.base)
+        base = seeded_jobs("base", config, tune.check_seeds, folder / "base")
         folder.mkdir(exist_ok=True)
         for job, error in run_study(Study(folder, winner + base), scheduler).items():
             raise TrainingError(f"The check of {path} failed: {job.name}. {error}")

@@ -5,23 +5,8 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from rl_training.compiler.errors import UnsupportedError
+from rl_training.compiler.ir import graph as ir
 from rl_training.compiler.ir.elements import BOOL, F32, F64, FLOATS, I32, I64, U8
-from rl_training.compiler.ir.graph import (
-    Constant,
-    External,
-    Graph,
-    Iota,
-    Map,
-    Memory,
-    Node,
-    Piece,
-    Reduce,
-    Shape,
-    View,
-    Window,
-    Write,
-    contiguous_strides,
-)
 from rl_training.compiler.ir.index import Variable, combine, single, through
 
 PROMOTION = (BOOL, U8, I32, I64, F32, F64)
@@ -29,12 +14,12 @@ _COMPARISONS = ("eq", "ne", "lt", "le")
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 
 
-def broadcast(*shapes: Shape) -> Shape:
+def broadcast(*shapes: ir.Shape) -> ir.Shape:
     columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
     return tuple([max(sizes) if all(sizes) else 0 for sizes in columns][::-1])
 
 
-def _composed(view: View, window: Window) -> Window | None:
+def _composed(view: ir.View, window: ir.Window) -> ir.Window | None:
     """A window on a view, as a window on the view's source, if strides can say that."""
     axes = [Variable(0, axis, size) for axis, size in enumerate(window.shape)]
     flat = combine(zip(map(single, axes), window.strides, strict=True), window.offset)
@@ -42,7 +27,7 @@ def _composed(view: View, window: Window) -> Window | None:
     factors = dict(index.terms)
     if view.window.lookups or not all(isinstance(atom, Variable) for atom in factors):
         return None
-    return Window(window.shape, tuple(factors.get(axis, 0) for axis in axes), index.offset)
+    return ir.Window(window.shape, tuple(factors.get(axis, 0) for axis in axes), index.offset)
 
 
 def _unary(name: str) -> Callable[["Array"], "Array"]:
@@ -56,30 +41,30 @@ def _binary(name: str) -> Callable[["Array", "Array | float"], "Array"]:
 class Array:
     def __init__(
         self,
-        graph: Graph,
-        source: Node,
+        graph: ir.Graph,
+        source: ir.Node,
         shape: Sequence[int],
         strides: Sequence[int] | None = None,
         offset: int = 0,
     ) -> None:
         shape = tuple(shape)
-        strides = contiguous_strides(shape) if strides is None else strides
-        window = Window(shape, (*strides,), offset)
-        if isinstance(source, Constant):
-            window = Window(shape, (0,) * len(shape))
-        while isinstance(source, View) and window.size and (inner := _composed(source, window)):
+        strides = ir.contiguous_strides(shape) if strides is None else strides
+        window = ir.Window(shape, (*strides,), offset)
+        if isinstance(source, ir.Constant):
+            window = ir.Window(shape, (0,) * len(shape))
+        while isinstance(source, ir.View) and window.size and (inner := _composed(source, window)):
             source, window = source.source, inner
         self.graph, self.source, self.window = graph, source, window
         self.shape, self.strides, self.offset = window[:3]
         self.kind, self.size, self.ndim = source.kind, window.size, len(shape)
 
     @property
-    def node(self) -> Node:
+    def node(self) -> ir.Node:
         return self.graph.view(self.source, self.window)
 
     @property
     def constant(self) -> float | None:
-        return self.source.value if isinstance(self.source, Constant) else None
+        return self.source.value if isinstance(self.source, ir.Constant) else None
 
     def full(self, value: float, shape: Sequence[int] = (), kind: str | None = None) -> "Array":
         return full(self.graph, value, shape, kind or self.kind)
@@ -87,7 +72,8 @@ class Array:
     def iota(self, axis: int, kind: str = I64) -> "Array":
         """Each element's position along an axis."""
         strides = [int(other == axis % self.ndim) for other in range(self.ndim)]
-        return Array(self.graph, self.graph.add(Iota, self.shape[axis], kind), self.shape, strides)
+        counts = self.graph.add(ir.Iota, self.shape[axis], kind)
+        return Array(self.graph, counts, self.shape, strides)
 
     # Views
 
@@ -132,8 +118,8 @@ class Array:
             return self
         if self.constant is not None and (kind in FLOATS or math.isfinite(self.constant)):
             return self.full(self.constant, self.shape, kind)
-        if isinstance(self.source, Iota) and kind in (I32, I64):
-            source = self.graph.add(Iota, self.source.size, kind)
+        if isinstance(self.source, ir.Iota) and kind in (I32, I64):
+            source = self.graph.add(ir.Iota, self.source.size, kind)
             return Array(self.graph, source, *self.window[:3])
         return elementwise("cast", [self], kind)
 
@@ -201,7 +187,7 @@ class Array:
             is_one = name == "mul" or (name, self.kind) == ("min", BOOL)  # for no elements
             return self if length else self.full(is_one, shape)
         source = self.permute(kept + reduced).node
-        node = self.graph.add(Reduce, self.size // length, self.kind, name, source, length)
+        node = self.graph.add(ir.Reduce, self.size // length, self.kind, name, source, length)
         return Array(self.graph, node, shape)
 
     def sum(self, *axes: int) -> "Array":
@@ -212,9 +198,9 @@ class Array:
         return total / (self.size // total.size)
 
 
-def full(graph: Graph, value: float, shape: Sequence[int], kind: str) -> Array:
+def full(graph: ir.Graph, value: float, shape: Sequence[int], kind: str) -> Array:
     value = float(value) if kind in FLOATS else int(bool(value) if kind == BOOL else value)
-    return Array(graph, graph.add(Constant, 1, kind, value), shape)
+    return Array(graph, graph.add(ir.Constant, 1, kind, value), shape)
 
 
 def promoted(operands: Sequence[Array | float]) -> list[Array]:
@@ -237,39 +223,39 @@ def elementwise(name: str, operands: Sequence[Array], kind: str) -> Array:
     operands = [x.expand(shape) for x in operands]
     compact = [n if any(x.strides[a] for x in operands) else 1 for a, n in enumerate(shape)]
     nodes = tuple(x.strided(compact, x.strides).node for x in operands)
-    node = graph.add(Map, math.prod(compact), kind, name, nodes)
+    node = graph.add(ir.Map, math.prod(compact), kind, name, nodes)
     return Array(graph, node, compact).expand(shape)
 
 
-def piece(value: Array, place: Window, accumulate: bool = False) -> Piece:
-    return Piece(value.expand(place.shape).node, place.merged(), accumulate)
+def piece(value: Array, place: ir.Window, accumulate: bool = False) -> ir.Piece:
+    return ir.Piece(value.expand(place.shape).node, place.merged(), accumulate)
 
 
-def external(graph: Graph, memory: Memory, size: int, kind: str) -> Array:
-    return Array(graph, graph.add(External, size, kind, memory, None), (size,))
+def external(graph: ir.Graph, memory: ir.Memory, size: int, kind: str) -> Array:
+    return Array(graph, graph.add(ir.External, size, kind, memory, None), (size,))
 
 
 def store(place: Array, value: Array) -> None:
     """The one write to a view of external memory."""
     memory, part = place.source, piece(value.to(place.kind), place.window)
-    place.graph.add(Write, memory.size, memory.kind, (part,), memory)
+    place.graph.add(ir.Write, memory.size, memory.kind, (part,), memory)
 
 
-def assemble(like: Array, shape: Shape, pieces: Sequence[Piece], base: Array | None) -> Array:
+def assemble(like: Array, shape: ir.Shape, pieces: Sequence[ir.Piece], base: Array | None) -> Array:
     """A new array: `base`, with the pieces put in it. With no base they must cover it."""
     size, first = math.prod(shape), []
     if base is not None:
         node = base.expand(shape).node
-        fresh = isinstance(node, Write) and node.previous is None and len(node.pieces) < 64
-        first = [*node.pieces] if fresh else [Piece(node, Window((size,), (1,)).merged())]  # type: ignore[attr-defined]
+        fresh = isinstance(node, ir.Write) and node.previous is None and len(node.pieces) < 64
+        first = [*node.pieces] if fresh else [ir.Piece(node, ir.Window((size,), (1,)).merged())]  # type: ignore[attr-defined]
     filled = tuple(part for part in (*first, *pieces) if part.value.size)
-    return Array(like.graph, like.graph.add(Write, size, like.kind, filled), shape)
+    return Array(like.graph, like.graph.add(ir.Write, size, like.kind, filled), shape)
 
 
-def place(shape: Shape, part: Shape, starts: Sequence[int]) -> Window:
+def place(shape: ir.Shape, part: ir.Shape, starts: Sequence[int]) -> ir.Window:
     """The window of a box in a contiguous array."""
-    strides = contiguous_strides(shape)
-    return Window(part, strides, sum(a * b for a, b in zip(starts, strides, strict=True)))
+    strides = ir.contiguous_strides(shape)
+    return ir.Window(part, strides, sum(a * b for a, b in zip(starts, strides, strict=True)))
 
 
 def concatenate(parts: Sequence[Array], axis: int) -> Array:

@@ -5,30 +5,8 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 
-from rl_training.compiler.ir.graph import (
-    Constant,
-    External,
-    Iota,
-    Lanes,
-    Map,
-    Node,
-    Packed,
-    Piece,
-    Reduce,
-    View,
-    Window,
-    Write,
-    is_external,
-)
-from rl_training.compiler.ir.index import (
-    Index,
-    Lookup,
-    SplitNeeded,
-    Variable,
-    combine,
-    single,
-    through,
-)
+from rl_training.compiler.ir import graph as ir
+from rl_training.compiler.ir import index
 from rl_training.compiler.ir.kernels import (
     Access,
     Apply,
@@ -46,84 +24,84 @@ from rl_training.compiler.targets.target import Target
 from rl_training.compiler.targets.tiling import in_passes
 
 
-def _access(buffer: Buffer, flat: Index) -> Access:
+def _access(buffer: Buffer, flat: index.Index) -> Access:
     sample = None
     if buffer.lanes is not None:
         outer, rest = flat.divide(math.prod(buffer.lanes))
         sample, inner = rest.divide(buffer.lanes.stride)
-        flat = combine([(outer, buffer.lanes.stride), (inner, 1)])
-    return Access(buffer, flat.offset, Index(flat.terms), sample)
+        flat = index.combine([(outer, buffer.lanes.stride), (inner, 1)])
+    return Access(buffer, flat.offset, index.Index(flat.terms), sample)
 
 
 class _Nest:
     """One try at a kernel. It ends in `SplitNeeded` if a loop has to be two."""
 
     def __init__(
-        self, fusion: Fusion, buffer_of: Callable[[Node], Buffer], cuts: tuple[set[int], set[int]]
+        self, fusion: Fusion, buffer_of: Callable[[ir.Node], Buffer], cuts: tuple[set, set]
     ) -> None:
         self._fusion, self._buffer_of, self._cuts = fusion, buffer_of, cuts
-        self._known: dict[tuple[Node, Index], Expression] = {}
+        self._known: dict[tuple[ir.Node, index.Index], Expression] = {}
         self._loads: dict[Access, Load] = {}
-        self.states: dict[Access, Node] = {}  # of the external memory that it reads
+        self.states: dict[Access, ir.Node] = {}  # of the external memory that it reads
 
     def loops(
-        self, loop: int, size: int, lanes: Lanes | None
-    ) -> tuple[tuple[Variable, ...], Index]:
+        self, loop: int, size: int, lanes: ir.Lanes | None
+    ) -> tuple[tuple[index.Variable, ...], index.Index]:
         cuts = self._cuts[loop]
         if not cuts and lanes and size % math.prod(lanes) == 0:
             cuts.update([lanes.stride, math.prod(lanes)])
         steps = itertools.pairwise(sorted({1, size, *cuts}, reverse=True))
-        variables = tuple(Variable(loop, inner, outer // inner) for outer, inner in steps)
-        return variables, combine((single(variable), variable.step) for variable in variables)
+        variables = tuple(index.Variable(loop, inner, outer // inner) for outer, inner in steps)
+        return variables, index.combine((index.single(x), x.step) for x in variables)
 
-    def place(self, window: Window, flat: Index) -> Index:
-        parts = [(through(flat, *window[:3], may_split=True), 1)]
+    def place(self, window: ir.Window, flat: index.Index) -> index.Index:
+        parts = [(index.through(flat, *window[:3], may_split=True), 1)]
         for indices, bound, stride in window.lookups:
-            parts.append((single(Lookup(self.value(indices, flat), bound)), stride))
-        return combine(parts)
+            parts.append((index.single(index.Lookup(self.value(indices, flat), bound)), stride))
+        return index.combine(parts)
 
-    def value(self, node: Node, flat: Index) -> Expression:
+    def value(self, node: ir.Node, flat: index.Index) -> Expression:
         if (node, flat) not in self._known:
-            in_memory = node in self._fusion.stored or isinstance(node, External)
+            in_memory = node in self._fusion.stored or isinstance(node, ir.External)
             self._known[node, flat] = (self.load if in_memory else self.compute)(node, flat)
         return self._known[node, flat]
 
-    def load(self, node: Node, flat: Index) -> Expression:
+    def load(self, node: ir.Node, flat: index.Index) -> Expression:
         access = _access(self._buffer_of(node), flat)
-        if is_external(node):
+        if ir.is_external(node):
             self.states[access] = node
         return self._loads.setdefault(access, Load(node.kind, access.variables, access))
 
-    def compute(self, node: Node, flat: Index) -> Expression:
-        if isinstance(node, Constant):
+    def compute(self, node: ir.Node, flat: index.Index) -> Expression:
+        if isinstance(node, ir.Constant):
             return Literal(node.kind, frozenset(), node.value)
-        if isinstance(node, Iota):
+        if isinstance(node, ir.Iota):
             return Position(node.kind, flat.variables(), flat)
-        if isinstance(node, View):
+        if isinstance(node, ir.View):
             return self.value(node.source, self.place(node.window, flat))
-        if isinstance(node, Packed):
+        if isinstance(node, ir.Packed):
             return self.value(node.source, flat)
-        if isinstance(node, Map):
+        if isinstance(node, ir.Map):
             arguments = tuple(self.value(argument, flat) for argument in node.arguments)
             variables = frozenset().union(*(argument.variables for argument in arguments))
             return Apply(node.kind, variables, node.name, arguments)
-        assert isinstance(node, Reduce)
+        assert isinstance(node, ir.Reduce)
         over, inner = self.loops(1, node.length, self._fusion.layout[node.source])
-        body = self.value(node.source, combine([(flat, node.length), (inner, 1)]))
+        body = self.value(node.source, index.combine([(flat, node.length), (inner, 1)]))
         return Fold(node.kind, body.variables - set(over), node.name, over, body)
 
 
 class _Builder:
     def __init__(self, fusion: Fusion, target: Target) -> None:
         self._fusion, self._target = fusion, target
-        self._buffers: dict[Node, Buffer] = {}
-        self.copies: dict[Node, Buffer] = {}  # of external memory that is read after its end
+        self._buffers: dict[ir.Node, Buffer] = {}
+        self.copies: dict[ir.Node, Buffer] = {}  # of external memory that is read after its end
 
-    def buffer(self, node: Node) -> Buffer:
+    def buffer(self, node: ir.Node) -> Buffer:
         if node not in self._buffers:
-            if isinstance(node, Write) and node.previous is not None:
+            if isinstance(node, ir.Write) and node.previous is not None:
                 buffer = self.buffer(node.previous)
-            elif isinstance(node, External):
+            elif isinstance(node, ir.External):
                 buffer = Buffer(repr(node), node.kind, node.size, external=node.memory)
             else:
                 lanes = self._fusion.layout[node]
@@ -132,18 +110,18 @@ class _Builder:
             self._buffers[node] = buffer
         return self._buffers[node]
 
-    def _source(self, stale: set[Node], node: Node) -> Buffer:
+    def _source(self, stale: set[ir.Node], node: ir.Node) -> Buffer:
         if node not in stale:
             return self.buffer(node)
         return self.copies.setdefault(node, Buffer(f"old_{node}", node.kind, node.size))
 
-    def kernels(self, node: Node) -> Iterator[Kernel]:
-        whole = Piece(node, Window((node.size,), (1,)))
-        for piece in node.pieces if isinstance(node, Write) else [whole]:
+    def kernels(self, node: ir.Node) -> Iterator[Kernel]:
+        whole = ir.Piece(node, ir.Window((node.size,), (1,)))
+        for piece in node.pieces if isinstance(node, ir.Write) else [whole]:
             yield from self._piece(node, piece)
 
-    def _piece(self, node: Node, piece: Piece) -> list[Kernel]:
-        cuts, stale, ends = (set[int](), set[int]()), set[Node](), self._fusion.overwritten_at
+    def _piece(self, node: ir.Node, piece: ir.Piece) -> list[Kernel]:
+        cuts, stale, ends = (set[int](), set[int]()), set[ir.Node](), self._fusion.overwritten_at
         while True:
             nest = _Nest(self._fusion, functools.partial(self._source, stale), cuts)
             try:
@@ -152,11 +130,13 @@ class _Builder:
                 value = (nest.compute if piece.value is node else nest.value)(piece.value, flat)
                 stores = (Store(place, value, piece.accumulate),)
                 kernels = in_passes(Kernel(variables, stores), self._target)
-            except SplitNeeded as split:
+            except index.SplitNeeded as split:
                 cuts[split.loop].add(split.step)
                 continue
             # An element may be replaced by a function of itself. Any other read must come first.
-            alone = isinstance(node, Write) and len(node.pieces) == 1 and not piece.window.lookups
+            alone = (
+                isinstance(node, ir.Write) and len(node.pieces) == 1 and not piece.window.lookups
+            )
             late = {
                 state
                 for access, state in nest.states.items()
@@ -166,7 +146,7 @@ class _Builder:
                 return kernels
             stale |= late
 
-    def copy(self, state: Node) -> Kernel:
+    def copy(self, state: ir.Node) -> Kernel:
         nest = _Nest(self._fusion, self.buffer, (set(), set()))
         variables, flat = nest.loops(0, state.size, None)
         value = Load(state.kind, flat.variables(), _access(self.buffer(state), flat))
@@ -191,7 +171,7 @@ def build_kernels(fusion: Fusion, target: Target) -> list[Kernel]:
     by_node = {node: list(builder.kernels(node)) for node in fusion.nodes if node in fusion.stored}
     kernels: list[Kernel] = []
     for node, own in by_node.items():
-        if isinstance(node, Write) and node.previous in builder.copies:
+        if isinstance(node, ir.Write) and node.previous in builder.copies:
             kernels.append(builder.copy(node.previous))
         for kernel in own:
             if kernels and (both := _merged(kernels[-1], kernel)):

@@ -8,19 +8,9 @@ import numpy as np
 import torch
 
 from rl_training.compiler.errors import UnsupportedError
+from rl_training.compiler.ir import graph as ir
 from rl_training.compiler.ir.arrays import Array, assemble, full, piece, store
 from rl_training.compiler.ir.elements import BOOL, F32, F64, I32, I64, U8
-from rl_training.compiler.ir.graph import (
-    Constant,
-    External,
-    Graph,
-    Lanes,
-    Node,
-    Piece,
-    Shape,
-    Window,
-    Write,
-)
 from rl_training.compiler.passes.draws import Draw
 from rl_training.compiler.rules import DRAWS, RULES
 from rl_training.compiler.targets.target import Target
@@ -69,20 +59,20 @@ def _reads_what_it_wrote(operation: Operation) -> bool:
 class _Lowering:
     """It is also the `Context` that rules are given."""
 
-    def __init__(self, recording: Recording, lanes: dict[int, Lanes], target: Target) -> None:
-        self.graph, self.target = Graph(), target
+    def __init__(self, recording: Recording, lanes: dict[int, ir.Lanes], target: Target) -> None:
+        self.graph, self.target = ir.Graph(), target
         self._storages, self._lanes = recording.storages, lanes
         self.draws: dict[str, Draw] = {}
         self.faults: dict[int, str] = {}
-        self._contents: dict[int, Node] = {}
-        self._initial: dict[int, External] = {}
+        self._contents: dict[int, ir.Node] = {}
+        self._initial: dict[int, ir.External] = {}
         self._checks: list[Array] = []
         self._references: dict[Array, Reference] = {}
         self._operation: Operation
         self._converts = False
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> ir.Shape:
         return next(filter(None, self._operation.results)).shape
 
     @property
@@ -105,7 +95,7 @@ class _Lowering:
         self._write(self._references[argument], value)
         return self._read(self._references[argument])
 
-    def _current(self, reference: Reference) -> Node:
+    def _current(self, reference: Reference) -> ir.Node:
         number, storage = reference.storage, self._storages[reference.storage]
         if storage.tensor.dtype != reference.dtype:
             raise UnsupportedError("views a tensor as another dtype")
@@ -113,8 +103,8 @@ class _Lowering:
             form = storage.size, _kind(reference.dtype)
             if storage.external:
                 lanes = self._lanes.get(number)
-                self._initial[number] = self.graph.add(External, *form, number, lanes)
-            zeros = self.graph.add(Constant, *form, 0)
+                self._initial[number] = self.graph.add(ir.External, *form, number, lanes)
+            zeros = self.graph.add(ir.Constant, *form, 0)
             self._contents[number] = self._initial.get(number, zeros)
         return self._contents[number]
 
@@ -146,13 +136,13 @@ class _Lowering:
         if 0 in shape:
             return
         before, value = self._current(reference), value.to(_kind(dtype))
-        value = value.reshape(*shape) if value.size == Window(shape, ()).size else value
+        value = value.reshape(*shape) if value.size == ir.Window(shape, ()).size else value
         order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
         value = value.expand(shape).permute(order)
-        window = Window(value.shape, tuple(strides[axis] for axis in order), offset)
+        window = ir.Window(value.shape, tuple(strides[axis] for axis in order), offset)
         if self._storages[number].external and before.size > 1:
             pieces = self._pieces(value, window)
-            after: Node = self.graph.add(Write, before.size, before.kind, pieces, before)
+            after: ir.Node = self.graph.add(ir.Write, before.size, before.kind, pieces, before)
         elif window.merged().is_all_of(before.size):
             after = value.node
         else:
@@ -160,12 +150,12 @@ class _Lowering:
             after = assemble(value, base.shape, [piece(value, window)], base).node
         self._contents[number] = after
 
-    def _pieces(self, value: Array, window: Window) -> tuple[Piece, ...]:
+    def _pieces(self, value: Array, window: ir.Window) -> tuple[ir.Piece, ...]:
         """A concatenation goes to external memory part by part, and is never made elsewhere."""
         node, merged = value.node, window.merged()
-        if isinstance(node, Write) and node.previous is None and merged.strides == (1,):
+        if isinstance(node, ir.Write) and node.previous is None and merged.strides == (1,):
             return tuple(
-                Piece(part, place._replace(offset=place.offset + merged.offset), accumulate)
+                ir.Piece(part, place._replace(offset=place.offset + merged.offset), accumulate)
                 for part, place, accumulate in node.pieces
             )
         return (piece(value, window),)
@@ -204,15 +194,15 @@ class _Lowering:
         ends = [(self._initial[n], self._contents[n]) for n in self._initial]
         if self._checks:
             fault = functools.reduce(lambda a, b: a.apply("max", b), self._checks)
-            ends.append((self.graph.add(External, 1, I32, FAULT, None), fault.node))
+            ends.append((self.graph.add(ir.External, 1, I32, FAULT, None), fault.node))
         for before, after in ends:
             if before.size == 1 and after is not before:
                 store(Array(self.graph, before, ()), Array(self.graph, after, ()))
 
 
 def lower(
-    recording: Recording, lanes: dict[int, Lanes], target: Target
-) -> tuple[Graph, dict[str, Draw], dict[int, str]]:
+    recording: Recording, lanes: dict[int, ir.Lanes], target: Target
+) -> tuple[ir.Graph, dict[str, Draw], dict[int, str]]:
     """The graph, the draws that it reads, and what each number in `FAULT` means."""
     lowering = _Lowering(recording, lanes, target)
     for operation in recording.operations:

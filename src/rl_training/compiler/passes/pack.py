@@ -7,18 +7,8 @@ The patches of a single image are copied side by side. A long sum is taken in tw
 import itertools
 import math
 
+from rl_training.compiler.ir import graph as ir
 from rl_training.compiler.ir.arrays import Array, concatenate
-from rl_training.compiler.ir.graph import (
-    Graph,
-    Map,
-    Node,
-    Packed,
-    Reduce,
-    View,
-    Window,
-    contiguous_strides,
-    factors_of,
-)
 from rl_training.compiler.ir.index import Variable, combine, single, through
 from rl_training.compiler.passes.lanes import Layout, find_lanes
 from rl_training.compiler.targets.target import Target
@@ -29,15 +19,17 @@ _FEWEST_USES = 8  # of each element of a copy
 _LONG_SUM, _PARTIAL_SUM = 16_384, 1024
 
 
-def _on_common_axes(graph: Graph, factors: tuple[Node, ...], cuts: set[int]) -> list[Array] | None:
+def _on_common_axes(
+    graph: ir.Graph, factors: tuple[ir.Node, ...], cuts: set[int]
+) -> list[Array] | None:
     """The factors with one shape, whose axes begin at least at the given flat strides."""
     views = [
         (x.source, x.window)
-        if isinstance(x, View) and not x.window.lookups
-        else (x, Window((x.size,), (1,)))
+        if isinstance(x, ir.View) and not x.window.lookups
+        else (x, ir.Window((x.size,), (1,)))
         for x in factors
     ]
-    cuts = cuts.union([1, factors[0].size], *(contiguous_strides(w.shape) for _, w in views))
+    cuts = cuts.union([1, factors[0].size], *(ir.contiguous_strides(w.shape) for _, w in views))
     steps = list(itertools.pairwise(sorted(cuts, reverse=True)))
     if any(outer % inner for outer, inner in steps):
         return None
@@ -54,36 +46,38 @@ def _packed(x: Array, order: list[int]) -> Array:
     """The same array, read from a copy whose axes lie in the given order."""
     order = [axis for axis in order if x.strides[axis]]
     compact = x.permute(order)
-    strides = dict(zip(order, contiguous_strides(compact.shape), strict=True))
-    copy = x.graph.add(Packed, compact.size, x.kind, compact.node)
+    strides = dict(zip(order, ir.contiguous_strides(compact.shape), strict=True))
+    copy = x.graph.add(ir.Packed, compact.size, x.kind, compact.node)
     return Array(x.graph, copy, x.shape, [strides.get(axis, 0) for axis in range(x.ndim)])
 
 
-def _distinct(x: Array) -> Window:
+def _distinct(x: Array) -> ir.Window:
     return x.permute([axis for axis in range(x.ndim) if x.strides[axis]]).window
 
 
-def _in_whole_panels(factors: list[Array], axis: int, panel: int, target: Target) -> Node:
+def _in_whole_panels(factors: list[Array], axis: int, panel: int, target: Target) -> ir.Node:
     """The sum of products in two parts along its last kept axis. The last panel overlaps."""
     graph, shape, parts = factors[0].graph, factors[0].shape, []
     rest = shape[axis] % panel
     for start, width in ((0, shape[axis] - rest), (shape[axis] - panel, panel)):
         a, b = (x.narrow(axis, start, width) for x in factors)
-        product = graph.add(Map, a.size, a.kind, "mul", (a.node, b.node))
+        product = graph.add(ir.Map, a.size, a.kind, "mul", (a.node, b.node))
         length = math.prod(shape[axis + 1 :])
-        sums = graph.add(Reduce, a.size // length, a.kind, "add", product, length)
+        sums = graph.add(ir.Reduce, a.size // length, a.kind, "add", product, length)
         packed = _with_packed_factor(graph, sums, True, target) or sums
         parts.append(Array(graph, packed, a.shape[: axis + 1]))
     return concatenate([parts[0], parts[1].narrow(axis, panel - rest, rest)], axis).node
 
 
-def _with_packed_factor(graph: Graph, node: Reduce, laned: bool, target: Target) -> Node | None:
-    lanes, factors = target.lanes, factors_of(node)
+def _with_packed_factor(
+    graph: ir.Graph, node: ir.Reduce, laned: bool, target: Target
+) -> ir.Node | None:
+    lanes, factors = target.lanes, ir.factors_of(node)
     arrays = factors and _on_common_axes(graph, factors, {node.length})
     if not factors or not arrays:
         return None
     shape = arrays[0].shape
-    kept = sum(stride >= node.length for stride in contiguous_strides(shape))
+    kept = sum(stride >= node.length for stride in ir.contiguous_strides(shape))
     if laned:
         if not kept or shape[kept - 1] < 0.75 * lanes or node.length > _LONGEST_TRANSPOSED:
             return None
@@ -97,18 +91,18 @@ def _with_packed_factor(graph: Graph, node: Reduce, laned: bool, target: Target)
         wanted = [bool(x.strides[kept - 1]) and not _distinct(x).repeats for x in arrays]
     else:
         order = list(range(len(shape)))
-        wanted = [len(Window(shape[kept:], x.strides[kept:]).merged().shape) > 1 for x in arrays]
+        wanted = [len(ir.Window(shape[kept:], x.strides[kept:]).merged().shape) > 1 for x in arrays]
     if sum(wanted) != 1 or math.prod(shape) < _FEWEST_USES * _distinct(arrays[wanted[1]]).size:
         return None
     over_positions = laned and len(shape) - kept > 1 and node.length > _SHORT_SUM
     if over_positions and _distinct(arrays[wanted[1]]).size > _LARGE_COPY:
         return None
     arrays[wanted[1]] = _packed(arrays[wanted[1]], order)
-    product = graph.add(Map, node.source.size, node.kind, "mul", tuple(x.node for x in arrays))
-    return graph.add(Reduce, node.size, node.kind, node.name, product, node.length)
+    product = graph.add(ir.Map, node.source.size, node.kind, "mul", tuple(x.node for x in arrays))
+    return graph.add(ir.Reduce, node.size, node.kind, node.name, product, node.length)
 
 
-def _in_two_levels(graph: Graph, node: Reduce) -> Node:
+def _in_two_levels(graph: ir.Graph, node: ir.Reduce) -> ir.Node:
     x, (count, rest) = Array(graph, node.source, [node.length]), divmod(node.length, _PARTIAL_SUM)
     total = x.strided((count, _PARTIAL_SUM), (_PARTIAL_SUM, 1)).reduce(node.name, [1])
     total = total.reduce(node.name, [0])
@@ -117,7 +111,9 @@ def _in_two_levels(graph: Graph, node: Reduce) -> Node:
     return total.node
 
 
-def _rewritten(graph: Graph, node: Reduce, old: Reduce, layout: Layout, target: Target) -> Node:
+def _rewritten(
+    graph: ir.Graph, node: ir.Reduce, old: ir.Reduce, layout: Layout, target: Target
+) -> ir.Node:
     laned = layout[old.source] is not None
     if layout[old]:
         return node
@@ -126,12 +122,12 @@ def _rewritten(graph: Graph, node: Reduce, old: Reduce, layout: Layout, target: 
     return _with_packed_factor(graph, node, laned, target) or node
 
 
-def pack(graph: Graph, target: Target) -> Graph:
-    nodes, result = graph.needed(), Graph()
-    layout, new = find_lanes(nodes), dict[Node, Node]()
+def pack(graph: ir.Graph, target: Target) -> ir.Graph:
+    nodes, result = graph.needed(), ir.Graph()
+    layout, new = find_lanes(nodes), dict[ir.Node, ir.Node]()
     for old in nodes:
         node = result.copy(old, new)
-        if isinstance(node, Reduce) and isinstance(old, Reduce):
+        if isinstance(node, ir.Reduce) and isinstance(old, ir.Reduce):
             node = _rewritten(result, node, old, layout, target)
         new[old] = node
     return result

@@ -1,15 +1,11 @@
 """How each ATen operation is written in primitives."""
 
-from rl_training.compiler.rules import (  # noqa: F401 - each fills the table
-    activations,
-    arithmetic,
-    convolutions,
-    indexing,
-    layers,
-    pooling,
-    reductions,
-    shapes,
-)
+import importlib
+import pkgutil
+
 from rl_training.compiler.rules.table import DRAWS, RULES
+
+for _file in pkgutil.iter_modules(__path__):  # each fills the table
+    importlib.import_module(f"{__name__}.{_file.name}")
 
 __all__ = ["DRAWS", "RULES"]

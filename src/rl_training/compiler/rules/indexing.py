@@ -6,20 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from rl_training.compiler.errors import UnsupportedError
+from rl_training.compiler.ir import graph as ir
 from rl_training.compiler.ir.arrays import Array, assemble, broadcast
 from rl_training.compiler.ir.elements import BOOL, I32, I64, U8
-from rl_training.compiler.ir.graph import (
-    Constant,
-    Iota,
-    Map,
-    Node,
-    Piece,
-    Reduce,
-    Shape,
-    View,
-    Window,
-    contiguous_strides,
-)
 from rl_training.compiler.rules.table import Context, Number, rule
 
 _MOST_COMPARED = 128  # places, up to which comparing an index with each beats a scatter
@@ -28,22 +17,22 @@ _MOST_COMPARED = 128  # places, up to which comparing an index with each beats a
 def _is_regular(indices: Array, bound: int) -> bool:
     """Whether strides say all about them."""
     reach = sum((n - 1) * step for n, step in zip(indices.shape, indices.strides, strict=True))
-    return isinstance(indices.source, Iota) and indices.offset + reach < bound
+    return isinstance(indices.source, ir.Iota) and indices.offset + reach < bound
 
 
-def _range(node: Node, depth: int = 8) -> tuple[float, float]:
+def _range(node: ir.Node, depth: int = 8) -> tuple[float, float]:
     """What is known of the lowest and the highest of some integers, such as those of an argmax."""
-    if isinstance(node, Constant):
+    if isinstance(node, ir.Constant):
         return node.value, node.value
-    if isinstance(node, Iota):
+    if isinstance(node, ir.Iota):
         return 0, node.size - 1
     name = getattr(node, "name", "")
     if depth and node.kind in (I32, I64):
-        if isinstance(node, View) or (isinstance(node, Reduce) and name in ("min", "max")):
+        if isinstance(node, ir.View) or (isinstance(node, ir.Reduce) and name in ("min", "max")):
             return _range(node.source, depth - 1)
-        if isinstance(node, Map) and name == "cast" and node.arguments[0].kind == I32:
+        if isinstance(node, ir.Map) and name == "cast" and node.arguments[0].kind == I32:
             return _range(node.arguments[0], depth - 1)
-        if isinstance(node, Map) and name in ("add", "min", "max", "where"):
+        if isinstance(node, ir.Map) and name in ("add", "min", "max", "where"):
             lows, highs = zip(*(_range(x, depth - 1) for x in node.arguments[-2:]), strict=True)
             if name != "add":
                 return (max if name == "max" else min)(lows), (min if name == "min" else max)(highs)
@@ -68,7 +57,9 @@ def _checked(cx: Context, indices: Array, bound: int, wrap: bool = False) -> Arr
     return indices.to(I32).clamp(0, bound - 1)
 
 
-def _window(bounds: Shape, strides: Shape, offset: int, indices: Sequence[Array]) -> Window:
+def _window(
+    bounds: ir.Shape, strides: ir.Shape, offset: int, indices: Sequence[Array]
+) -> ir.Window:
     shape = broadcast(*(index.shape for index in indices))
     steps, lookups = [0] * len(shape), []
     for bound, stride, index in zip(bounds, strides, indices, strict=True):
@@ -78,7 +69,7 @@ def _window(bounds: Shape, strides: Shape, offset: int, indices: Sequence[Array]
             offset += stride * index.offset
         elif stride and bound > 1:
             lookups.append((index.node, bound, stride))
-    return Window(shape, tuple(steps), offset, tuple(lookups))
+    return ir.Window(shape, tuple(steps), offset, tuple(lookups))
 
 
 def gather(x: Array, indices: Sequence[Array]) -> Array:
@@ -88,12 +79,12 @@ def gather(x: Array, indices: Sequence[Array]) -> Array:
 
 def scatter(base: Array, indices: Sequence[Array], values: Array, accumulate: bool) -> Array:
     base = base if base.ndim else base.reshape(1)
-    window = _window(base.shape, contiguous_strides(base.shape), 0, indices)
+    window = _window(base.shape, ir.contiguous_strides(base.shape), 0, indices)
     values = values.to(base.kind).expand(window.shape)
     indices = [index.expand(window.shape) for index in indices]
     if (dense := _by_comparing(base, indices, values, accumulate)) is not None:
         return dense
-    return assemble(base, base.shape, [Piece(values.node, window.merged(), accumulate)], base)
+    return assemble(base, base.shape, [ir.Piece(values.node, window.merged(), accumulate)], base)
 
 
 def _by_comparing(
@@ -103,7 +94,7 @@ def _by_comparing(
     followed: dict[int, int] = {}  # axes of the base that run along an axis of the values
     for axis, index in enumerate(indices):
         moving = [a for a in range(values.ndim) if index.strides[a] and values.shape[a] > 1]
-        if isinstance(index.source, Iota) and not index.offset and len(moving) == 1:
+        if isinstance(index.source, ir.Iota) and not index.offset and len(moving) == 1:
             whole = index.strides[moving[0]] == 1 and values.shape[moving[0]] == base.shape[axis]
             if whole and moving[0] not in followed.values():
                 followed[axis] = moving[0]

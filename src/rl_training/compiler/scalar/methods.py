@@ -50,12 +50,8 @@ class _Method:
 
 def vector_in(given: object, dtype: type) -> np.ndarray:
     """`given` if it is a contiguous NumPy vector of this type, and otherwise an empty vector."""
-    if (
-        type(given) is np.ndarray
-        and given.dtype is np.dtype(dtype)
-        and given.strides == (given.itemsize,)
-    ):
-        return given
+    if type(given) is np.ndarray and given.dtype is np.dtype(dtype):
+        return given if given.strides == (given.itemsize,) else np.zeros(0, dtype)
     return np.zeros(0, dtype)
 
 

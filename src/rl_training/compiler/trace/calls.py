@@ -13,14 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from rl_training.compiler.trace import hooks, substitutes
-from rl_training.compiler.trace.counter import (
-    BINARY_OPERATORS,
-    Symbolic,
-    map_leaves,
-    plain,
-    tensors_in,
-)
+from rl_training.compiler.trace import counter, hooks, substitutes
 from rl_training.compiler.trace.picks import Picks
 from rl_training.compiler.trace.sources import called_from
 
@@ -35,7 +28,7 @@ _INTEGERS = (torch.int64, torch.int32)
 _TAKES_ONLY_A_FORM = re.compile(r"(.*_as|to|new.*|broadcast_tensors|atleast_.d|__set__)$")
 
 # These take a 0-d tensor just as they take a number. To `x.max(n)`, say, only a number is an axis.
-_OPERATORS = f"{BINARY_OPERATORS} div"
+_OPERATORS = f"{counter.BINARY_OPERATORS} div"
 _FUNCTIONS = """subtract multiply divide true_divide floor_divide remainder fmod xlogy eq ne lt le
     gt ge clamp clamp_min clamp_max clip lerp where fill masked_fill index_fill copy linspace normal
     gumbel_softmax broadcast_tensors foreach_add foreach_mul foreach_div getitem setitem"""
@@ -79,12 +72,12 @@ class Calls(TorchFunctionMode):
         known = self.known.get(hooks.storage_key(tensor))
         if known is None:
             self._refuse(READS)
-        return known.fixed() if isinstance(known, Symbolic) else None
+        return known.fixed() if isinstance(known, counter.Symbolic) else None
 
     def note_operands(self, operands: Any) -> None:
         self._dispatched = True
         if self._unused:
-            self._unused -= hooks.storage_keys(tensors_in(operands))
+            self._unused -= hooks.storage_keys(counter.tensors_in(operands))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -94,7 +87,7 @@ class Calls(TorchFunctionMode):
             return hooks.is_all_true(*args)  # as later releases of torch validate
         found, self._inside = self._inside, True
         try:
-            for tensor in tensors_in((args, kwargs)) if self.picks else ():
+            for tensor in counter.tensors_in((args, kwargs)) if self.picks else ():
                 self.picks.before_use(tensor)
             self.written = []
             result = self._call(func, tuple(args), kwargs)
@@ -121,7 +114,8 @@ class Calls(TorchFunctionMode):
         args, kwargs = self._with_numbers(name.strip("_"), args, kwargs)
         literals = self.literals
         function = self.picks.item if name == "__getitem__" else substitutes.FUNCTIONS.get(func)
-        integers = [x for x in tensors_in((args, kwargs)) if x.dtype in _INTEGERS and x.numel()]
+        tensors_given = counter.tensors_in((args, kwargs))
+        integers = [x for x in tensors_given if x.dtype in _INTEGERS and x.numel()]
         self._unused, self._dispatched = hooks.storage_keys(integers), False
         result = (function or func)(*args, **kwargs)
         if self._unused and self._dispatched and not _TAKES_ONLY_A_FORM.match(name):
@@ -134,21 +128,22 @@ class Calls(TorchFunctionMode):
         return result
 
     def _is_open(self, number: Any) -> bool:
-        return type(number) is Symbolic and number.uses.open
+        return type(number) is counter.Symbolic and number.uses.open
 
     def _with_numbers(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The counter becomes an input where that changes nothing, and else a guard."""
         if name not in _ARITHMETIC:
-            return map_leaves((args, kwargs), plain)
+            return counter.map_leaves((args, kwargs), counter.plain)
         if name in ("getitem", "setitem"):
             x, index, *value = args
             parts = index if type(index) is tuple else (index,)
             others = [part for part in parts if not isinstance(part, slice)]
             single = not value and len(others) == 1 and self._is_open(others[0])
             if not single or isinstance(others[0].value, bool | float):
-                return (x, map_leaves(index, plain), *self._operands(value, [x])), kwargs
+                index = counter.map_leaves(index, counter.plain)
+                return (x, index, *self._operands(value, [x])), kwargs
             return (x, self._operands(index, [])), kwargs
-        tensors = tensors_in((args, kwargs))
+        tensors = counter.tensors_in((args, kwargs))
         if name == "broadcast_tensors":  # distributions give numbers the type of their tensors
             kind = tensors[0].dtype if tensors else torch.get_default_dtype()
             return [
@@ -163,7 +158,7 @@ class Calls(TorchFunctionMode):
 
         def operand(number: Any) -> Any:
             if not self._is_open(number):
-                return plain(number)
+                return counter.plain(number)
             tensor = self._input(number, wide)
             if tensor.dtype == torch.bool or not tensors:
                 return tensor
@@ -174,9 +169,9 @@ class Calls(TorchFunctionMode):
                     tensor = tensor.to(kind) if narrower else tensor
             return tensor
 
-        return map_leaves(tree, operand)
+        return counter.map_leaves(tree, operand)
 
-    def _input(self, number: Symbolic, wide: bool) -> Tensor:
+    def _input(self, number: counter.Symbolic, wide: bool) -> Tensor:
         tensor = number.as_input(wide)
         self.known[hooks.storage_key(tensor)] = number
         return tensor

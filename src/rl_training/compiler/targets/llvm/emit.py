@@ -6,16 +6,10 @@ import math
 from rl_training.compiler.ir.elements import BOOL, BYTES, FLOATS, I64, U8
 from rl_training.compiler.ir.index import Variable
 from rl_training.compiler.ir.kernels import Apply, Expression, Fold, Kernel, Literal, Load, Position
+from rl_training.compiler.targets import tiling
 from rl_training.compiler.targets.llvm import functions
 from rl_training.compiler.targets.llvm.addressing import Memory, Point, Step
 from rl_training.compiler.targets.llvm.builder import POINTER, Builder, Register, constant
-from rl_training.compiler.targets.tiling import (
-    Vectors,
-    by_element,
-    choose_tile,
-    loop_order,
-    prefetched,
-)
 
 _ARGUMENTS, _FIRST = Register("%arguments", POINTER), Register("%first", I64)
 
@@ -35,13 +29,13 @@ def _neutral(name: str, kind: str) -> float:
 
 class _Emitter:
     def __init__(
-        self, kernel: Kernel, vectors: Vectors, split: Variable | None, count: int
+        self, kernel: Kernel, vectors: tiling.Vectors, split: Variable | None, count: int
     ) -> None:
         self._b, self._kernel, self._vectors, self._split = Builder(), kernel, vectors, split
-        self._lanes, self._order = vectors.target.lanes, loop_order(kernel, vectors)
+        self._lanes, self._order = vectors.target.lanes, tiling.loop_order(kernel, vectors)
         self._steps = {v: count if v == split else vectors.steps(v) for v in self._order}
-        self._tile = choose_tile(kernel, vectors, self._steps)
-        self._by_element = by_element(kernel, vectors)
+        self._tile = tiling.choose_tile(kernel, vectors, self._steps)
+        self._by_element = tiling.by_element(kernel, vectors)
         self._memory = Memory(self._b, kernel, vectors.target, _ARGUMENTS, self._value)
 
     def source(self) -> str:
@@ -88,7 +82,7 @@ class _Emitter:
 
         def nest(loops: tuple[Variable, ...], steps: Steps, sums: list[Register]) -> list[Register]:
             if not loops:
-                for access, ahead in prefetched(fold, self._tile):
+                for access, ahead in tiling.prefetched(fold, self._tile):
                     self._memory.prefetch(access, Point(cells[0] | steps, vector), ahead)
                 points = (Point(cell | steps, vector) for cell in cells)
                 return [self._add_term(fold, *pair) for pair in zip(sums, points, strict=True)]
@@ -206,6 +200,6 @@ class _Emitter:
         return point.values[x]
 
 
-def emit(kernel: Kernel, vectors: Vectors, split: Variable | None, count: int) -> str:
+def emit(kernel: Kernel, vectors: tiling.Vectors, split: Variable | None, count: int) -> str:
     """The loop `split`, if there is one, takes `count` steps from `first`."""
     return _Emitter(kernel, vectors, split, count).source()

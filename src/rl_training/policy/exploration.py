@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rl_training.agents.repeats import Repeats
 from rl_training.compiler.scalar.methods import compiled
 from rl_training.config.groups import DiscreteExploration
 from rl_training.config.settings import Settings
+from rl_training.policy.repeats import Repeats
 
 _GREEDY, _EPSILON, _UNIFORM = range(3)
 
