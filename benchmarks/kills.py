@@ -34,9 +34,7 @@ if sys.platform == "win32":
     _processes = multiprocessing.get_context("spawn")
 else:
     _processes = multiprocessing.get_context("forkserver")
-    _processes.set_forkserver_preload(
-        ["rl_training.run.run", "rl_training.agents", "torch._dynamo"]
-    )
+    _processes.set_forkserver_preload(["rl_training.run.run", "torch._dynamo"])
 
 
 def _command(arguments: list[str], log: Path) -> None:

@@ -35,6 +35,12 @@ class Agent:
     - `action_mask`: with discrete actions, marks the actions that the state allows.
     - `applied_action`: the action that was really taken, if a limiter changed the agent's.
     - `info`: the step's `info`. It is required with `info_fields`, and unused without.
+
+    Examples:
+        >>> agent = DQNAgent(state_shape=4, num_actions=2)
+        >>> action = agent.start(env.reset()[0])
+        >>> state, reward, terminated, truncated, _ = env.step(action)
+        >>> action = agent.step(reward, state, terminated)
     """
 
     def __init__(self, parts: Parts) -> None:
@@ -259,9 +265,8 @@ class Agent:
         episodes = self.parts.episodes
         if episodes.rows != 1:
             if self.parts.started or episodes.running.any():
-                raise CallOrderError(
-                    f"{episodes.rows} environments were started. Use {method}_batch."
-                )
+                problem = f"{episodes.rows} environments were started. Use {method}_batch."
+                raise CallOrderError(problem)
         elif episodes.running_flags[0]:
             return self.parts.steps
         raise CallOrderError(f"No episode is running. Call start before {method}.")
@@ -439,7 +444,7 @@ class Agent:
         action_mask: Any = None,
         info: Any = None,
     ) -> None:
-        """Put logged steps into replay, in time order and in the environment's units.
+        """Put logged steps into replay, as columns in time order and in the environment's units.
 
         An episode also counts as truncated at the last step given, and wherever the next row's
         `obs` is not this row's `next_obs`, so no n-step transition spans a gap in the log.

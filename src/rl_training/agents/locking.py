@@ -65,9 +65,8 @@ def _exclusive(changes: bool, in_managed_run: bool) -> Callable[[Method], Method
         def call(agent: Any, *args: Any, **kwargs: Any) -> Any:
             lock: AgentLock = agent.lock
             if lock.managed and not in_managed_run:
-                raise CallOrderError(
-                    f"{method.__name__} cannot be called while the agent's model is learning."
-                )
+                problem = f"{method.__name__} cannot be called while the agent's model is learning."
+                raise CallOrderError(problem)
             if lock.cut_short and changes:
                 lock.require_whole()
             deferring, held = get_ident() == _main_thread[0] and not deferral.active, False

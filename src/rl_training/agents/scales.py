@@ -25,9 +25,8 @@ class Scales:
     def __init__(self, settings: Settings, obs: ObsLayout) -> None:
         by_default = type(settings).model_fields["normalize_obs"].default
         if settings.normalize_obs is True and by_default is not True and not obs.features:
-            raise settings.error(
-                "normalize_obs", "would be ignored, because there are only images."
-            )
+            problem = "would be ignored, because there are only images."
+            raise settings.error("normalize_obs", problem)
         self._decides_on_features = settings.normalize_obs == "auto"
         self.normalizer: Normalizer | None = None
         if settings.normalize_obs and obs.features:

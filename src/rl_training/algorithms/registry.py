@@ -83,9 +83,8 @@ def register_algorithm(spec: AlgorithmSpec) -> None:
     if not isinstance(spec, AlgorithmSpec):
         raise InputError(f"register_algorithm takes an AlgorithmSpec, not {spec!r}.")
     if not re.fullmatch(r"[a-z][a-z0-9_]*", spec.name):
-        raise InputError(
-            f"An algorithm's name has lower-case letters, digits and _, not {spec.name!r}."
-        )
+        problem = f"An algorithm's name has lower-case letters, digits and _, not {spec.name!r}."
+        raise InputError(problem)
     if not hasattr(spec.settings, "continuous"):
         raise InputError(
             f"The settings of {spec.name} need a group for its actions: DiscreteActions, "

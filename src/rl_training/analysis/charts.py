@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rl_training.export.playing import Moment
 
 STEPS, SECONDS = range(2)  # rows of `Result.series`
+Groups = dict[str, list[Result]]
 
 _PALETTE = "0,114,178 213,94,0 0,158,115 204,121,167 230,159,0 86,180,233 60,60,60".split()  # noqa: SIM905
 _DASHES = ("solid", "dash", "dot")
@@ -54,7 +55,7 @@ def _on_grid(runs: list[Result], name: str | None, axis: int) -> tuple[np.ndarra
     return grid, np.array(curves)
 
 
-def _add_baselines(figure: Any, groups: dict[str, list[Result]], name: str) -> None:
+def _add_baselines(figure: Any, groups: Groups, name: str) -> None:
     """A level line for each fixed policy, at its mean over the runs that have scored it."""
     scores = defaultdict(list)
     for run in itertools.chain(*groups.values()):
@@ -68,11 +69,7 @@ def _add_baselines(figure: Any, groups: dict[str, list[Result]], name: str) -> N
 
 
 def curves(
-    title: str,
-    groups: dict[str, list[Result]],
-    order: list[str],
-    name: str | None = None,
-    axis: int = STEPS,
+    title: str, groups: Groups, order: list[str], name: str | None = None, axis: int = STEPS
 ) -> Any:
     """Each group's mean of a metric, or of its returns, in a band. None if no run has it."""
     figure, lowest, highest = go.Figure(), np.inf, -np.inf

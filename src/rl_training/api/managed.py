@@ -135,9 +135,8 @@ class ManagedAlgorithm:
         run = Run.load(Path(path), env=env, eval_env=eval_env, **choices)
         algo, by_auto = run.state.config.algo, run.state.progress.given_to_auto is not None
         if cls.algo_name not in ("", algo, AUTO):
-            raise CheckpointError(
-                f"{path} holds a {algo} run, not {cls.algo_name}. Use rl_training.load."
-            )
+            problem = f"{path} holds a {algo} run, not {cls.algo_name}. Use rl_training.load."
+            raise CheckpointError(problem)
         own, best = _CLASSES.get(AUTO if by_auto else algo, cls), RunFolder(Path(path)).best
         model: Any = object.__new__(own if cls is ManagedAlgorithm else cls)
         model._take(run, BestCheckpoint(best, run.state, **choices) if best.exists() else None)  # noqa: SLF001

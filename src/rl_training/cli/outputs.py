@@ -62,9 +62,8 @@ def report(
         if csv is not None:
             with _writing(csv, ".csv"):
                 text = io.StringIO()
-                csv_writer(text, lineterminator="\n").writerows(
-                    map(_cell, row) for row in comparison.numbers()
-                )
+                rows = (map(_cell, row) for row in comparison.numbers())
+                csv_writer(text, lineterminator="\n").writerows(rows)
                 write_text(csv, text.getvalue())
             print(f"csv_path={csv.absolute()}", file=out)
         parts = list(sections(comparison))
@@ -90,9 +89,7 @@ def record(
     output: Annotated[Path, flag("FILE", "An .mp4 or a .gif.")] = Path("episode.mp4"),
     seed: Annotated[int, flag("S", "The episode's seed.", min=0)] = 0,
     max_steps: Annotated[int | None, flag("N", "Stop after this many steps.", min=1)] = None,
-    fps: Annotated[
-        int | None, flag("N", "Steps a second. By default, real time.", min=1, max=1000)
-    ] = None,
+    fps: Annotated[int | None, flag("N", "By default, real time.", min=1, max=1000)] = None,
     imports: options.Imports = None,
 ) -> None:
     """Film a greedy episode, beside its return distributions."""

@@ -151,9 +151,8 @@ class Network(HiddenLayers):
         if self.residual and len(self.hidden_sizes) < 2:
             raise self.error("residual", "needs two or more hidden_sizes, such as [64, 64].")
         if isinstance(self, Memory) and self.recurrent and not self.hidden_sizes:
-            raise self.error(
-                "hidden_sizes", "is empty, but its last entry sizes the recurrent core."
-            )
+            problem = "is empty, but its last entry sizes the recurrent core."
+            raise self.error("hidden_sizes", problem)
 
     def _hidden_layers(self) -> tuple[int, ...]:
         return self.hidden_sizes

@@ -129,6 +129,5 @@ class TuneConfig(fields.Section):
 
     def _check(self) -> None:
         if shared := set(self.seeds) & set(self.check_seeds):
-            raise self.error(
-                "check_seeds", f"has {min(shared)}, which the search uses too. Choose fresh ones."
-            )
+            problem = f"has {min(shared)}, which the search uses too. Choose fresh ones."
+            raise self.error("check_seeds", problem)

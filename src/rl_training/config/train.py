@@ -249,13 +249,11 @@ class TrainConfig(Section):
                 "is out of range. It must be at least 1, unless there are offline_updates.",
             )
         if self.stop_return is not None and not self.eval_interval:
-            raise self.error(
-                "stop_return", "is compared with evaluations, so it needs an eval_interval above 0."
-            )
+            problem = "is compared with evaluations, so it needs an eval_interval above 0."
+            raise self.error("stop_return", problem)
         if self.vectorized and self.subprocess_envs:
-            raise self.error(
-                "subprocess_envs", "would be ignored, because a vector environment steps itself."
-            )
+            problem = "would be ignored, because a vector environment steps itself."
+            raise self.error("subprocess_envs", problem)
 
     def _advice_for(self, unknown_key: str) -> str:
         if owners_of(unknown_key):

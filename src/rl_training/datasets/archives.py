@@ -72,9 +72,8 @@ def _load(
     needed = ["obs", "actions", "rewards", *(() if "done" in found else _NAMES[4:6])]
     if missing := [name for name in needed if name not in found]:
         has = [name for names in account.roles.values() for name in names] + account.unused
-        raise dataset.DatasetError(
-            f"it has no array {', '.join(missing)}. It has {', '.join(has)}."
-        )
+        problem = f"it has no array {', '.join(missing)}. It has {', '.join(has)}."
+        raise dataset.DatasetError(problem)
     return found
 
 

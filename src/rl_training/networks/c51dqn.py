@@ -54,9 +54,8 @@ class C51DQN(nn.Module):
         actions = math.prod(action_shape) if isinstance(action_shape, Sequence) else action_shape
         sizes = list(encoder_hidden_size_list)
         if n_atom < 2 or not v_min < v_max:
-            raise InputError(
-                f"C51 needs n_atom >= 2 and v_min < v_max, not {n_atom}, {v_min} and {v_max}."
-            )
+            problem = f"C51 needs n_atom >= 2 and v_min < v_max, not {n_atom}, {v_min} and {v_max}."
+            raise InputError(problem)
         if len(shape) not in (1, 3) or not sizes:
             raise InputError(
                 "C51DQN needs an obs_shape of (features,) or (channels, height, width) and at "

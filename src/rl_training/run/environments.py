@@ -102,9 +102,8 @@ class Environments:
         conventions: Conventions = CURRENT,
     ) -> None:
         if cluster is not None and config.vectorized:
-            raise config.error(
-                "vectorized", "cannot be used with --ray, which steps each copy apart."
-            )
+            problem = "cannot be used with --ray, which steps each copy apart."
+            raise config.error("vectorized", problem)
         self.conventions, self.own = conventions, OwnEnvironments(config, env, eval_env)
         self._evaluation = self._training = EnvMaker(config, env, False, conventions)
         if eval_env is not None:
@@ -170,9 +169,8 @@ class Environments:
         its_observations, its_actions = supported_spaces(env)
         ours, theirs = space_in(observations.describe()), space_in(its_observations.describe())
         if ours != theirs:
-            raise InputError(
-                f"The {role} environment has observations {theirs}, but the model has {ours}."
-            )
+            problem = f"The {role} environment has observations {theirs}, but the model has {ours}."
+            raise InputError(problem)
         if actions.describe() != its_actions.describe():
             raise InputError(
                 f"The {role} environment has actions {its_actions.describe()}, but the model has "

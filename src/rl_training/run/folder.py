@@ -57,9 +57,8 @@ def sole_writer(folder: Path, patience: float = 0) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=patience)
     except filelock.Timeout:
-        raise InputError(
-            f"{folder} is in use: another process holds its lock and is writing to it."
-        ) from None
+        problem = f"{folder} is in use: another process holds its lock and is writing to it."
+        raise InputError(problem) from None
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
     try:

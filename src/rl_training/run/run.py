@@ -280,9 +280,8 @@ def _previous(folder: RunFolder, restore: Restore, damage: errors.CheckpointErro
     try:
         state = restore(checkpoint := read_checkpoint(folder.previous))
     except errors.CheckpointError as error:
-        raise errors.CheckpointError(
-            f"{damage} The previous checkpoint fails too: {error}"
-        ) from error
+        problem = f"{damage} The previous checkpoint fails too: {error}"
+        raise errors.CheckpointError(problem) from error
     errors.warn(f"{damage} Using the previous checkpoint, from step {state.agent.total_steps:,}.")
     state.location = Location(folder, checkpoint.digest, fell_back=True)
     return state

@@ -1,5 +1,4 @@
-"""From a config as it was written to one with every active key, and whether a stored run is the
-run of a config. Torch is not needed."""
+"""From a written config to one with every active key, and whether a stored run matches it."""
 
 import contextlib
 from collections.abc import Mapping

@@ -157,9 +157,8 @@ class BoxActions:
                 "Give each action the range that it is really used in."
             )
         if not low.size or not (low < high).all():
-            raise ConfigError(
-                f"Each action's low bound must be below its high bound: got {bounds}."
-            )
+            problem = f"Each action's low bound must be below its high bound: got {bounds}."
+            raise ConfigError(problem)
         self._dtype, self._shape = np.dtype(dtype), low.shape
         self.size = self.width = low.size
         self.low, self.high = low.astype(dtype), high.astype(dtype)

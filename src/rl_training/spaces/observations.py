@@ -79,9 +79,8 @@ class Observations:
         for leaf, values, name in parts:
             if not values.ndim or not len(values) or values.shape[1:] != leaf.shape:
                 wanted = ", ".join(["N", *map(str, leaf.shape)])
-                raise InputError(
-                    f"{name} has shape {values.shape}, but must have shape ({wanted})."
-                )
+                problem = f"{name} has shape {values.shape}, but must have shape ({wanted})."
+                raise InputError(problem)
             if len(values) != (rows := rows or len(values)):
                 raise InputError(f"{name} has {len(values)} rows, but N is {rows}.")
         return self._joined(parts)

@@ -192,9 +192,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
     sizes = [math.prod(array.shape) * array.dtype.itemsize for array in arrays]
     size, expected = source.size, start + sum(sizes)
     if size < expected:
-        raise DamagedCheckpointError(
-            f"{path} is truncated: it has {size:,} of its {expected:,} bytes."
-        )
+        problem = f"{path} is truncated: it has {size:,} of its {expected:,} bytes."
+        raise DamagedCheckpointError(problem)
     if size > expected or any(a.offset + n > size for a, n in zip(arrays, sizes, strict=True)):
         raise DamagedCheckpointError(f"{path} is corrupt: its length does not match its header.")
     with checkpoint_errors(path):

@@ -56,9 +56,8 @@ class StoredArray:
                 f"{path} was overwritten after it was loaded, and before {self.name} was read "
                 "from it. Load it again."
             )
-        raise DamagedCheckpointError(
-            f"{path} is corrupt: the checksum of {self.name} does not match."
-        )
+        problem = f"{path} is corrupt: the checksum of {self.name} does not match."
+        raise DamagedCheckpointError(problem)
 
 
 def _require(array: StoredArray | np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> None:
@@ -104,6 +103,5 @@ def checkpoint_errors(path: Path) -> Iterator[None]:
     except InputError as error:
         raise CheckpointError(f"Cannot load {path}. {error}") from error
     except _BAD_CONTENT as error:
-        raise CheckpointError(
-            f"{path} does not hold a valid rl-training state ({describe(error)})."
-        ) from error
+        problem = f"{path} does not hold a valid rl-training state ({describe(error)})."
+        raise CheckpointError(problem) from error

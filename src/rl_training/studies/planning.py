@@ -184,9 +184,8 @@ def _by_env(layers: Any, study: StudyConfig, key: tuple[str, ...]) -> dict[str, 
     if not isinstance(layers, dict) or not all(
         env in study.envs and isinstance(keys, dict) for env, keys in layers.items()
     ):
-        raise ConfigError(
-            f"{'.'.join(key)} must map some of {', '.join(study.envs)} to config keys.", key
-        )
+        problem = f"{'.'.join(key)} must map some of {', '.join(study.envs)} to config keys."
+        raise ConfigError(problem, key)
     return layers
 
 

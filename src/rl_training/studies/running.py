@@ -22,9 +22,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
     def parse(manifest: Any) -> dict[str, Any]:
         if manifest["format"] == FORMAT and manifest["format_version"] > VERSION:
-            raise InputError(
-                f"{folder / MANIFEST} is from a newer rl-training. Upgrade to open it."
-            )
+            problem = f"{folder / MANIFEST} is from a newer rl-training. Upgrade to open it."
+            raise InputError(problem)
         if manifest["format"] != FORMAT or not all(x["variant"] for x in manifest["runs"].values()):
             raise ValueError
         return manifest["runs"]

@@ -248,9 +248,8 @@ class Search:
     def check_winner(self, scheduler: Scheduler) -> Winner:
         """Write the best trial's config, and train it beside the base on seeds new to both."""
         if not self._study.get_trials(states=[TrialState.COMPLETE]):
-            raise TrainingError(
-                f"No trial was completed. Their logs are in {self._folder / 'trials'}."
-            )
+            problem = f"No trial was completed. Their logs are in {self._folder / 'trials'}."
+            raise TrainingError(problem)
         best, tune, folder = self._study.best_trial, self._tune, self._folder / "check"
         point: Point = best.user_attrs["point"]
         config, name = self._as_begun(self._space.at(point)[0]), f"trial{best.number}"
