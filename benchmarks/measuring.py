@@ -18,7 +18,7 @@ ROOT = Path(__file__).parent.parent
 BRIEFLY = 0.1  # seconds, for a run whose speed is not used
 REJAX_REPLAYS = (1_000, 10_000)
 # Where the libraries, and each version of this one, keep compiled code.
-_CACHE_VARIABLES = ("RL_TRAINING_CACHE_DIR", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR", "TMPDIR")
+_CACHE_VARIABLES = ("RL_TRAINING_CACHE_DIR", "XDG_CACHE_HOME", "TMPDIR")
 
 Figures = dict[str, float]
 

@@ -285,8 +285,9 @@ def test_a_refused_update_leaves_the_networks_as_they_were(model):
     obs = np.zeros((4, *agent.replay.fields.obs.shape[1:]))
     agent.add_transitions(obs, [0] * 4, [1.0] * 4, obs, [True] * 4, [False] * 4)
     before = parameters(agent)
-    with pytest.raises(ConfigError):
+    with pytest.raises(ConfigError) as error:
         agent.update(1)
+    assert marked_line(branch_on_a_value) in str(error.value)
     assert (parameters(agent), agent.updates) == (before, 0)
 
 

@@ -178,6 +178,17 @@ def test_a_crafted_state_with_valid_checksums_works_or_is_refused(data):
             raise
 
 
+@pytest.mark.parametrize(
+    ("part", "key"), [("progress", "reached_goal"), ("conventions", "follows_budget")]
+)
+def test_an_array_in_place_of_a_flag_is_refused(part, key):
+    tree = materialised(read_checkpoint(ROOT / "tests/fixtures/format-1.safetensors").tree)
+    tree["run"][part][key] = np.ones(2)
+    write_checkpoint(PATH, tree)
+    with pytest.raises(CheckpointError):
+        rl_training.load(PATH)
+
+
 @given(st.data())
 def test_a_mangled_header_is_refused(data):
     original = written()

@@ -24,6 +24,7 @@ class Horizon:
 
     def __post_init__(self) -> None:
         count(self.longest)
+        self.endless = bool(self.endless)
 
     def limits(self, config: TrainConfig, env: AnyEnv) -> tuple[int, int]:
         """The steps that an episode is scored on if it does not end, and the most to wait for."""

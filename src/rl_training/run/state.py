@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import json
 import math
 from pathlib import Path
 from typing import Any
@@ -95,6 +96,7 @@ class RunState:
             config = TrainConfig(**saved["config"] | {"algo": agent.spec.name})
             if config.dataset is not None:
                 config = config.replace(dataset=from_checkpoint(config.dataset))
+            json.dumps([saved["progress"], saved["conventions"]])  # they hold no array
             conventions = Conventions(**saved["conventions"])
         if (threads := choices.get("threads")) is not None:
             config = config.replace(threads=threads)
