@@ -10,18 +10,18 @@ from gymnasium.envs.registration import EnvSpec
 
 from rl_training.errors import missing_extra
 
+_SUITES = {  # by how their ids begin: the module that registers them, and the extra that has it
+    "minatar/": ("minatar.gym", "minatar"),
+    "popgym-": ("popgym", "popgym"),
+    "dm_control/": ("shimmy.dm_control_compatibility", "dm-control"),
+}
 _ATARI_ID = re.compile(r"ale/.*|.*noframeskip.*", re.IGNORECASE)
 
 
 def register_suite_of(name: str) -> None:
     """Import the package that would register `name`. The packages are a fixed list."""
-    lower = name.lower()
-    if lower.startswith("minatar/"):
-        module, extra = "minatar.gym", "minatar"
-    elif lower.startswith("popgym-"):
-        module, extra = "popgym", "popgym"
-    else:  # Atari has ids of many forms
-        module, extra = "ale_py", "atari"
+    found = (suite for prefix, suite in _SUITES.items() if name.lower().startswith(prefix))
+    module, extra = next(found, ("ale_py", "atari"))  # Atari has ids of many forms
     try:
         package = importlib.import_module(module)
     except ImportError:
