@@ -1,0 +1,1 @@
+"""Small plants in SI units that are hard for a learner, each with a classical controller."""
