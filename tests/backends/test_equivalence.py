@@ -146,7 +146,10 @@ def test_gradients_and_parameters_match_autograd(algo, kwargs, shape):
         step(number)
         np.testing.assert_allclose(fused.stats, reference.stats, rtol=1e-4, atol=1e-5)
         for name, part in reference.trainables.items():
-            tolerance = 1e-4 * float(part.grads.abs().max()) + 1e-7
+            # The two tanh may differ by 2 units in the last place, and its slope 1 - tanh ** 2
+            # then by 2.4e-7, however small that slope is. A single sample does not average it.
+            floor = 4e-7 if name == "actor" and shape[3] == 1 else 1e-7
+            tolerance = 1e-4 * float(part.grads.abs().max()) + floor
             np.testing.assert_allclose(fused.trainables[name].grads, part.grads, atol=tolerance)
     for name, part in reference.trainables.items():
         assert part.first_moment.any() or kwargs.get("learn_temperature") is False

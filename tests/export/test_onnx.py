@@ -44,7 +44,11 @@ def test_every_algorithm_agrees_with_predict(cli, small, algo):
     assert actions.contains(policy({"obs": obs[:1]})["action"][0])
     if not is_continuous(algo):
         np.testing.assert_allclose(found["q_values"], model.q_values(obs), atol=1e-5)
-    assert ("support" in found) == (algo in ("c51", "rainbow", "qr_dqn"))
+    assert ("support" in found) == (algo in ("c51", "rainbow", "qr_dqn", "iqn"))
+    if "support" in found:
+        support, probabilities = model.return_distribution(obs)
+        np.testing.assert_allclose(found["support"], support, atol=1e-5)
+        np.testing.assert_allclose(found["probabilities"], probabilities, atol=1e-5)
     if "support" in found:
         for name, expected in zip(
             ("support", "probabilities"), model.return_distribution(obs), strict=True

@@ -99,6 +99,9 @@ def test_a_full_disk_keeps_the_last_checkpoint(small, monkeypatch):
 )
 @pytest.mark.parametrize("during", ["training", "evaluation"])
 def test_a_signal_saves_then_raises(small, number, raised, during):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        pytest.skip("this process ignores the signal, as under nohup")
+
     class Signalling(Drift):
         def step(self, action):
             if self.all_steps == 8:
