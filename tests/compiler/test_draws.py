@@ -99,5 +99,5 @@ def test_so_are_draws_that_this_torch_makes_with_other_values(monkeypatch):
 
 def test_or_with_another_number_of_words(monkeypatch):
     """No value shows it here."""
-    monkeypatch.setattr(draws._Draws, "values", lambda self, *_: self._words(1, 1)[0] < 0)
+    monkeypatch.setattr(draws._Draws, "values", lambda self, *_: self._words(1, 3)[0] < 0)
     assert_left_to_torch(lambda: [torch.empty(1).bernoulli_(0.0)])

@@ -219,6 +219,8 @@ def test_shipped_studies_can_be_planned(path):
     source = read_config(path)
     if "LunarLander-v3" in source.values.get("envs", ()):
         pytest.importorskip("Box2D")
+    if path.stem.startswith("auto_control"):
+        pytest.importorskip("shimmy")
     if "space" in source.values:
         assert Space(source, TuneConfig(**source.values)).base.env_id
     else:
