@@ -1,6 +1,6 @@
 """Training, `predict`, a loaded file and ONNX give the same commands on the bare readings.
 
-Each case draws spaces, a stack of wrappers and an algorithm from its seed.
+Each case draws spaces, a stack of wrappers, an algorithm and its timing from its seed.
 """
 
 import copy
@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 import rl_training
 from rl_training.export.graph import input_name
-from rl_training.spaces.observations import parts_of
+from rl_training.spaces.observations import observations_for, parts_of
 from tests.helpers import ALGORITHMS, has_setting, is_continuous
 
 STEPS = 7  # in an episode
@@ -105,6 +105,10 @@ def drawn(seed):
         env = getattr(gym.wrappers, name)(env, **keys)
         wrappers.append(wrapper)
     settings = {"recurrent": "gru"} if has_setting(algo, "recurrent") and seed % 5 == 0 else {}
+    if seed % 7 < 3 and not observations_for(env.observation_space).layout.images:
+        settings["history"] = 3
+    if seed % 7 in (2, 3, 4):
+        settings["action_repeat"] = 3
     return algo, settings, make, wrappers, log
 
 

@@ -58,6 +58,10 @@ class Agent:
     @replacing
     def take(self, parts: Parts) -> None:
         """Go on with these parts, which no other agent may use again."""
+        self.take_in_run(parts)
+
+    def take_in_run(self, parts: Parts) -> None:
+        """The same for the managed run that is stepping this agent, and holds its lock."""
         self.parts, self.spec, self.options = parts, parts.spec, parts.options
         self.policy, self.executor, self.replay = parts.policy, parts.executor, parts.replay
         self.observations, self.actions = parts.observations, parts.actions
@@ -151,6 +155,9 @@ class Agent:
     def act(self, deterministic: bool = False, uniform: bool = False) -> np.ndarray:
         """Choose every row's next action, in the learner's units. The array is reused."""
         episodes = self.parts.episodes
+        if (holds := episodes.holds) is not None and holds.ages.all():
+            holds.keep()
+            return episodes.actions
         if episodes.repeats:
             episodes.repeats.advance()
         if deterministic or uniform:
@@ -160,6 +167,8 @@ class Agent:
         else:
             self.executor.act(episodes.arrays, episodes.rng)
             episodes.explorer.explore(self._counts[STEPS])
+        if holds is not None:
+            holds.keep()
         return episodes.actions
 
     def store(self, steps: Steps, start: int, stop: int) -> None:
@@ -196,9 +205,11 @@ class Agent:
     def has_seen(self, obs: np.ndarray) -> bool:
         """Whether an episode may have begun with `obs`. Replay tells, unless it has lost steps."""
         replay, features = self.replay, self.observations.layout.split(obs)[0]
-        waiting = self.episodes.state()["windows"]["obs"]
-        found = (replay.fields.obs[: len(replay)] == features).all(1).any()
-        return bool(found or (waiting == obs).all(1).any()) or replay.added > replay.capacity
+        waiting, holds = self.episodes.state()["windows"]["obs"], self.episodes.holds
+        waiting = np.concatenate([waiting, holds.obs]) if holds else waiting
+        found = (replay.fields.obs[: len(replay), : len(features)] == features).all(1).any()
+        found |= (waiting[:, : len(obs)] == obs).all(1).any()
+        return bool(found) or replay.added > replay.capacity
 
     # One environment
 
@@ -244,7 +255,7 @@ class Agent:
     def end(self, reward: Any, *, applied_action: Any = None, info: Any = None) -> None:
         """Store the step that terminated the episode, and update if that is due."""
         self._require_no_goals("Call step(reward, state, done=True).")
-        self._running_one("end").put_last(self.episodes.obs, reward)
+        self._running_one("end").put_last(self.episodes.present, reward)
         self._store_one(applied_action, info, True)
 
     @stepping
@@ -304,10 +315,13 @@ class Agent:
             self.set_rows(rows, steps)
         self.parts.started, episodes = True, self.episodes
         if chosen.any():
-            kept = episodes.actions[~chosen], episodes.arrays.next_memory[~chosen]
+            arrays = [episodes.actions, episodes.arrays.next_memory]
+            arrays += [episodes.holds.decided] if episodes.holds else []
+            kept = [array[~chosen] for array in arrays]
             self.begin(steps)
             self.act(deterministic)
-            episodes.actions[~chosen], episodes.arrays.next_memory[~chosen] = kept
+            for array, values in zip(arrays, kept, strict=True):
+                array[~chosen] = values
         return self.actions.decode_batch(episodes.actions)
 
     @stepping
@@ -365,7 +379,7 @@ class Agent:
     def end_batch(self, rewards: Any, *, applied_actions: Any = None, info: Any = None) -> None:
         """`end` for N environments."""
         self._require_no_goals("Call step_batch.")
-        self._running_rows("end_batch").put_endings(rewards, self.episodes.obs, None, True)
+        self._running_rows("end_batch").put_endings(rewards, self.episodes.present, None, True)
         self._store_endings(applied_actions, info)
 
     @stepping
@@ -408,8 +422,8 @@ class Agent:
     ) -> Any:
         """The action for a state, or actions for a batch. Nothing is stored or learned.
 
-        A recurrent agent remembers the states of earlier calls, apart from those of training.
-        `episode_start`, one flag or one for each row, clears that memory.
+        With `recurrent`, `history` or `action_repeat`, it remembers earlier calls, apart from
+        training. `episode_start`, one flag or one for each row, clears that memory.
         """
         step = None if deterministic else self.total_steps
         return self.policy.predict(state, step, action_mask, episode_start)
@@ -418,7 +432,7 @@ class Agent:
     def q_values(self, state: Any) -> np.ndarray:
         """Each action's expected return: (num_actions,), or (N, num_actions) for a batch.
 
-        A recurrent agent reads `predict`'s memory, and leaves it as it is.
+        An agent with a memory reads `predict`'s memory, and leaves it as it is.
         """
         return self.policy.q_values(state)
 
@@ -550,10 +564,8 @@ class Agent:
     def change_schedules(self, settings: Settings) -> None:
         """Go on with settings that differ only in when things happen, or in replay's size."""
         parts = self._copy_parts(settings)
-        if self.executor.lent:  # the user may hold the modules, or have hooks on them
-            parts.executor.expect_changes()
-            for name, part in parts.executor.learner.trainables.items():
-                part.adopt(self.executor.learner.trainables[name])
+        if self.executor.lent:
+            parts.executor.adopt(self.executor)
         self.take(parts)
 
     def __reduce__(self) -> Any:

@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rl_training.agents.clock import DUE, EPISODE_END, EXPERIENCE, RELABELLING, REVIEW, Clock
+from rl_training.agents.holds import Holds
 from rl_training.agents.scales import Scales
 from rl_training.agents.support import SupportWatch
+from rl_training.agents.tape import Tape
 from rl_training.algorithms.learner import Learner
 from rl_training.backends.executor import Executor
 from rl_training.compiler.scalar.methods import compiled
 from rl_training.config.settings import Atoms
 from rl_training.envs.steps import Steps
 from rl_training.policy.exploration import explorer_for
+from rl_training.policy.history import History
 from rl_training.policy.repeats import Repeats
 from rl_training.replay.hindsight import Hindsight
 from rl_training.replay.links import NONE
@@ -38,6 +41,7 @@ class Experience(NamedTuple):
     clock: Clock
     hindsight: Hindsight | None
     rng: np.random.Generator  # for exploring
+    history: History | None
 
 
 class _Scores:
@@ -61,11 +65,12 @@ class _Scores:
 class Episodes:
     """A row for each environment. The methods that take a row are written to be compiled.
 
-    `source` marks the first row's steps in replay.
+    `source` marks the first row's steps in replay. `obs` is what the network reads, and `present`
+    is the part of it that the environment gave.
     """
 
     def __init__(self, rows: int, experience: Experience, executor: Executor, source: int) -> None:
-        replay, scales, clock, _, rng = experience
+        replay, scales, clock, _, rng, self._history = experience
         self.experience, self.rng, self._source = experience, rng, source
         self._replay, self._clock = replay, clock
         self._normalizer, self._reward_sizes = scales.normalizer, scales.rewards
@@ -73,7 +78,12 @@ class Episodes:
         self.rows, self.arrays = rows, executor.arrays_for(rows)
         self.explorer = explorer_for(settings, self.arrays.outputs, rng)
         self.obs, self.allowed = self.arrays.obs, self.explorer.allowed
+        self.present = self.obs[:, : self._history.features] if self._history else self.obs
         self.actions = self.explorer.actions  # those last chosen
+        self.tape: Tape | None = None
+        self.holds = None
+        if settings.action_repeat > 1:
+            self.holds = Holds(settings.action_repeat, self.arrays, self.actions, replay.info.width)
         self.running, self._cutting = np.zeros(rows, bool), np.zeros(rows, bool)
         self.running_flags = self.running.data  # Python reads these sooner
         self._last_stored = np.full(rows, NONE, np.int64)  # replay's number for the step to `obs`
@@ -84,7 +94,8 @@ class Episodes:
         self._trajectories = Trajectories(rows, replay) if settings.hindsight else None
         self.repeats = None
         if settings.noise_repeat > 1:
-            self.repeats = self.explorer.repeats = Repeats(settings.noise_repeat, rows, rng)
+            ages = self.holds.ages if self.holds else None
+            self.repeats = self.explorer.repeats = Repeats(settings.noise_repeat, rows, rng, ages)
             self.arrays.hold = functools.partial(self.repeats.hold, "learner")
 
         self.support = self.returns = self._scores = None
@@ -104,7 +115,11 @@ class Episodes:
         self._moves = 0
 
     def begin_row(self, row: int, obs: np.ndarray) -> None:
-        self.obs[row], self.allowed[row], self.arrays.memory[row] = obs, True, 0
+        if self._history is not None:
+            self.obs[row] = 0
+        if self.holds is not None:
+            self.holds.ages[row] = 0
+        self.present[row], self.allowed[row], self.arrays.memory[row] = obs, True, 0
         self.running[row], self._last_stored[row] = True, NONE
         for watcher in self._watchers:
             watcher.begin(row)
@@ -115,30 +130,70 @@ class Episodes:
 
     def store_row(self, row: int, steps: Steps, at: int) -> None:
         """Take in what the row's action led to, which is in row `at` of `steps`."""
-        counts, kept, reward = self._clock.counts, self._trajectories, steps.rewards[at]
-        if self._normalizer is not None:
-            self._normalizer.add(self.obs[row])
-        if kept is not None and kept.push(row, self.obs[row], self.actions[row], steps, at):
-            counts[DUE] |= RELABELLING
-        self._queue.push(row, self.obs[row], self.actions[row], reward, steps.info[at])
-        self.obs[row], self.allowed[row] = steps.obs[at], steps.allowed[at]
+        counts, holds, reward = self._clock.counts, self.holds, steps.rewards[at]
         terminated, ended = steps.terminated[at], steps.ended[at]
-        self._flush(row, terminated, terminated or ended)
-        self.arrays.memory[row] = self.arrays.next_memory[row]
+        if self.tape is not None:
+            self.tape.push(row, self.present[row], self.actions[row], steps, at)
+        if holds is None:
+            self._depart(row, self.obs[row], self.actions[row], reward, steps.info[at])
+            self._observe(row, steps, at)
+            self._arrive(row, reward, terminated, ended, self.arrays.next_memory[row])
+        else:
+            if holds.is_interrupted(row):
+                self._end_hold(row, holds, False, False)
+            holds.add(row, reward, steps.info[at])
+            self._observe(row, steps, at)
+            if terminated or ended or holds.is_over(row, self.allowed[row]):
+                self._end_hold(row, holds, terminated, ended)
+                holds.ages[row] = 0
         if ended:
             self.running[row], self.allowed[row] = False, True
+        counts[EXPERIENCE] += 1
+        if not counts[EXPERIENCE] & (counts[EXPERIENCE] - 1):  # it has doubled
+            counts[DUE] |= REVIEW
+
+    def _depart(
+        self, row: int, obs: np.ndarray, action: np.ndarray, reward: float, info: np.ndarray
+    ) -> None:
+        """The first half of a transition."""
+        if self._normalizer is not None:
+            self._normalizer.add(obs)
+        if self._trajectories is not None:
+            self._trajectories.push(row, obs, action, reward, info)
+        self._queue.push(row, obs, action, reward, info)
+
+    def _observe(self, row: int, steps: Steps, at: int) -> None:
+        if self._history is None:
+            self.obs[row] = steps.obs[at]
+        else:
+            self._history.advance(self.obs[row], self.actions[row], steps.obs[at])
+        self.allowed[row] = steps.allowed[at]
+
+    def _arrive(
+        self, row: int, reward: float, terminated: bool, ended: bool, memory: np.ndarray
+    ) -> None:
+        """The second half, at the row's present observation."""
+        counts, kept = self._clock.counts, self._trajectories
+        obs, allowed = self.obs[row], self.allowed[row]
+        if kept is not None and kept.arrive(row, obs, allowed, terminated, ended):
+            counts[DUE] |= RELABELLING
+        self._flush(row, terminated, terminated or ended)
+        self.arrays.memory[row] = memory
         for watcher in self._watchers:
             watcher.add(row, reward, terminated, ended)
-        counts[EXPERIENCE] += 1
-        has_doubled = not counts[EXPERIENCE] & (counts[EXPERIENCE] - 1)
         if self._reward_sizes is not None and self._reward_sizes.add(reward):
             counts[DUE] |= REVIEW
-        if has_doubled or abs(reward) >= OVERLOAD:
+        if abs(reward) >= OVERLOAD:
             counts[DUE] |= REVIEW
+
+    def _end_hold(self, row: int, holds: Holds, terminated: bool, ended: bool) -> None:
+        reward, holds.lengths[row] = holds.rewards[row], 0
+        self._depart(row, holds.obs[row], holds.actions[row], reward, holds.info[row])
+        self._arrive(row, reward, terminated, ended, holds.next_memory[row])
 
     def tend(self, due: int, learner: Learner) -> None:
         """Do what `store_row` has found to be due, and cannot do compiled."""
-        replay, scales, _, hindsight, _ = self.experience
+        replay, scales, _, hindsight, *_ = self.experience
         if due & RELABELLING and hindsight and self._trajectories:
             hindsight.relabel(self._trajectories)
         if due & REVIEW:
@@ -161,12 +216,15 @@ class Episodes:
     def _cut(self, rows: np.ndarray) -> None:
         for row in range(self.rows):
             if rows[row]:
+                if self.holds is not None and self.holds.lengths[row]:
+                    self._end_hold(row, self.holds, False, False)
                 self._flush(row, False, True)
 
     def _begin(self, steps: Steps) -> bool:
         """It does nothing, and says so, if steps of an unfinished episode are in the way."""
         for row in range(self.rows):
-            if steps.first[row] and self._queue.lengths[row]:
+            is_holding = self.holds is not None and self.holds.lengths[row] > 0
+            if steps.first[row] and (self._queue.lengths[row] or is_holding):
                 return False
         for row in range(self.rows):
             if steps.first[row]:
@@ -188,7 +246,7 @@ class Episodes:
     def reserve(self, steps: int) -> None:
         """Make sure that replay can take this many more steps, and all that wait."""
         self._replay.open()
-        self._replay.reserve(2 * steps + int(self._queue.lengths.sum()))
+        self._replay.reserve((4 if self.holds else 2) * steps + int(self._queue.lengths.sum()))
 
     def _prepare(self, steps: Steps) -> None:
         assert steps.rows == self.rows
@@ -202,7 +260,8 @@ class Episodes:
     def cut(self, steps: Steps, rows: np.ndarray | bool = True) -> None:
         """End episodes as truncated at their last stored steps."""
         self._cutting[:] = rows
-        if self._queue.lengths[self._cutting].any():
+        waiting = self._queue.lengths + (self.holds.lengths if self.holds else 0)
+        if waiting[self._cutting].any():
             self._prepare(steps)
             self._cut_rows = self._cut_rows or compiled(self._cut, self._cutting)
             self._cut_rows()
@@ -224,7 +283,7 @@ class Episodes:
     def _arrays(self) -> dict[str, np.ndarray]:
         arrays = {name: getattr(self, name) for name in ("running", "obs", "allowed", "actions")}
         arrays |= {"memory": self.arrays.memory, "next_memory": self.arrays.next_memory}
-        arrays["last_stored"] = self._last_stored
+        arrays |= {"last_stored": self._last_stored} | (self.holds.arrays() if self.holds else {})
         return arrays | ({"scores": self._scores.scores} if self._scores else {})
 
     def _parts(self) -> dict[str, Any]:
@@ -242,6 +301,8 @@ class Episodes:
                 read_into(array, state[name])
         for name, part in self._parts().items():
             part.restore(state[name])
-        actions.require_valid(self.actions)
+        held = (self.holds.decided, self.holds.actions) if self.holds else ()
+        for chosen in (self.actions, *held):
+            actions.require_valid(chosen)
         if self._last_stored.min() < NONE or (self.allowed.size and not self.allowed.any(1).all()):
             raise ValueError("a running episode is not valid")

@@ -7,15 +7,31 @@ import numpy as np
 
 from rl_training.agents.clock import DUE
 from rl_training.agents.episodes import Episodes
+from rl_training.agents.holds import SAME_ACTION
 from rl_training.algorithms.learner import Learner
 from rl_training.backends.executor import Executor
 from rl_training.compiler.scalar.methods import compiled
+from rl_training.config.settings import Settings
 from rl_training.envs.steps import Steps
 from rl_training.errors import InputError
 from rl_training.spaces.units import OVERLOAD
 from rl_training.spaces.values import flags_of, rewards_of
 
 _CHUNK = 256  # steps
+_SPARE_CHANGES = 1.25  # a mask or a limiter ends some holds early
+
+
+def _require_held(actions: np.ndarray, ended: np.ndarray, settings: Settings) -> None:
+    """Logs can only teach what holding an action does if they hold theirs as long."""
+    if (repeat := settings.action_repeat) == 1:
+        return
+    changes = ((np.abs(np.diff(actions, axis=0)) > SAME_ACTION).any(1) & ~ended[:-1]).sum()
+    if changes > 1 + _SPARE_CHANGES * len(actions) / repeat:
+        raise settings.error(
+            "action_repeat",
+            f"is {repeat}, but the logs change their action once in {len(actions) / changes:.2g} "
+            f"steps, so they do not show what holding one for {repeat} steps does. Lower it.",
+        )
 
 
 class LoggedSteps:
@@ -37,6 +53,8 @@ class LoggedSteps:
             if not episode.running[0]:
                 episode.begin_row(0, self._before[at])
             episode.actions[0] = self._taken[at]
+            if episode.holds is not None:
+                episode.holds.follow(0)
             episode.store_row(0, self._steps, at)
             at += 1
         if self._normalizer is not None:
@@ -61,10 +79,12 @@ class LoggedSteps:
             )
         kept = np.zeros((rows, steps.info_fields.width), np.float32)
         steps.info_fields.read_batch(info, np.ones(rows, bool), kept)
+        taken = self._actions.encode_batch(actions, rows, "actions")
+        _require_held(taken, ended, executor.learner.settings)
         pairs = [
             (steps.info, kept),
             (self._before, before),
-            (self._taken, self._actions.encode_batch(actions, rows, "actions")),
+            (self._taken, taken),
             (steps.rewards, rewards),
             (steps.obs, after),
             (steps.terminated, terminated),
@@ -86,6 +106,7 @@ class LoggedSteps:
         """No logged step may be pushed out of replay before an update could learn from it."""
         settings, capacity = learner.settings, self._replay.capacity
         earlier = self._unlearned if learner.updates == self._updates else 0
+        rows = -(-rows // settings.action_repeat)
         total = earlier + rows * (1 + settings.hindsight * settings.hindsight_goals)
         if total > capacity:
             raise InputError(

@@ -10,6 +10,7 @@ from rl_training.agents.clock import EXPERIENCE, LEAD, SINCE_COPY, STEPS, Clock
 from rl_training.agents.episodes import Episodes, Experience
 from rl_training.agents.logs import LoggedSteps
 from rl_training.agents.scales import Scales
+from rl_training.agents.tape import LONGEST_TAPE, Tape
 from rl_training.algorithms.registry import AlgorithmSpec
 from rl_training.backends.executor import Executor
 from rl_training.config.settings import Settings
@@ -17,6 +18,7 @@ from rl_training.config.train import AgentOptions
 from rl_training.envs.goals import Goals
 from rl_training.envs.info import InfoFields
 from rl_training.envs.steps import Steps
+from rl_training.policy.past import Past
 from rl_training.policy.policy import Policy
 from rl_training.replay.hindsight import Hindsight
 from rl_training.replay.origins import FIRST_ENVIRONMENT, LOGS
@@ -27,6 +29,11 @@ from rl_training.storage.tree import Tree, checkpoint_errors, count, read_into
 
 _GENERATORS = ("networks", "replay", "acting", "predicting")
 _COUNTS = {"total_steps": STEPS, "since_target_copy": SINCE_COPY, "schedule_lead": LEAD}
+
+
+def _generators(seed: int | None) -> dict[str, np.random.Generator]:
+    seeds = np.random.SeedSequence(seed).spawn(len(_GENERATORS))
+    return dict(zip(_GENERATORS, map(np.random.default_rng, seeds), strict=True))
 
 
 class Parts:
@@ -43,14 +50,14 @@ class Parts:
         self.spec, self.settings, self.options = spec, settings, options
         self.observations, self.actions = observations, actions
         self.goals = Goals(observations) if settings.hindsight else None
-        seeds = np.random.SeedSequence(options.seed).spawn(len(_GENERATORS))
-        self.rngs = dict(zip(_GENERATORS, map(np.random.default_rng, seeds), strict=True))
+        self.rngs = _generators(options.seed)
         self.masked = False  # whether an episode has come with an action mask
         self.warned_of_support = False
         self._build()
 
     def _build(self) -> None:
-        settings, layout, rngs = self.settings, self.observations.layout, self.rngs
+        self.past = Past(self.settings, self.observations.layout, self.actions)
+        settings, layout, rngs = self.settings, self.past.layout, self.rngs
         self.scales = Scales(settings, layout)
         self.make_networks()
         learner, size = self.executor.learner, self.actions.size
@@ -62,6 +69,7 @@ class Parts:
         if self.goals is not None:
             self.hindsight = Hindsight(self.goals, replay, self.scales.normalizer, rngs["acting"])
         self._logs: LoggedSteps | None = None
+        self.tape: Tape | None = None
         self.started = False  # whether `start` has been called since the last `end` or `reset`
         self.make_rows(self.new_steps(1))
 
@@ -71,13 +79,24 @@ class Parts:
         parts._build()  # noqa: SLF001 (its own class)
         return parts
 
+    def revised(self, settings: Settings) -> "Parts":
+        """The same with other settings, and the networks that a new agent would have."""
+        parts, networks = copy.copy(self), _generators(self.options.seed)["networks"]
+        parts.settings, parts.rngs = settings, self.rngs | {"networks": networks}
+        return parts.renewed()
+
+    def record(self, steps: int) -> Tape:
+        """Keep the first so many steps on a tape. It must be called before any is taken."""
+        self.tape = self.episodes.tape = tape = Tape(steps, self.steps)
+        return tape
+
     def make_networks(self) -> None:
         settings, size, rng = self.settings, self.actions.size, self.rngs["predicting"]
         seed, normalizer = int(self.rngs["networks"].integers(2**63)), self.scales.normalizer
         self.executor = Executor(
-            self.spec, settings, self.options, self.observations.layout, size, seed, normalizer
+            self.spec, settings, self.options, self.past.layout, size, seed, normalizer
         )
-        parts = self.observations, normalizer, self.executor, self.actions, rng
+        parts = self.observations, self.past, normalizer, self.executor, self.actions, rng
         self.policy = Policy(self.spec.name, *parts)
 
     def new_steps(self, rows: int) -> Steps:
@@ -85,11 +104,12 @@ class Parts:
 
     def _new_episodes(self, rows: int, source: int) -> Episodes:
         shared = self.replay, self.scales, self.clock, self.hindsight, self.rngs["acting"]
-        return Episodes(rows, Experience(*shared), self.executor, source)
+        return Episodes(rows, Experience(*shared, self.past.history), self.executor, source)
 
     def make_rows(self, steps: Steps) -> None:
         """Make an episode for each row. The step-wise methods write to `steps`."""
         self.episodes, self.steps = self._new_episodes(steps.rows, FIRST_ENVIRONMENT), steps
+        self.episodes.tape = self.tape
         (self.first_action,) = self.actions.rows_of(self.episodes.actions[:1])
 
     def logs(self) -> LoggedSteps:
@@ -119,7 +139,7 @@ class Parts:
                 "steps": counts[EXPERIENCE],
                 "replay": self.replay.state(),
                 "episodes": self.episodes.state(),
-            }
+            } | ({} if self.tape is None else {"tape": self.tape.state()})
         return {
             "algo": self.spec.name,
             "learner": type(self.executor.learner).__name__,
@@ -164,3 +184,5 @@ class Parts:
             rows = max(1, count(experience["episodes"]["running"].shape[0]))
             self.make_rows(self.new_steps(rows))
             self.episodes.restore(experience["episodes"], self.actions)
+            if (tape := experience.get("tape")) is not None:
+                self.record(count(tape["capacity"], LONGEST_TAPE)).restore(tape)

@@ -15,7 +15,7 @@ from rl_training.storage.file import Checkpoint
 from rl_training.storage.tree import Tree, checkpoint_errors, read, read_into
 
 # They decide what the networks' inputs and outputs mean.
-UNITS = ("normalize_obs", "normalize_reward", "v_min", "v_max")
+UNITS = ("normalize_obs", "normalize_reward", "v_min", "v_max", "history", "action_repeat")
 
 
 def saved_settings(checkpoint: Checkpoint) -> Settings:

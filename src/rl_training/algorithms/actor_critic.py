@@ -49,6 +49,17 @@ class ActorCriticSettings(ActorCriticNetworks, Atoms, Memory, SoftTargets, TDLos
         return settings
 
 
+def toward_mean(estimates: Tensor, pessimism: float) -> Tensor:
+    """The critics' values or probabilities, with this share of their distances from their mean.
+
+    Their minimum is then the mean at 0, and the lowest critic at 1 (Moskovitz et al., 2021).
+    """
+    if pessimism == 1:
+        return estimates
+    mean = estimates.mean(0, keepdim=True)
+    return mean + pessimism * (estimates - mean) if pessimism else mean.expand_as(estimates)
+
+
 def huber_critic_loss(q: Tensor, rewards: Tensor, discounts: Tensor, next_q: Tensor) -> Tensor:
     return huber_loss(q, rewards, discounts, next_q.amin(0)).sum(0)
 
@@ -138,9 +149,12 @@ class ActorCriticLearner(CategoricalLearner[AnySettings]):
         logits = self.online_q(self.encode_history(obs, memory)[0], actions)
         return self.support, logits.softmax(-1).mean(0)
 
-    def fit_critics(self, batch: Batch, rewards: Tensor, next_q: Tensor) -> Tensor:
+    def fit_critics(
+        self, batch: Batch, rewards: Tensor, next_q: Tensor, pessimism: float = 1.0
+    ) -> Tensor:
         """One Adam step on the losses `loss_fn(Q(obs, actions), rewards, discounts, next_q)`."""
-        target = (next_q,) if self.support is None else (next_q.softmax(-1), self.support)
+        next_q = toward_mean(next_q if self.support is None else next_q.softmax(-1), pessimism)
+        target = (next_q,) if self.support is None else (next_q, self.support)
         q = self.online_q(batch.obs, batch.actions)
         losses = self.loss_fn(q, rewards, batch.discounts, *target)
         loss = (batch.weights * losses).mean()

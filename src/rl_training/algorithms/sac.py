@@ -11,7 +11,7 @@ from rl_training.algorithms import actor_critic
 from rl_training.algorithms.batch import Batch
 from rl_training.algorithms.learner import Outputs
 from rl_training.algorithms.registry import AlgorithmSpec
-from rl_training.config.fields import Positive, PositiveCount, Real
+from rl_training.config.fields import Fraction, Positive, PositiveCount, Real
 from rl_training.config.groups import ContinuousActions
 from rl_training.networks.actor_critic import GaussianActor
 from rl_training.networks.encoders import Inputs
@@ -40,6 +40,8 @@ class SACSettings(actor_critic.ActorCriticSettings, Entropy):
 
     policy_delay: PositiveCount = 1
     """The actor, temperature and targets are updated once in this many critic updates."""
+    pessimism: Fraction = 1.0
+    """How the two critics are combined: 1 takes their minimum, and 0 their mean."""
 
 
 def sac_loss(q: Tensor, rewards: Tensor, discounts: Tensor, next_q: Tensor) -> Tensor:
@@ -91,12 +93,13 @@ class SACLearner(actor_critic.ActorCriticLearner[SACSettings]):
             next_actions, next_log_probs = sample(self.actor.online(batch.next_obs), next_noise)
             soft_rewards = batch.rewards - batch.discounts * temperature * next_log_probs
             next_q = self.target_q(batch.next_obs, next_actions)
-        losses = self.fit_critics(batch, soft_rewards, next_q)  # a step on `sac_loss`
+        losses = self.fit_critics(batch, soft_rewards, next_q, settings.pessimism)  # on `sac_loss`
 
         if self.updates % settings.policy_delay == 0:
             step = self.updates // settings.policy_delay
             actions, log_probs = sample(self.actor.online(batch.obs), noise)
-            q = self.expected(self.online_q(batch.obs, actions)).min(0).values
+            q = self.expected(self.online_q(batch.obs, actions))
+            q = actor_critic.toward_mean(q, settings.pessimism).min(0).values
             actor_loss, entropy = (temperature * log_probs - q).mean(), -log_probs.detach().mean()
             self.actor.descend(actor_loss, step)
             if settings.learn_temperature:

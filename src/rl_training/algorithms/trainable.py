@@ -15,6 +15,7 @@ from torch.optim.adam import adam
 
 from rl_training.compiler.runtime.pages import zeroed_bytes
 from rl_training.errors import InputError
+from rl_training.networks.mlp import Mlp
 from rl_training.storage.tree import Tree, read_into
 
 _VECTOR = 16  # float32 numbers in the widest SIMD register
@@ -110,6 +111,8 @@ class Trainable:
         self._named = {name: named[name] for name in self._shapes}
         self.parameters = list(self._named.values())
         self._members = [x for module in self._modules() for x in _members_of(module) if x]
+        mlps = (module for module in self.online.modules() if isinstance(module, Mlp))
+        self._weight_normed = [mlp for mlp in mlps if mlp.weight_norm]
         self._tensors = [*named.values(), *self.target.parameters()]
         self._layout, self._has_fixed = self._current_layout(), bool(self._fixed(self.online))
 
@@ -153,6 +156,8 @@ class Trainable:
             tensors = [self.params], [clipped], [self.first_moment], [self.second_moment]
             rate = self._rate if self.params.is_cpu else self.learning_rate.item()
             adam(*tensors, [], [self._step.fill_(step - 1)], lr=rate, eps=self._eps, **_ADAM)
+            for mlp in self._weight_normed:
+                mlp.normalize_weights()
             if self.average is not None:  # with Adam's bias correction
                 share = 1 / self._averaging
                 self.average.lerp_(self.params, share / (1 - (1 - share) ** step))

@@ -117,6 +117,8 @@ def _identities(record: Any) -> list[str | None]:
 def _result(folder: RunFolder, variant: str | None) -> Result:
     """It is filed under the environment that scored it. One that only trained it is a setting."""
     values = read_config(folder.config).values
+    if before := folder.auto_keys("before_findings"):  # seeds of one config belong together
+        values["algo_kwargs"] = values.get("algo_kwargs", {}) | before
     advice = ", so the run's environment is not known."
     own = read_json(folder.own_environments, _identities, advice)
     env, eval_env = own or (None, None)

@@ -262,8 +262,8 @@ class ManagedAlgorithm:
                 the config's `wrappers` itself.
             deterministic: With False, it explores as training does now.
             action_mask: For discrete actions, a flag for each that is allowed.
-            episode_start: One flag, or one for each row. It clears what a recurrent policy, or a
-                wrapper that keeps earlier steps, remembers of earlier calls.
+            episode_start: One flag, or one for each row. It clears what the policy remembers of
+                earlier calls, with `recurrent`, `history`, `action_repeat` or some wrappers.
 
         Returns:
             An action that the bare environment's `step` takes, or a batch of them.

@@ -135,6 +135,11 @@ class Player:
                 "environment's steps. Give a number of episodes, to play new ones."
             )
         agent, replay = state.agent, state.agent.replay
+        if (repeat := agent.settings.action_repeat) > 1:
+            raise InputError(
+                f"With action_repeat {repeat}, replay holds only the steps at which the policy "
+                "decided, and a dataset holds every step. Give a number of episodes, to play some."
+            )
         with agent.lock.mutex:
             if not len(replay):
                 raise InputError("Replay is empty. A best checkpoint holds none.")

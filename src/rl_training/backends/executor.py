@@ -138,6 +138,12 @@ class Executor:
             self._watched = True
             self._choose_backend(self._refusal)
 
+    def adopt(self, other: "Executor") -> None:
+        """Take over modules with the same weights, which the user may hold or have hooks on."""
+        self.expect_changes()
+        for name, part in self.learner.trainables.items():
+            part.adopt(other.learner.trainables[name])
+
     def follow_edits(self) -> None:
         if self.lent:
             for part in self.learner.trainables.values():

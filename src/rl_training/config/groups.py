@@ -129,6 +129,8 @@ class Network(HiddenLayers):
 
     layer_norm: Switch = False
     """Applies layer normalisation to each hidden layer, before its activation."""
+    weight_norm: bool = False
+    """With `layer_norm`, rescales each hidden unit's weights to norm 1 after every update."""
     residual: Switch = False
     """Uses residual blocks. `hidden_sizes` gives their width, then each block's inner width."""
     encoder: Annotated[str, IsName, SHAPING] = "auto"
@@ -142,6 +144,8 @@ class Network(HiddenLayers):
             unused["encoder_width"] = "encoder is not impala or motion"
         if self.residual:
             unused["layer_norm"] = "residual blocks are normalised already"
+        if not self.layer_norm:
+            unused["weight_norm"] = "layer_norm is false"
         return unused
 
     def _check(self) -> None:

@@ -166,8 +166,17 @@ class Scaling(_Group):
         return super()._unused() | {"normalize_tails": "normalize_obs is false or auto"}
 
 
-class Settings(Scaling, Optimizer, Replay):
-    """The keys that the agent obeys for any learner: replay, the optimizer and scaling.
+class Timing(_Group):
+    """How far back the policy looks, and how often it decides."""
+
+    history: Annotated[Count, Field(le=10_000), SHAPING] = 0
+    """The policy also sees traces of its features and actions, back about this many steps."""
+    action_repeat: Annotated[Steps, SHAPING] = 1
+    """The policy decides once in this many steps. `gamma` and `n_step` then count decisions."""
+
+
+class Settings(Timing, Scaling, Optimizer, Replay):
+    """The keys that the agent obeys for any learner: replay, the optimizer, scaling and timing.
 
     Every other group extends this class. An algorithm's settings inherit from one group for its
     actions and from each group that its learner reads, and any other key is refused. Where the
@@ -192,6 +201,11 @@ class Settings(Scaling, Optimizer, Replay):
             return super()._unused()
         reason = "prioritized is false and lr_schedule is constant"
         return super()._unused() | {"schedule_steps": reason}
+
+    def _check(self) -> None:
+        super()._check()
+        if self.hindsight and self.action_repeat > 1:
+            raise self.error("action_repeat", "cannot be used with hindsight.")
 
     def _advice_for(self, unknown_key: str) -> str:
         titles = {(kind.for_logs, kind.title) for kind in owners_of(unknown_key) if kind.title}

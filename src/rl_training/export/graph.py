@@ -68,7 +68,9 @@ def _decoded(actions: BoxActions | DiscreteActions, chosen: Tensor) -> Tensor:
 class PolicyGraph(nn.Module):
     """It takes the tensors of `input_names` and gives those of `output_names`, all as batches.
 
-    Its memory is a recurrent network's, then the wrappers' history, then any action that is held.
+    Its memory is a recurrent network's, the state of the policy's `Past`, the wrappers' history,
+    and any action that a wrapper holds.
+
     Where `predict` refuses a reading, it fails: it looks its action up at an index that is out of
     range. A runtime that does not check indices still gets a finite action within the bounds.
     """
@@ -80,7 +82,8 @@ class PolicyGraph(nn.Module):
         self._statistics = policy.wrappers.statistics()
         self.networks = nn.ModuleList(part.online for part in self._learner.trainables.values())
         discrete, observations = not self._actions.continuous, policy.observations
-        self._sizes = [self._learner.memory_size, stages.size, stages.skips * self._actions.width]
+        self._sizes = [self._learner.memory_size, policy.past.size, stages.size]
+        self._sizes.append(stages.skips * self._actions.width)
         self.memory_size = sum(self._sizes)
         in_obs = [at for at in observations.leaves if at[:1] == (observations.mask_key,)]
         self._mask_places = in_obs * discrete
@@ -99,15 +102,17 @@ class PolicyGraph(nn.Module):
             forbidden = forbidden[:, torch.from_numpy(self._actions.joined_columns)].sum(-1)
         return forbidden > 0
 
-    def _network_inputs(self, parts: Parts) -> Any:
+    def _network_inputs(self, parts: Parts, past: Tensor) -> tuple[Any, Tensor]:
+        """Those, and the features before their scaling."""
         features: list[Tensor] = []
         images: list[Tensor] = []
         for place, leaf in self._policy.observations.leaves.items():
             (images if isinstance(leaf, Pixels) else features).append(_encoded(leaf, parts[place]))
         flat = torch.cat(features, dim=1) if features else torch.zeros(images[0].shape[0], 0)
+        flat = seen = self._policy.past.seen(flat, past)
         if self._policy.normalizer is not None:
             flat = normalized(flat, torch.from_numpy(self._policy.normalizer.scaling))
-        return [flat, *images] if images else flat
+        return [flat, *images] if images else flat, seen
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         policy, inputs = self._policy, dict(zip(self.input_names, tensors, strict=True))
@@ -115,12 +120,12 @@ class PolicyGraph(nn.Module):
         faults = [_faults(leaf, parts[place]) for place, leaf in policy.readings.leaves.items()]
         whole = inputs.get(MEMORY, torch.zeros(tensors[0].shape[0], 0))
         ends = np.cumsum([0, *self._sizes]).tolist()
-        memory, history, held = (whole[:, a:b].clone() for a, b in itertools.pairwise(ends))
+        memory, past, history, held = (whole[:, a:b].clone() for a, b in itertools.pairwise(ends))
         deciding, recurrent = None, bool(self._learner.memory_size)
         if policy.wrappers.readings is not None:
             parts = {place: part.float() for place, part in parts.items()}
             parts, history, deciding = policy.wrappers.stages(parts, history, self._statistics)
-        obs = self._network_inputs(parts)
+        obs, seen = self._network_inputs(parts, past)
 
         outputs, next_memory = self._learner.outputs(obs, None, memory if recurrent else None)
         faults.append(~outputs.isfinite())
@@ -128,7 +133,7 @@ class PolicyGraph(nn.Module):
         if self._learner.distributional:
             support, chances = self._learner.distribution(obs, memory if recurrent else None)
             results |= {"support": self._learner.unscaled(support), "probabilities": chances}
-        chosen = torch.where(outputs.isfinite(), outputs, 0)
+        chosen, forbidden = torch.where(outputs.isfinite(), outputs, 0), None
         if self.mask_names:
             masks = [parts[place] for place in self._mask_places] or [inputs[MASK_KEY]]
             forbidden = self._forbidden(masks)
@@ -136,11 +141,18 @@ class PolicyGraph(nn.Module):
             chosen = chosen.masked_fill(forbidden, -torch.inf)
         if not self._actions.continuous:
             chosen = chosen.argmax(1, keepdim=True).float()
+        next_past = past
+        if policy.past.size:
+            anew = policy.past.deciding(past, forbidden)
+            next_past = policy.past.following(past, seen, chosen, anew)
+            chosen = policy.past.held(next_past)
+            next_memory = next_memory.where(anew, memory) if recurrent else None
         if deciding is not None:
+            next_past = next_past.where(deciding, past) if policy.past.size else past
             chosen = chosen.where(deciding, held)
             next_memory = next_memory.where(deciding, memory) if recurrent else None
         if self.memory_size:
-            kept = zip((next_memory, history, chosen), self._sizes, strict=True)
+            kept = zip((next_memory, next_past, history, chosen), self._sizes, strict=True)
             results["next_memory"] = torch.cat([part for part, size in kept if size], dim=1)
         bad = torch.stack([fault.float().sum() for fault in faults]).sum() > 0
         action = _decoded(policy.commands, chosen)

@@ -102,9 +102,10 @@ def _largest_difference(policy: Policy, graph: PolicyGraph, path: Path) -> float
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     carried: Feed = {}
-    policy, skips = dataclasses.replace(policy), policy.wrappers.stages.skips  # with no past
+    policy, repeat = dataclasses.replace(policy), policy.past.repeat  # with no past
+    skips = policy.wrappers.stages.skips or repeat > 1
     rng, differences = np.random.default_rng(0), []
-    for _ in range(ROUNDS):
+    for _ in range(ROUNDS + repeat - 1):
         feed = _feed(policy, graph, rng) | carried
         mask = _add_masks(feed, policy, graph, rng)
         found = dict(zip(graph.output_names, session.run(None, feed), strict=True))

@@ -57,7 +57,7 @@ def play(
     while True:
         support = probabilities = None
         if agent.executor.learner.distributional:
-            support, probabilities = agent.executor.distribution(steps.obs, memory)
+            support, probabilities = agent.policy.distribution(steps.obs, memory)
             probabilities = probabilities.reshape(-1, probabilities.shape[-1])
             support = np.broadcast_to(support.reshape(-1, support.shape[-1]), probabilities.shape)
         if episode.ended or episode.length >= cap:

@@ -2,7 +2,9 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import cast
 
+import torch
 from torch import Tensor, nn
 
 from rl_training.config.groups import Network
@@ -22,6 +24,8 @@ class Mlp(nn.Module):
 
     The last `noisy_layers` also learn a scale for factorised noise on each weight and bias
     (Fortunato et al., 2018). With `layer_norm`, each hidden layer is normalised (Ba et al., 2016).
+    Its weights then only grow, which slows learning, unless `weight_norm` has the optimizer
+    rescale them after each step (Lyle et al., 2024).
     """
 
     def __init__(
@@ -30,9 +34,10 @@ class Mlp(nn.Module):
         noisy_layers: int = 0,
         layer_norm: bool = False,
         elu: bool = False,
+        weight_norm: bool = False,
     ) -> None:
         super().__init__()
-        self.sizes, self.elu = tuple(sizes), elu
+        self.sizes, self.elu, self.weight_norm = tuple(sizes), elu, weight_norm
         shapes = list(itertools.pairwise(sizes))
         noisy = shapes[len(shapes) - noisy_layers :]
         require_trainable(sum((n_in + 1) * n_out for n_in, n_out in shapes + noisy))
@@ -44,6 +49,16 @@ class Mlp(nn.Module):
                 nn.init.constant_(parameter, 0.5 / n_in**0.5)
         self._noise_sizes = [size for shape in noisy for size in shape]
         self.noise_size = sum(self._noise_sizes)
+        if weight_norm:
+            self.normalize_weights()
+
+    def normalize_weights(self) -> None:
+        """Give each hidden unit's weights a norm of 1, unless they are frozen."""
+        with torch.no_grad():
+            for layer in itertools.islice(self.layers, len(self.norms)):
+                weight = cast(Tensor, layer.weight)
+                if weight.requires_grad:
+                    weight.mul_((weight.square().sum(1, keepdim=True) + 1e-12).rsqrt())
 
     def forward(self, x: Tensor, noise: Tensor | None = None) -> Tensor:
         """`noise` is (noise_size,) or (B, noise_size): by layer, inputs and then outputs."""
@@ -91,4 +106,4 @@ def mlp_for(
 ) -> Mlp | ResidualMlp:
     if settings.residual:
         return ResidualMlp(sizes, elu)
-    return Mlp(sizes, noisy_layers, settings.layer_norm, elu)
+    return Mlp(sizes, noisy_layers, settings.layer_norm, elu, settings.weight_norm)

@@ -12,10 +12,14 @@ from rl_training.storage.tree import Tree, read, read_into
 class Repeats:
     """Each row keeps its random numbers for k steps, with a chance that goes as 1 / k ** 2.
 
-    At any one step they are distributed just as fresh ones would be.
+    At any one step they are distributed just as fresh ones would be. With `ages`, only the steps
+    at which a row decides count.
     """
 
-    def __init__(self, longest: int, rows: int, rng: np.random.Generator) -> None:
+    def __init__(
+        self, longest: int, rows: int, rng: np.random.Generator, ages: np.ndarray | None = None
+    ) -> None:
+        self._ages = ages
         chances = (1.0 / np.arange(1, longest + 1) ** 2).cumsum()
         self._chances, self._rng = chances / chances[-1], rng
         self.left = np.zeros(rows, np.int64)  # steps, with this one
@@ -24,7 +28,8 @@ class Repeats:
 
     def _advance_rows(self) -> None:
         for row in range(len(self.left)):
-            self.left[row] -= 1
+            if self._ages is None or not self._ages[row]:
+                self.left[row] -= 1
             self._fresh[row] = self.left[row] <= 0
             if self._fresh[row]:
                 point, steps = self._rng.random(), 1

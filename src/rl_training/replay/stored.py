@@ -27,7 +27,7 @@ def stored_episodes(
             seen = np.concatenate([obs[start:stop], next_obs[stop - 1 : stop - 1 + whole]])
             if len(rows := rows if whole else rows[:-1]):
                 yield Trajectory(
-                    observations.decode_batch(seen),
+                    observations.decode_batch(seen[:, : observations.layout.size]),  # no history
                     actions.decode_batch(fields.actions[rows]),
                     replay.origins.rewards[rows].astype(float),
                     whole and bool(fields.terminated[rows[-1]]),

@@ -3,7 +3,6 @@
 import numpy as np
 
 from rl_training.compiler.scalar.methods import counters
-from rl_training.envs.steps import Steps
 from rl_training.machine import require_memory
 from rl_training.replay.pending import PendingSteps
 from rl_training.replay.replay import AgentReplay
@@ -13,7 +12,7 @@ ROW, TERMINATED = range(2)
 
 
 class Trajectories(PendingSteps):
-    """`obs` has the observation after the last step too. `push` is written to be compiled."""
+    """`obs` has the observation after the last step too. Its methods are compiled."""
 
     def __init__(self, rows: int, replay: AgentReplay) -> None:
         super().__init__(rows, LONGEST)
@@ -29,15 +28,22 @@ class Trajectories(PendingSteps):
         self.info = np.zeros((*shape, replay.info.width), np.float32)
         self.finished = counters(2)  # the row of the last step, and whether that terminated
 
-    def push(self, row: int, obs: np.ndarray, action: np.ndarray, steps: Steps, at: int) -> bool:
-        """Add the step in row `at` of `steps`, and say whether that finishes a trajectory."""
+    def push(
+        self, row: int, obs: np.ndarray, action: np.ndarray, reward: float, info: np.ndarray
+    ) -> None:
         time = self.lengths[row]
-        self.obs[row, time], self.obs[row, time + 1] = obs, steps.obs[at]
-        self.actions[row, time], self.rewards[row, time] = action, steps.rewards[at]
-        self.allowed[row, time], self.info[row, time] = steps.allowed[at], steps.info[at]
+        self.obs[row, time], self.actions[row, time] = obs, action
+        self.rewards[row, time], self.info[row, time] = reward, info
+
+    def arrive(
+        self, row: int, obs: np.ndarray, allowed: np.ndarray, terminated: bool, ended: bool
+    ) -> bool:
+        """Complete the step that was pushed, and say whether that finishes a trajectory."""
+        time = self.lengths[row]
+        self.obs[row, time + 1], self.allowed[row, time] = obs, allowed
         self.lengths[row] = time + 1
-        self.finished[ROW], self.finished[TERMINATED] = row, steps.terminated[at]
-        return steps.terminated[at] or steps.ended[at] or time + 1 == LONGEST
+        self.finished[ROW], self.finished[TERMINATED] = row, terminated
+        return terminated or ended or time + 1 == LONGEST
 
     def _arrays(self) -> dict[str, np.ndarray]:
         """A step's `obs` is written again with the next one, so the last need not be saved."""

@@ -156,6 +156,16 @@ class RunFolder:
         write_text(self.metadata, json.dumps({"format": FORMAT, **metadata}, indent=2) + "\n")
         write_text(self.config, to_yaml(config.model_dump(mode="json")))
 
+    def auto_keys(self, which: str) -> dict[str, Any] | None:
+        """The `algo_kwargs` that `auto` was `given`, or had `before_findings`, if it chose."""
+
+        def parse(metadata: Any) -> dict[str, Any] | None:
+            return dict(metadata["auto"][which]) if "auto" in metadata else None
+
+        with contextlib.suppress(InputError):
+            return read_json(self.metadata, parse, ".")
+        return None
+
     def read_baselines(self) -> dict[str, Metrics]:
         def parse(named: Any) -> dict[str, Metrics]:
             return {name: {k: x + 0 for k, x in scores.items()} for name, scores in named.items()}

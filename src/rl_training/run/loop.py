@@ -33,7 +33,9 @@ def train(state: RunState, total: int, store: Store, notify: Callbacks, stop: St
         if state.position < config.offline_updates:
             _learn_offline(state, deadline, stop)
         else:
-            pause = step + 1 if each_step else _next_pause(state, step, total)
+            last = int(min(total, step + state.warm_up_left()))
+            store.describe()
+            pause = step + 1 if each_step else _next_pause(state, step, last)
             collect(state.rollout, pause, deadline, stop, listener)
             if each_step and agent.total_steps > step:
                 notify("on_step", state.rollout.last_step())

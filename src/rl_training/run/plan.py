@@ -16,6 +16,7 @@ from rl_training.datasets.reading import settings_of
 from rl_training.envs.statistics import Statistics, unpacked
 from rl_training.envs.wrappers import changing
 from rl_training.envs.wrapping import Wrapping
+from rl_training.policy.past import Past
 from rl_training.replay.replay import rows_that_fit
 from rl_training.run.environments import Environments, spaces_for
 from rl_training.run.folder import best_checkpoint
@@ -197,7 +198,9 @@ class Plan:
                     "Remove it, and replay is sized for the dataset.",
                 )
             return
-        room = rows_that_fit(self._environments.spaces[0].layout)
+        observations, actions = self._environments.spaces
+        settings = get_algorithm_spec(config.algo).settings(**keys)
+        room = rows_that_fit(Past(settings, observations.layout, actions).layout)
         if capacity > room >= needed:
             capacity = room
         self._default("buffer_capacity", max(capacity, needed) if logged else capacity)

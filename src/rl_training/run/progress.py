@@ -58,6 +58,9 @@ class Progress:
     reached_goal: bool = False
     seconds: float = 0.0
     given_to_auto: dict[str, Any] | None = None  # the user's `algo_kwargs`, if `auto` chose
+    time_limit: int | None = None  # the environment's, as `auto` was told it
+    findings: list[str] = field(default_factory=list)  # of `auto`, in its warm-up
+    before_findings: dict[str, Any] = field(default_factory=dict)  # the keys that those changed
     defaults: dict[str, Any] = field(default_factory=dict)  # its own, where they are not today's
     logged: Metrics = field(default_factory=dict)  # the user's own, for the next line
     baselines: dict[str, Metrics] = field(default_factory=dict)  # that wait for a folder
@@ -72,7 +75,9 @@ class Progress:
         self.metrics = {name: value + 0 for name, value in self.metrics.items()}
         self.logged = {name: float(value) for name, value in self.logged.items()}
         self.baselines = {name: dict(scores) for name, scores in self.baselines.items()}
-        self.defaults = dict(self.defaults)
+        self.defaults, self.before_findings = dict(self.defaults), dict(self.before_findings)
+        self.findings = list(map(str, self.findings))
+        self.time_limit = None if self.time_limit is None else count(self.time_limit)
         self.warning = None if self.warning is None else str(self.warning)
 
     @classmethod

@@ -28,12 +28,16 @@ def _clamp(low: float, value: float, high: float) -> int:
     return round(min(max(value, low), high))
 
 
-def _horizon(task: Task) -> int:
-    """Values go on past a time limit, so a horizon as long as an episode mostly adds noise.
+def discount(horizon: float) -> float:
+    return round(1 - 1 / horizon, 4)
+
+
+def horizon_of(task: Task, repeat: int = 1) -> int:
+    """In decisions. Values go on past a time limit, so one as long as an episode adds noise.
 
     Discrete tasks more often pay only at their end, and keep the whole episode in view.
     """
-    limit = task.time_limit or 1_000
+    limit = task.time_limit / repeat if task.time_limit else 1_000
     if limit > 1_000:
         return _clamp(100, limit / 10, 300)
     return _clamp(20, limit / 5 if task.actions.continuous else limit, 100)
@@ -41,7 +45,7 @@ def _horizon(task: Task) -> int:
 
 def _shared(task: Task, total: int) -> Keys:
     return {
-        "gamma": round(1 - 1 / _horizon(task), 4),
+        "gamma": discount(horizon_of(task)),
         "normalize_obs": task.obs.features > 0,
         "normalize_reward": True,
         "v_min": "auto",
@@ -160,4 +164,9 @@ def apply_recipe(config: TrainConfig, task: Task) -> TrainConfig:
         keys.pop("embedding_size", None)
     if "n_step" in config.algo_kwargs or config.offline_updates:
         keys.pop("n_step_start", None)
-    return config.replace(algo=algo, algo_kwargs=_overridden(algo, keys, config.algo_kwargs))
+    keys = _overridden(algo, keys, config.algo_kwargs)
+    if (repeat := get_algorithm_spec(algo).settings(**keys).action_repeat) > 1:
+        keys |= {"gamma": discount(horizon_of(task, repeat))}
+    if task.earlier and task.earlier[1].action_repeat > 1:  # it gives the values their units
+        keys |= {"gamma": task.earlier[1].gamma}
+    return config.replace(algo=algo, algo_kwargs=keys | config.algo_kwargs)

@@ -71,7 +71,7 @@ class Rollout:
         running, agent = self.envs.running(), self.agent
         if agent.episodes.rows != self.steps.rows:
             agent.set_rows(self.steps.rows)
-        alike = (agent.episodes.obs == self.steps.obs).all(axis=1)
+        alike = (agent.episodes.present == self.steps.obs).all(axis=1)
         agree = (agent.episodes.running == running) & (alike | ~running)
         agree[pending.start : pending.stop] = True
         return bool(agree.all())

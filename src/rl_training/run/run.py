@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_training import errors
+from rl_training.algorithms.registry import AUTO
 from rl_training.config.train import TrainConfig
 from rl_training.envs.faults import EnvironmentFault
 from rl_training.run.callbacks import Callbacks
@@ -82,6 +83,8 @@ class Run:
         folder = RunFolder(path)
         if folder.holds_a_run() and folder.is_unstarted() and folder.config.exists():
             config = TrainConfig.from_file(folder.config)
+            if (given := folder.auto_keys("given")) is not None:
+                config = config.replace(algo=AUTO, algo_kwargs=given)
             config = config if threads is None else config.replace(threads=threads)
             run = cls(RunState.new(config, may_import=False, cluster=cluster, folder=folder))
         else:

@@ -29,6 +29,7 @@ from rl_training.run.progress import Progress
 from rl_training.run.recipes import rescheduled
 from rl_training.run.rollout import Rollout
 from rl_training.run.spec import resolve
+from rl_training.run.warm_up import begin_warm_up, end_warm_up
 from rl_training.spaces.values import rewards_of
 from rl_training.storage.file import Checkpoint, read_checkpoint, write_checkpoint
 from rl_training.storage.tree import Tree, checkpoint_errors
@@ -67,10 +68,11 @@ class RunState:
         plan = Plan(environments.config, environments, config.algo_kwargs)
         total = plan.config.total_timesteps
         progress = Progress(total, defaults=plan.defaults, sources=plan.sources)
-        if is_auto(config.algo):
-            keys = plan.config.algo_kwargs
-            progress.given_to_auto = {key: keys.get(key) for key in config.algo_kwargs}
         state = cls(plan.config, plan.agent(), environments, progress)
+        if is_auto(config.algo):
+            keys, progress.time_limit = plan.config.algo_kwargs, environments.time_limit
+            progress.given_to_auto = {key: keys.get(key) for key in config.algo_kwargs}
+            begin_warm_up(state.agent, plan.config)
         state.rollout.begin_with(plan.statistics)
         state.location = Location(folder, None) if folder else None
         return state
@@ -161,6 +163,7 @@ class RunState:
         asked = self.config.replace(algo=AUTO, algo_kwargs=given, total_timesteps=total)
         plan = Plan(asked, self.environments, given)
         agent.take(plan.agent().parts)
+        begin_warm_up(agent, plan.config)
         self.config, self._replay = plan.config, agent.replay
         self.progress = dataclasses.replace(
             self.progress, planned_timesteps=total, defaults=plan.defaults, sources=plan.sources
@@ -182,6 +185,14 @@ class RunState:
         agent.change_schedules(type(agent.settings)(**keys))
         self.config, self._replay = self.config.replace(algo_kwargs=keys), agent.replay
         self.progress.planned_timesteps = total
+
+    def warm_up_left(self) -> float:
+        """The steps until `auto` surveys its warm-up. If that is due, it does so now."""
+        if (tape := self.agent.parts.tape) is not None and len(tape) == tape.capacity:
+            with self.lock.mutex:
+                self.config = end_warm_up(self.agent, self.config, self.progress)
+                self._replay, tape = self.agent.replay, None
+        return math.inf if tape is None else tape.capacity - len(tape)
 
     def _tree(self, with_experience: bool) -> Tree:
         self.follow_agent()

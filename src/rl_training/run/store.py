@@ -30,7 +30,7 @@ class Store:
             if folder.latest.exists():
                 os.replace(folder.latest, folder.damaged)
             location.fell_back, location.digest = False, None
-        self._placement: object = None
+        self._described: tuple[object, int] | None = None
         self.describe()
         folder.cut_metrics(state.progress.reported_step, is_new=is_new)
         self._metrics = files.enter_context(folder.metrics.open("ab", buffering=0))
@@ -45,18 +45,23 @@ class Store:
         self._clock_step = state.position
 
     def describe(self) -> None:
-        """Write the config and the metadata, and again if an update could not be compiled."""
+        """Write the config and the metadata, and again after a change of backend or a finding."""
         state, placement = self._state, self._state.agent.executor.placement
-        if placement == self._placement:
+        progress, before = state.progress, self._described
+        self._described = placement, len(progress.findings)
+        if before == self._described:
             return
-        self._placement = placement
         hardware = {"cpu": cpu_name(), "cores": usable_cores(), "platform": platform.platform()}
         where = {**dataclasses.asdict(placement), "versions": versions(), "hardware": hardware}
+        if progress.given_to_auto is not None:
+            where["auto"] = {"given": progress.given_to_auto, "findings": progress.findings}
+            where["auto"]["before_findings"] = progress.before_findings
         self._folder.describe(state.config, where, state.environments.own.recorded)
-        _log.info(
-            "Backend: %s (%s). Device: %s. Threads: %d.",
-            *(placement.backend, placement.reason, placement.device, placement.threads),
-        )
+        if before is None or before[0] != placement:
+            _log.info(
+                "Backend: %s (%s). Device: %s. Threads: %d.",
+                *(placement.backend, placement.reason, placement.device, placement.threads),
+            )
 
     def speed(self) -> float:
         """Steps a second since the last line or checkpoint."""

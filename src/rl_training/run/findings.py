@@ -1,0 +1,93 @@
+"""From `auto`'s survey of its warm-up to settings, each with its reason."""
+
+from typing import Any, NamedTuple
+
+from rl_training.run.recipes import Keys, Task, discount, horizon_of
+from rl_training.run.survey import Survey
+
+_DECISIONS = 100  # at least, in an episode
+_FEWEST_DECISIONS = 1_000  # in a run
+_SHORTEST_HOLD = 5  # a shorter one would gain little
+_REGULATOR_HORIZON = 20  # decisions
+_HISTORY_OF_HOLDS = 8  # decisions
+
+
+class Finding(NamedTuple):
+    keys: Keys
+    reason: str
+
+    def __str__(self) -> str:
+        chosen = ", ".join(f"{key}: {value}" for key, value in self.keys.items())
+        return f"{self.reason}, so auto takes {chosen}." if chosen else f"{self.reason}."
+
+
+def _episode_length(task: Task, survey: Survey) -> int:
+    limit = task.time_limit or survey.time_limit
+    return survey.longest if survey.terminates or not limit else limit
+
+
+def _stride(task: Task, survey: Survey, steps: int, total: int) -> int:
+    """The steps that can count as one, where little happens in so many `steps`."""
+    stride = min(steps, _episode_length(task, survey) // _DECISIONS, total // _FEWEST_DECISIONS)
+    return stride if stride >= _SHORTEST_HOLD else 1
+
+
+def _hold(task: Task, survey: Survey, total: int, now: Keys, given: Keys) -> Finding:
+    if (repeat := _stride(task, survey, survey.calm, total)) == 1:
+        return Finding({}, "The features change too soon to hold an action")
+    reason = f"No feature changes much in {survey.calm} steps"
+    if fixed := given.keys() & {"gamma", "v_min", "v_max"} | {"hindsight"} & {
+        *filter(now.get, now)
+    }:
+        return Finding({}, f"{reason}, but {min(fixed)} is set, so actions are not held")
+    # The steps so far did not hold their actions, so the warm-up begins again.
+    keys = {"action_repeat": repeat, "learning_starts": 2 * now["learning_starts"]}
+    return Finding(keys | {"n_step": min(2, now["n_step"]), "noise_repeat": 4}, reason)
+
+
+def _horizon(task: Task, survey: Survey, total: int, repeat: int) -> Finding:
+    length, stride = _episode_length(task, survey), _stride(task, survey, survey.pace, total)
+    if stride == 1:
+        limit = task.time_limit or survey.time_limit
+        steps = repeat * horizon_of(task._replace(time_limit=limit), repeat)
+        reason = f"Actions act quickly, and a horizon of {steps} steps suits the episodes"
+    elif survey.pays_late:
+        steps = min(length, 2 * _DECISIONS * stride)
+        reason = f"Actions act slowly and may pay late, which needs a horizon of {steps} steps"
+    else:
+        steps = _REGULATOR_HORIZON * stride
+        reason = f"Actions act slowly and rewards follow, which needs a horizon of {steps} steps"
+    return Finding({"gamma": discount(min(max(steps / repeat, 2), 1_000))}, reason)
+
+
+def _history(survey: Survey, repeat: int, now: Keys) -> Finding:
+    if survey.hidden is None:
+        return Finding({}, "The warm-up shows no need for history")
+    if now.get("recurrent"):
+        return Finding({}, f"{survey.hidden.reason}, which the recurrent layer can learn")
+    steps = max(survey.hidden.steps, _HISTORY_OF_HOLDS * repeat * (repeat > 1))
+    return Finding({"history": min(steps, survey.longest, 10_000)}, survey.hidden.reason)
+
+
+def _pessimism(survey: Survey) -> Finding:
+    if survey.terminates:
+        return Finding({"pessimism": 1.0}, "Episodes can terminate")
+    return Finding({"pessimism": 0.0}, "No episode terminated")
+
+
+def findings_of(task: Task, survey: Survey, total: int, now: Keys, given: Keys) -> list[Finding]:
+    """`now` are the run's `algo_kwargs`. Those that the user has `given` are not decided."""
+    found: dict[str, Any] = {}
+    repeat = now["action_repeat"]
+    if "action_repeat" not in given:
+        found["action_repeat"] = hold = _hold(task, survey, total, now, given)
+        repeat = hold.keys.get("action_repeat", repeat)
+    found["gamma"] = _horizon(task, survey, total, repeat)
+    found["history"] = _history(survey, repeat, now)
+    if "pessimism" in now:
+        found["pessimism"] = _pessimism(survey)
+    return [
+        Finding({key: x for key, x in finding.keys.items() if key not in given}, finding.reason)
+        for name, finding in found.items()
+        if name not in given
+    ]
