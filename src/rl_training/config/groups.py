@@ -129,7 +129,7 @@ class Network(HiddenLayers):
 
     layer_norm: Switch = False
     """Applies layer normalisation to each hidden layer, before its activation."""
-    weight_norm: bool = False
+    weight_norm: Switch = False
     """With `layer_norm`, rescales each hidden unit's weights to norm 1 after every update."""
     residual: Switch = False
     """Uses residual blocks. `hidden_sizes` gives their width, then each block's inner width."""

@@ -42,7 +42,11 @@ def _hold(task: Task, survey: Survey, total: int, now: Keys, given: Keys) -> Fin
         return Finding({}, f"{reason}, but {min(fixed)} is set, so actions are not held")
     # The steps so far did not hold their actions, so the warm-up begins again.
     keys = {"action_repeat": repeat, "learning_starts": 2 * now["learning_starts"]}
-    return Finding(keys | {"n_step": min(2, now["n_step"]), "noise_repeat": 4}, reason)
+    # Decisions are few, so it explores for longer, and no target may include that exploration.
+    keys |= {"n_step": 1, "noise_repeat": min(20, now["noise_repeat"])}
+    if "exploration_steps" in now and "exploration_fraction" not in given:
+        keys["exploration_steps"] = 2 * total // 5
+    return Finding(keys, reason)
 
 
 def _horizon(task: Task, survey: Survey, total: int, repeat: int) -> Finding:

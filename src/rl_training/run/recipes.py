@@ -14,6 +14,8 @@ from rl_training.spaces.observations import Observations
 
 Keys = dict[str, Any]
 
+_UPDATES = 400_000  # a run with fewer steps than this may make several updates for each
+
 
 class Task(NamedTuple):
     """All that a recipe may depend on, beside the budget."""
@@ -84,13 +86,20 @@ def _critics(task: Task, total: int) -> Keys:
 
 
 def _continuous(task: Task, total: int) -> tuple[str, Keys]:
-    entropy = {"initial_temperature": 0.01, "target_entropy": -0.5 * task.actions.size}
-    keys = _critics(task, total) | entropy
-    if task.actions.size > 3 and not task.obs.images:
-        keys |= {"n_step": 1, "tau": 0.2, "noise_repeat": 1, "normalize_tails": True}
-        keys |= {"critic_activation": "elu", "target_entropy": -task.actions.size}
-        # With many features, embeddings cost much time, and slowed learning on Humanoid.
-        keys |= {"embedding_size": 64} if task.obs.features <= 128 else {"learning_rate": 4e-4}
+    features, actions = task.obs.features, task.actions.size
+    keys = _critics(task, total) | {"initial_temperature": 0.01}
+    if task.obs.images:
+        return "sac", keys | {"target_entropy": -0.5 * actions}
+    keys |= {"n_step": 1, "tau": 0.2, "target_entropy": -actions, "normalize_tails": True}
+    keys |= {"n_atom": 101, "weight_norm": True, "critic_activation": "elu"}
+    # A few features leave little to learn from a step, and a long run has steps enough.
+    width = 64 if features <= 4 else 128
+    keys |= {"hidden_sizes": [width] * 2, "critic_hidden_sizes": [width] * 3}
+    keys["gradient_steps"] = _clamp(1, min(features - 2, _UPDATES / max(total, 1)), 4)
+    # Held noise finds distant rewards, but with many actions it only wastes steps.
+    keys["noise_repeat"] = _clamp(1, 100 / actions**2, 100)
+    # With many features, embeddings cost much time, and slowed learning on Humanoid.
+    keys |= {"embedding_size": width // 2} if features <= 128 else {"learning_rate": 4e-4}
     return "sac", keys
 
 
@@ -162,6 +171,8 @@ def apply_recipe(config: TrainConfig, task: Task) -> TrainConfig:
     if config.algo_kwargs.get("recurrent") and task.actions.continuous:
         del keys["batch_size"]  # it would count sequences
         keys.pop("embedding_size", None)
+    if "hidden_sizes" in config.algo_kwargs and not task.earlier:
+        keys.pop("critic_hidden_sizes", None)  # so that the critics have the user's too
     if "n_step" in config.algo_kwargs or config.offline_updates:
         keys.pop("n_step_start", None)
     keys = _overridden(algo, keys, config.algo_kwargs)
