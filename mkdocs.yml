@@ -53,6 +53,7 @@ nav:
       - environments.md
       - spaces.md
       - units.md
+      - timing.md
       - wrappers.md
       - images.md
       - parallel.md

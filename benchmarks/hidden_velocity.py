@@ -1,6 +1,7 @@
-"""`auto` on Pendulum with its velocity hidden, with a memory and without."""
+"""`auto` on Pendulum with its velocity hidden: by itself, with a GRU, and with no memory."""
 
 import tempfile
+from typing import Any
 
 import gymnasium
 from gymnasium.wrappers import TransformObservation
@@ -15,7 +16,7 @@ def angle_only() -> gymnasium.Env:
     return TransformObservation(gymnasium.make("Pendulum-v1"), lambda obs: obs[:2], space)
 
 
-def score(settings: dict[str, str], seed: int) -> float:
+def score(settings: dict[str, Any], seed: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         run = {"seed": seed, "threads": 1, "eval_interval": 0, "output_dir": folder}
         (model := Auto(env=angle_only, algo_kwargs=settings, **run)).learn(STEPS)
@@ -23,5 +24,5 @@ def score(settings: dict[str, str], seed: int) -> float:
 
 
 if __name__ == "__main__":
-    for settings in ({"recurrent": "gru"}, {}):
-        print(settings or "No memory", *(f"{score(settings, seed):.0f}" for seed in SEEDS))
+    for settings in ({}, {"recurrent": "gru"}, {"history": 0}):
+        print(settings, *(f"{score(settings, seed):.0f}" for seed in SEEDS), flush=True)

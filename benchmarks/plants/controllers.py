@@ -73,8 +73,8 @@ def mean_cost(env: gymnasium.Env, controller: Any, seeds: Sequence[int]) -> floa
         obs, ended = env.reset(seed=seed)[0], False
         controller.reset()
         while not ended:
-            obs, reward, _, ended, _ = env.step(controller(obs))
-            total -= float(reward)
+            obs, reward, terminated, truncated, _ = env.step(controller(obs))
+            total, ended = total - float(reward), terminated or truncated
     return total / len(seeds)
 
 

@@ -13,6 +13,7 @@ from rl_training.algorithms import (
     qr_dqn_loss,
     td3_loss,
 )
+from rl_training.algorithms.actor_critic import toward_mean
 from rl_training.algorithms.sac import sample
 from rl_training.backends.batches import batches_for
 from rl_training.backends.eager import TorchBackend
@@ -39,6 +40,23 @@ def test_categorical_critics_follow_the_target_with_the_lower_mean():
     next_probs = tensor([[[0.0, 0.0, 1.0]], [[1.0, 0.0, 0.0]]])
     loss = categorical_critic_loss(logits, tensor([0.0]), tensor([1.0]), next_probs, SUPPORT)
     assert loss.item() == pytest.approx(np.log(2) + np.log(4))
+
+
+@pytest.mark.parametrize(("pessimism", "expected"), [(1, [4, 2]), (0.5, [4.5, 4]), (0, [5, 6])])
+def test_pessimism_puts_the_minimum_between_the_lower_critic_and_the_mean(pessimism, expected):
+    assert toward_mean(tensor([[4.0, 10.0], [6.0, 2.0]]), pessimism).amin(0).tolist() == expected
+
+
+def test_weight_norm_keeps_hidden_weights_at_norm_1_and_leaves_the_output_layer_free():
+    spec = get_algorithm_spec("dqn")
+    settings = spec.settings(hidden_sizes=[5, 4], layer_norm=True, weight_norm=True)
+    q = spec.learner_class()(settings.replace(learning_rate=0.3), 3, 2).q
+    before = q.params.clone()
+    q.descend(q.online(torch.ones(1, 3)).sum(), 1)
+    *hidden, last = (p.detach().norm(dim=1) for p in q.parameters if p.ndim == 2)
+    np.testing.assert_allclose(torch.cat(hidden), np.ones(9), atol=1e-6)
+    assert (last - 1).abs().max() > 0.01
+    assert not torch.equal(q.params, before)
 
 
 @pytest.mark.parametrize(("kappa", "expected"), [(0, 0.4375 + 0.5625), (1, 0.328125 + 0.3125)])

@@ -90,8 +90,31 @@ def test_a_slow_task_gets_held_actions_and_a_late_payoff_a_long_horizon():
     assert regulator.action_repeat / (1 - regulator.gamma) < 1_000
 
 
+class Cart(gym.Env):
+    """It moves a metre left or right, or stays, and pays its distance from 0."""
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        self.position, self.steps = 5, 0
+        return np.float32([self.position]), {}
+
+    def step(self, action):
+        self.position, self.steps = self.position + action - 1, self.steps + 1
+        return np.float32([self.position]), -abs(self.position), False, self.steps == 2_000, {}
+
+
+def test_a_slow_feature_that_needs_exact_moves_gets_no_held_actions():
+    assert surveyed(Cart, 100_000).agent.settings.action_repeat == 1
+
+
 def test_the_horizon_follows_a_time_limit_that_is_not_declared():
     assert surveyed(partial(Pipe, 0, limit=50)).agent.settings.gamma == 1 - 1 / 50
+
+
+def test_noise_stays_held_only_where_random_actions_find_no_rewards():
+    envs = (partial(gym.make, name) for name in ("Pendulum-v1", "MountainCarContinuous-v0"))
+    assert [surveyed(env).agent.settings.noise_repeat for env in envs] == [1, 100]
 
 
 def test_only_episodes_that_terminate_make_the_critics_pessimistic():
@@ -101,7 +124,7 @@ def test_only_episodes_that_terminate_make_the_critics_pessimistic():
 
 @pytest.mark.parametrize("given", [{"history": 0}, {"recurrent": "gru"}, {"gamma": 0.9}])
 def test_the_users_keys_stand_and_keep_their_meaning(given):
-    keys = surveyed(PLANTS["FastSampling"], algo_kwargs=given).config.algo_kwargs
+    keys = surveyed(PLANTS["FastSampling"], 40_000, algo_kwargs=given).config.algo_kwargs
     assert keys.items() >= given.items()
     assert (keys["action_repeat"] > 1, keys["history"] > 0) == (
         "gamma" not in given,
@@ -124,14 +147,13 @@ def test_the_run_is_the_one_that_had_those_settings_from_the_start(num_envs):
 @pytest.mark.parametrize("stop", [60, 199, 200, 300])
 @pytest.mark.parametrize("holds", [False, True])
 def test_a_run_that_stops_in_or_after_its_warm_up_resumes_bit_for_bit(holds, stop):
-    env = partial(gym.make, "FastSampling-v0", 600) if holds else partial(Pipe, 3, limit=30)
+    env = partial(gym.make, "LatePayoff-v0", 600) if holds else partial(Pipe, 3, limit=30)
     fields = QUICK | {"total_timesteps": 20_000, "num_envs": 1 if holds else 2, "log_interval": 1}
     fields |= {"algo_kwargs": {"learning_starts": 200}, "eval_interval": 340, "eval_episodes": 1}
     whole, parted = (Auto(env=env, **fields) for _ in "ab")
     again = rl_training.load(parted.learn(callbacks=At(stop)).run_dir, env=env)
     assert same_run(*(model.learn(callbacks=At(350)).run_dir for model in (again, whole)))
-    assert again.agent.settings.history
-    assert (again.agent.settings.action_repeat > 1) == holds
+    assert again.agent.settings.action_repeat > 1 if holds else again.agent.settings.history
 
 
 def test_a_run_that_was_killed_before_its_first_checkpoint_is_still_autos(cli):
@@ -149,6 +171,15 @@ def test_networks_that_the_user_holds_stay_the_agents():
         model.learn(752)
     assert model.agent.networks["actor"] is actor
     assert (model.agent.settings.history, model.agent.settings.pessimism) == (0, 0)
+
+
+def test_a_warm_start_keeps_the_timing_and_the_horizon_that_were_found():
+    earlier = surveyed(PLANTS["FastSampling"], 40_000)
+    again = Auto(env=PLANTS["FastSampling"], init_from=earlier.save("earlier"), **QUICK)
+    keys = "history", "action_repeat", "gamma", "n_step"
+    found, kept = ([model.config.algo_kwargs[key] for key in keys] for model in (earlier, again))
+    assert found == kept
+    assert min(found[:2]) > 1
 
 
 def test_seeds_with_other_findings_are_reported_together():

@@ -213,11 +213,15 @@ class Episodes:
         if all_of_them:
             self._last_stored[row] = NONE
 
+    def _cut_hold(self, row: int, holds: Holds) -> None:
+        if holds.lengths[row]:
+            self._end_hold(row, holds, False, False)
+
     def _cut(self, rows: np.ndarray) -> None:
         for row in range(self.rows):
             if rows[row]:
-                if self.holds is not None and self.holds.lengths[row]:
-                    self._end_hold(row, self.holds, False, False)
+                if self.holds is not None:
+                    self._cut_hold(row, self.holds)
                 self._flush(row, False, True)
 
     def _begin(self, steps: Steps) -> bool:

@@ -39,14 +39,13 @@ def _catch_up(old: Episodes, agent: Agent) -> None:
         new.repeats.restore(old.repeats.state())
 
 
-def revise(agent: Agent, settings: Settings) -> None:
-    """The agent goes on as if it had always had these settings. Its tape has all its steps.
+def revise(agent: Agent, tape: Tape, settings: Settings) -> None:
+    """The agent goes on as if it had always had these settings. The tape has all its steps.
 
     With another `action_repeat`, those steps say nothing about its actions, so replay is empty.
     Modules that the user holds stay the agent's, so then their shapes must not change.
     """
-    old, tape = agent.parts, agent.parts.tape
-    assert tape is not None
+    old = agent.parts
     twin = Agent.of(new := old.revised(settings))
     twin.replay.open()
     twin.set_rows(old.episodes.rows)

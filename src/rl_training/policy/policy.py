@@ -80,7 +80,9 @@ class Policy:
     def commands(self) -> Actions:
         return self.wrappers.commands or self.actions
 
-    def _inputs(self, obs: np.ndarray, memory: Memory) -> tuple[np.ndarray, np.ndarray, torch.Tensor]:
+    def _inputs(
+        self, obs: np.ndarray, memory: Memory
+    ) -> tuple[np.ndarray, np.ndarray, torch.Tensor]:
         """What the network reads, its memory, and the state of `past`."""
         size = self.executor.learner.memory_size
         if memory is None:

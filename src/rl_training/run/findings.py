@@ -1,14 +1,15 @@
 """From `auto`'s survey of its warm-up to settings, each with its reason."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from rl_training.run.recipes import Keys, Task, discount, horizon_of
+from rl_training.run.recipes import Keys, Task, discount, for_holds, horizon_of
 from rl_training.run.survey import Survey
 
 _DECISIONS = 100  # at least, in an episode
 _FEWEST_DECISIONS = 1_000  # in a run
 _SHORTEST_HOLD = 5  # a shorter one would gain little
-_REGULATOR_HORIZON = 20  # decisions
+_REGULATOR_HORIZON = 20  # strides
+_REGULATOR_PRECISION = 8  # it keeps features far closer to their targets than a warm-up does
 _HISTORY_OF_HOLDS = 8  # decisions
 
 
@@ -32,34 +33,36 @@ def _stride(task: Task, survey: Survey, steps: int, total: int) -> int:
     return stride if stride >= _SHORTEST_HOLD else 1
 
 
+def _needs_exact_moves(task: Task, survey: Survey) -> bool:
+    """Holding such a switch would only add ripple, or step over a goal."""
+    return survey.pace.is_direct and not task.actions.continuous
+
+
 def _hold(task: Task, survey: Survey, total: int, now: Keys, given: Keys) -> Finding:
-    if (repeat := _stride(task, survey, survey.calm, total)) == 1:
-        return Finding({}, "The features change too soon to hold an action")
-    reason = f"No feature changes much in {survey.calm} steps"
-    if fixed := given.keys() & {"gamma", "v_min", "v_max"} | {"hindsight"} & {
-        *filter(now.get, now)
-    }:
-        return Finding({}, f"{reason}, but {min(fixed)} is set, so actions are not held")
+    pace = survey.pace
+    calm = pace.calm if pace.pays_late else pace.calm // _REGULATOR_PRECISION
+    if (repeat := _stride(task, survey, calm, total)) == 1 or _needs_exact_moves(task, survey):
+        return Finding({}, "The warm-up shows no need to hold actions")
+    reason = f"No feature changes much in {pace.calm} steps"
+    fixed = sorted(given.keys() & {"gamma", "v_min", "v_max"})  # their units would change
+    if fixed := fixed + ["hindsight"] * now["hindsight"]:
+        return Finding({}, f"{reason}, but {fixed[0]} is set, so actions are not held")
     # The steps so far did not hold their actions, so the warm-up begins again.
     keys = {"action_repeat": repeat, "learning_starts": 2 * now["learning_starts"]}
-    # Decisions are few, so it explores for longer, and no target may include that exploration.
-    keys |= {"n_step": 1, "noise_repeat": min(20, now["noise_repeat"])}
-    if "exploration_steps" in now and "exploration_fraction" not in given:
-        keys["exploration_steps"] = 2 * total // 5
-    return Finding(keys, reason)
+    return Finding(keys | for_holds(given | now, total), reason)
 
 
 def _horizon(task: Task, survey: Survey, total: int, repeat: int) -> Finding:
-    length, stride = _episode_length(task, survey), _stride(task, survey, survey.pace, total)
-    if stride == 1:
-        limit = task.time_limit or survey.time_limit
-        steps = repeat * horizon_of(task._replace(time_limit=limit), repeat)
-        reason = f"Actions act quickly, and a horizon of {steps} steps suits the episodes"
-    elif survey.pays_late:
+    length, stride = _episode_length(task, survey), _stride(task, survey, survey.pace.moved, total)
+    task = task._replace(time_limit=task.time_limit or survey.time_limit)
+    if stride == 1 or (_needs_exact_moves(task, survey) and not survey.pace.pays_late):
+        steps = repeat * horizon_of(task, repeat)
+        reason = f"A horizon of {steps} steps suits the length of the episodes"
+    elif survey.pace.pays_late:
         steps = min(length, 2 * _DECISIONS * stride)
         reason = f"Actions act slowly and may pay late, which needs a horizon of {steps} steps"
     else:
-        steps = _REGULATOR_HORIZON * stride
+        steps = max(_REGULATOR_HORIZON * stride, horizon_of(task))
         reason = f"Actions act slowly and rewards follow, which needs a horizon of {steps} steps"
     return Finding({"gamma": discount(min(max(steps / repeat, 2), 1_000))}, reason)
 
@@ -79,17 +82,26 @@ def _pessimism(survey: Survey) -> Finding:
     return Finding({"pessimism": 0.0}, "No episode terminated")
 
 
+def _noise(survey: Survey) -> Finding:
+    """Held noise finds distant rewards and ways past a fall. Otherwise it spoils the episodes."""
+    if survey.is_rewarding and not survey.terminates:
+        return Finding({"noise_repeat": 1}, "Random actions already find rewards")
+    return Finding({}, "Rewards may be hard to find, so exploration noise is held")
+
+
 def findings_of(task: Task, survey: Survey, total: int, now: Keys, given: Keys) -> list[Finding]:
     """`now` are the run's `algo_kwargs`. Those that the user has `given` are not decided."""
-    found: dict[str, Any] = {}
+    found: dict[str, Finding] = {}
     repeat = now["action_repeat"]
     if "action_repeat" not in given:
         found["action_repeat"] = hold = _hold(task, survey, total, now, given)
         repeat = hold.keys.get("action_repeat", repeat)
     found["gamma"] = _horizon(task, survey, total, repeat)
     found["history"] = _history(survey, repeat, now)
-    if "pessimism" in now:
+    if task.actions.continuous:
         found["pessimism"] = _pessimism(survey)
+        if repeat == 1 and now["noise_repeat"] > 1:
+            found["noise_repeat"] = _noise(survey)
     return [
         Finding({key: x for key, x in finding.keys.items() if key not in given}, finding.reason)
         for name, finding in found.items()

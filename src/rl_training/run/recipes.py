@@ -125,6 +125,13 @@ def _from_logs(task: Task, total: int) -> tuple[str, Keys]:
     return algo, keys | {"conservative": 0.3, "follow_evidence": True, "n_step": 3}
 
 
+def for_holds(keys: Keys, total: int) -> Keys:
+    """Decisions are few, so it explores for longer, and no target may include that exploration."""
+    changes = {"n_step": 1, "noise_repeat": min(20, keys["noise_repeat"])}
+    decays = "exploration_steps" in keys and "exploration_fraction" not in keys
+    return changes | ({"exploration_steps": 2 * total // 5} if decays else {})
+
+
 def _overridden(algo: str, recipe: Keys, given: Keys) -> Keys:
     """The user's keys win, and those of the recipe that they leave without effect are dropped."""
     kind = get_algorithm_spec(algo).settings
@@ -178,6 +185,7 @@ def apply_recipe(config: TrainConfig, task: Task) -> TrainConfig:
     keys = _overridden(algo, keys, config.algo_kwargs)
     if (repeat := get_algorithm_spec(algo).settings(**keys).action_repeat) > 1:
         keys |= {"gamma": discount(horizon_of(task, repeat))}
+        keys |= {} if config.offline_updates or task.obs.images else for_holds(keys, config.length)
     if task.earlier and task.earlier[1].action_repeat > 1:  # it gives the values their units
         keys |= {"gamma": task.earlier[1].gamma}
     return config.replace(algo=algo, algo_kwargs=keys | config.algo_kwargs)

@@ -190,7 +190,7 @@ class RunState:
         """The steps until `auto` surveys its warm-up. If that is due, it does so now."""
         if (tape := self.agent.parts.tape) is not None and len(tape) == tape.capacity:
             with self.lock.mutex:
-                self.config = end_warm_up(self.agent, self.config, self.progress)
+                self.config = end_warm_up(self.agent, tape, self.config, self.progress)
                 self._replay, tape = self.agent.replay, None
         return math.inf if tape is None else tape.capacity - len(tape)
 

@@ -22,7 +22,7 @@ _MOST_INPUTS = 100  # with more, a warm-up cannot tell a hidden state from a poo
 _NOTICEABLE = 0.05  # of a feature's variance
 _NOISE = 0.25  # a feature that changes more than this in one step is fast, even if that is noise
 _ECHO = 0.05  # the share of a feature that the last actions leave unexplained
-_MOVED = 0.1  # the share of a feature's changes that the actions explain
+_MOVED = 0.1  # the share of a feature's changes, or of the rewards, that the actions explain
 
 
 class Hidden(NamedTuple):
@@ -30,6 +30,14 @@ class Hidden(NamedTuple):
 
     reason: str
     steps: int
+    delay: int = 0  # of an action's effect, if that is the evidence
+
+
+class Pace(NamedTuple):
+    moved: int = 1  # steps until any feature that the actions move has changed noticeably
+    calm: int = 1  # the same for all features
+    pays_late: bool = False  # rewards are sparse, or are prices of actions that follow a schedule
+    is_direct: bool = False  # an action moves a feature at once, and has no price
 
 
 class Survey(NamedTuple):
@@ -37,9 +45,8 @@ class Survey(NamedTuple):
     longest: int  # of the episodes, finished or not
     time_limit: int | None  # the length of the longest that was truncated
     hidden: Hidden | None = None
-    pace: int = 1  # steps until any feature that the actions move has changed noticeably
-    calm: int = 1  # the same for all features
-    pays_late: bool = False  # rewards are sparse, or a feature follows a slow schedule of its own
+    pace: Pace = Pace()
+    is_rewarding: bool = False  # whether the features explain some of the rewards
 
 
 class _WarmUp:
@@ -107,7 +114,7 @@ def _hidden(warm_up: _WarmUp) -> Hidden | None:
 
     share, delay = _delay(warm_up, outcomes)
     if share > needed and delay > 1:
-        return Hidden(f"An action shows {delay} steps later", max(_MEMORY, 2 * delay))
+        return Hidden(f"An action shows {delay} steps later", max(_MEMORY, 2 * delay), delay)
     if (share := float(_explained(outcomes, action_traces).max())) > needed:
         return Hidden(f"Earlier actions explain {share:.0%} of a feature's changes", _MEMORY)
     shares = _explained(changes, torch.cat([action_traces, obs_traces], dim=1))
@@ -128,25 +135,46 @@ def _hidden(warm_up: _WarmUp) -> Hidden | None:
     return None
 
 
-def _paces(warm_up: _WarmUp) -> tuple[int, int, bool]:
-    """The last three fields of `Survey`. A feature that echoes the last action does not count."""
+def _paid_for(warm_up: _WarmUp, features: Tensor) -> tuple[float, float]:
+    """The shares of the rewards that only these features explain, and only the actions."""
+
+    def unexplained(*parts: Tensor) -> float:
+        inputs = torch.cat(parts, dim=1)
+        terms = nonlinear_terms(inputs, min(len(inputs) // 3, 100))
+        return float(residuals(warm_up.rewards, inputs, terms).square().mean())
+
+    obs, actions = warm_up.obs, warm_up.actions
+    least = unexplained(obs, actions)
+    return unexplained(obs[:, ~features], actions) - least, unexplained(obs) - least
+
+
+def _pace(warm_up: _WarmUp, delay: int) -> Pace:
+    """A feature that echoes the last action does not count."""
     recent = torch.cat([warm_up.actions, warm_up.action_traces[:, : warm_up.actions.shape[1]]], 1)
     counts = warm_up.varies & (residuals(warm_up.next_obs, recent).square().mean(0) > _ECHO)
     if not (counts.any() and warm_up.lags()):
-        return 1, 1, False
+        return Pace()
     pairs = (warm_up.lagged(warm_up.obs, warm_up.obs, lag) for lag in warm_up.lags())
     variogram = torch.stack([(now - before).square().mean(0) / 2 for now, before in pairs])
     still = (variogram - variogram[0] < _NOTICEABLE) & (variogram[0] < _NOISE)
     steps = still.cumprod(0).sum(0).clamp(min=1)
-    past_actions = torch.cat([warm_up.actions, warm_up.action_traces], dim=1)
-    by_itself = residuals(torch.cat([warm_up.changes, past_actions], dim=1), warm_up.obs)
-    shares = _explained(*by_itself.split([len(counts), past_actions.shape[1]], dim=1))
-    calm, moved = int(steps[counts].min()), counts & (shares > _MOVED)
+    calm = int(steps[counts].min())
+
+    delayed = warm_up.actions.roll(delay, 0) * (warm_up.times >= delay)[:, None]
+    columns = [warm_up.changes, warm_up.actions, torch.cat([warm_up.action_traces, delayed], dim=1)]
+    left = residuals(torch.cat(columns, dim=1), warm_up.obs)
+    changes, actions, traces = left.split([x.shape[1] for x in columns], dim=1)
+    by_changes = _explained(changes, torch.cat([actions, traces], dim=1))
+    by_levels = _explained(warm_up.next_obs, warm_up.action_traces)  # noise hides the changes
+    moved = counts & (by_changes.maximum(by_levels) > _MOVED)
     if not moved.any():
-        return calm, calm, True
+        return Pace(calm, calm, pays_late=True)
+    by_features, by_actions = _paid_for(warm_up, moved)
     is_sparse = (warm_up.rewards.diff(dim=0) == 0).double().mean() > 0.5
     is_scheduled = (counts & ~moved & (variogram[0] < _NOISE)).any()
-    return int(steps[moved].min()), calm, bool(is_sparse or is_scheduled)
+    pays_late = is_sparse or (is_scheduled and by_actions > by_features)
+    is_direct = _explained(changes, actions)[moved].max() > 0.5 and by_actions < _MOVED
+    return Pace(int(steps[moved].min()), calm, bool(pays_late), bool(is_direct))
 
 
 def survey_of(tape: Tape, actions: Actions) -> Survey:
@@ -159,4 +187,6 @@ def survey_of(tape: Tape, actions: Actions) -> Survey:
         warm_up = _WarmUp(tape, actions)
         if not (warm_up.varies.any() and warm_up.times.any()):
             return survey
-        return Survey(*survey[:3], _hidden(warm_up), *_paces(warm_up))
+        hidden, everything = _hidden(warm_up), torch.ones_like(warm_up.varies)
+        pace = _pace(warm_up, hidden.delay if hidden else 0)
+        return Survey(*survey[:3], hidden, pace, _paid_for(warm_up, everything)[0] > _MOVED)

@@ -5,14 +5,14 @@ import logging
 from rl_training.agents.agent import Agent
 from rl_training.agents.clock import EXPERIENCE
 from rl_training.agents.revision import revise
-from rl_training.agents.tape import LONGEST_TAPE
+from rl_training.agents.tape import LONGEST_TAPE, Tape
 from rl_training.config.train import TrainConfig
 from rl_training.errors import warn
 from rl_training.policy.past import Past
 from rl_training.replay.replay import rows_that_fit
 from rl_training.run.findings import Finding, findings_of
 from rl_training.run.progress import Progress
-from rl_training.run.recipes import Task
+from rl_training.run.recipes import Keys, Task
 from rl_training.run.survey import FEWEST_STEPS, survey_of
 
 _log = logging.getLogger(__name__)
@@ -36,32 +36,33 @@ def _without_history(finding: Finding) -> Finding:
     return finding
 
 
-def end_warm_up(agent: Agent, config: TrainConfig, progress: Progress) -> TrainConfig:
+def _findings(agent: Agent, tape: Tape, now: Keys, progress: Progress) -> list[Finding]:
+    """There are none if the user's own calls of the agent have come in between."""
+    given, experience = progress.given_to_auto, agent.parts.clock.counts[EXPERIENCE]
+    is_whole = experience == len(tape) and tape.rows.max() < agent.episodes.rows
+    if given is None or agent.updates or not is_whole:
+        return []
+    task = Task(agent.observations.layout, agent.actions, progress.time_limit)
+    survey = survey_of(tape, agent.actions)
+    findings = findings_of(task, survey, progress.planned_timesteps, now, given)
+    return list(map(_without_history, findings)) if agent.executor.lent else findings
+
+
+def end_warm_up(agent: Agent, tape: Tape, config: TrainConfig, progress: Progress) -> TrainConfig:
     """Revise the agent by what its full tape shows, and return the config that it then has."""
-    tape, given, now = agent.parts.tape, progress.given_to_auto, config.algo_kwargs
-    assert tape is not None
-    keys = now
-    # The user's own calls of the agent may have taught it already.
-    if (
-        given is not None
-        and not agent.updates
-        and agent.parts.clock.counts[EXPERIENCE] == len(tape)
-    ):
-        task = Task(agent.observations.layout, agent.actions, progress.time_limit)
-        survey = survey_of(tape, agent.actions)
-        findings = findings_of(task, survey, progress.planned_timesteps, now, given)
-        for finding in map(_without_history, findings) if agent.executor.lent else findings:
-            _log.info("%s", finding)
-            progress.findings.append(str(finding))
-            keys = keys | finding.keys
-    if keys != now:
-        settings = type(agent.settings)(**keys)
-        room = rows_that_fit(Past(settings, agent.observations.layout, agent.actions).layout)
-        if settings.buffer_capacity > room and "buffer_capacity" not in (given or ()):
-            settings = settings.replace(buffer_capacity=room)  # history makes its rows wider
-        revise(agent, settings)
-        keys = settings.active()
-        progress.before_findings = {key: now[key] for key in keys if keys[key] != now[key]}
-        return config.replace(algo_kwargs=keys)
-    agent.parts.tape = None
-    return config
+    keys = now = config.algo_kwargs
+    for finding in _findings(agent, tape, now, progress):
+        _log.info("%s", finding)
+        progress.findings.append(str(finding))
+        keys = keys | finding.keys
+    if keys == now:
+        agent.parts.tape = None
+        return config
+    settings = type(agent.settings)(**keys)
+    room = rows_that_fit(Past(settings, agent.observations.layout, agent.actions).layout)
+    if settings.buffer_capacity > room and "buffer_capacity" not in (progress.given_to_auto or ()):
+        settings = settings.replace(buffer_capacity=room)  # history makes its rows wider
+    revise(agent, tape, settings)
+    keys = settings.active()
+    progress.before_findings = {key: now[key] for key in keys if keys[key] != now[key]}
+    return config.replace(algo_kwargs=keys)
