@@ -47,6 +47,15 @@ def test_pessimism_puts_the_minimum_between_the_lower_critic_and_the_mean(pessim
     assert toward_mean(tensor([[4.0, 10.0], [6.0, 2.0]]), pessimism).amin(0).tolist() == expected
 
 
+@pytest.mark.parametrize("max_std", [0.01, 0.1])
+def test_max_std_bounds_sacs_noise(max_std):
+    spec = get_algorithm_spec("sac")
+    learner = spec.learner_class()(spec.settings(hidden_sizes=[5], max_std=max_std), 3, 2)
+    obs = torch.linspace(-3, 3, 60).view(20, 3)
+    greedy, noisy = (learner.outputs(obs, noise, None)[0] for noise in (None, torch.ones(20, 2)))
+    assert 0.3 * max_std < (noisy.atanh() - greedy.atanh()).max() < max_std
+
+
 def test_weight_norm_keeps_hidden_weights_at_norm_1_and_leaves_the_output_layer_free():
     spec = get_algorithm_spec("dqn")
     settings = spec.settings(hidden_sizes=[5, 4], layer_norm=True, weight_norm=True)

@@ -51,7 +51,7 @@ VARIANTS = [
     ("ddpg", {"critic": "categorical", "n_atom": 2, "layer_norm": True}),
     ("sac", {"policy_delay": 2, "prioritized": True, "target_entropy": 5, "max_grad_norm": 0.05}),
     ("sac", {"critic": "categorical", "learn_temperature": False, "initial_temperature": 0.2}),
-    ("sac", {"lr_schedule": "linear", "pessimism": 0.3}),
+    ("sac", {"lr_schedule": "linear", "pessimism": 0.3, "max_std": 0.5}),
     ("sac", {"critic": "categorical", "pessimism": 0, "layer_norm": True, "weight_norm": True}),
     ("td3", {"embedding_size": 19, "critic_activation": "elu", "prioritized": True, "tau": 0.3}),
     ("sac", {"embedding_size": 16, "critic": "categorical", "n_atom": 5, "policy_delay": 2}),

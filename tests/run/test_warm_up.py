@@ -112,9 +112,10 @@ def test_the_horizon_follows_a_time_limit_that_is_not_declared():
     assert surveyed(partial(Pipe, 0, limit=50)).agent.settings.gamma == 1 - 1 / 50
 
 
-def test_noise_stays_held_only_where_random_actions_find_no_rewards():
+def test_noise_stays_wide_and_held_only_where_random_actions_find_no_rewards():
     envs = (partial(gym.make, name) for name in ("Pendulum-v1", "MountainCarContinuous-v0"))
-    assert [surveyed(env).agent.settings.noise_repeat for env in envs] == [1, 100]
+    found = [surveyed(env).agent.settings for env in envs]
+    assert [(each.noise_repeat, each.max_std) for each in found] == [(1, 0.35), (100, None)]
 
 
 def test_only_episodes_that_terminate_make_the_critics_pessimistic():

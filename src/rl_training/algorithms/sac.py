@@ -1,7 +1,7 @@
 """SAC with a learned temperature (Haarnoja et al., 2018). Actions are in units of [-1, 1]."""
 
 import math
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from rl_training.algorithms.learner import Outputs
 from rl_training.algorithms.registry import AlgorithmSpec
 from rl_training.config.fields import Fraction, Positive, PositiveCount, Real
 from rl_training.config.groups import ContinuousActions
+from rl_training.config.settings import SHAPING
 from rl_training.networks.actor_critic import GaussianActor
 from rl_training.networks.encoders import Inputs
 from rl_training.spaces.layout import ObsLayout
@@ -42,6 +43,8 @@ class SACSettings(actor_critic.ActorCriticSettings, Entropy):
     """The actor, temperature and targets are updated once in this many critic updates."""
     pessimism: Fraction = 1.0
     """How the two critics are combined: 1 takes their minimum, and 0 their mean."""
+    max_std: Annotated[Positive | None, SHAPING] = None
+    """A soft upper bound on the policy's standard deviation, before its tanh."""
 
 
 def sac_loss(q: Tensor, rewards: Tensor, discounts: Tensor, next_q: Tensor) -> Tensor:
@@ -80,9 +83,16 @@ class SACLearner(actor_critic.ActorCriticLearner[SACSettings]):
     def acting_noise(self, rng: np.random.Generator, rows: int) -> np.ndarray:
         return rng.standard_normal((rows, self._action_size), np.float32)
 
+    def _gaussian(self, obs: Inputs) -> tuple[Tensor, Tensor]:
+        """The mean and the log standard deviation."""
+        mean, log_std = self.actor.online(obs)
+        if (most := self.settings.max_std) is not None:
+            log_std = math.log(most) - nn.functional.softplus(-log_std)
+        return mean, log_std
+
     def outputs(self, obs: Inputs, noise: Tensor | None, memory: Tensor | None) -> Outputs:
         obs, memory = self.encode_history(obs, memory)
-        policy = self.actor.online(obs)
+        policy = self._gaussian(obs)
         return policy[0].tanh() if noise is None else sample(policy, noise)[0], memory
 
     def learn(self, batch: Batch) -> Tensor:
@@ -90,14 +100,14 @@ class SACLearner(actor_critic.ActorCriticLearner[SACSettings]):
         next_noise, noise = batch.noise.chunk(2, dim=1)
         with torch.no_grad():
             temperature = log_temperature.exp()
-            next_actions, next_log_probs = sample(self.actor.online(batch.next_obs), next_noise)
+            next_actions, next_log_probs = sample(self._gaussian(batch.next_obs), next_noise)
             soft_rewards = batch.rewards - batch.discounts * temperature * next_log_probs
             next_q = self.target_q(batch.next_obs, next_actions)
         losses = self.fit_critics(batch, soft_rewards, next_q, settings.pessimism)  # on `sac_loss`
 
         if self.updates % settings.policy_delay == 0:
             step = self.updates // settings.policy_delay
-            actions, log_probs = sample(self.actor.online(batch.obs), noise)
+            actions, log_probs = sample(self._gaussian(batch.obs), noise)
             q = self.expected(self.online_q(batch.obs, actions))
             q = actor_critic.toward_mean(q, settings.pessimism).min(0).values
             actor_loss, entropy = (temperature * log_probs - q).mean(), -log_probs.detach().mean()

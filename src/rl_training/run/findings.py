@@ -10,6 +10,7 @@ _FEWEST_DECISIONS = 1_000  # in a run
 _SHORTEST_HOLD = 5  # a shorter one would gain little
 _REGULATOR_HORIZON = 20  # strides
 _REGULATOR_PRECISION = 8  # it keeps features far closer to their targets than a warm-up does
+_NARROW_NOISE = 0.35
 _HISTORY_OF_HOLDS = 8  # decisions
 
 
@@ -82,11 +83,16 @@ def _pessimism(survey: Survey) -> Finding:
     return Finding({"pessimism": 0.0}, "No episode terminated")
 
 
-def _noise(survey: Survey) -> Finding:
-    """Held noise finds distant rewards and ways past a fall. Otherwise it spoils the episodes."""
-    if survey.is_rewarding and not survey.terminates:
-        return Finding({"noise_repeat": 1}, "Random actions already find rewards")
-    return Finding({}, "Rewards may be hard to find, so exploration noise is held")
+def _noise(survey: Survey, given: Keys) -> Finding:
+    """Wide and held noise finds distant rewards, and ways past a fall.
+
+    Elsewhere the policy learns to leave a part of the task to its noise, and its greedy actions
+    then get stuck.
+    """
+    if survey.terminates or not survey.is_rewarding:
+        return Finding({}, "Rewards may be hard to find, so exploration noise stays wide")
+    bound = {} if "target_entropy" in given else {"max_std": _NARROW_NOISE}  # it may need more
+    return Finding({"noise_repeat": 1} | bound, "Random actions already find rewards")
 
 
 def findings_of(task: Task, survey: Survey, total: int, now: Keys, given: Keys) -> list[Finding]:
@@ -100,8 +106,8 @@ def findings_of(task: Task, survey: Survey, total: int, now: Keys, given: Keys) 
     found["history"] = _history(survey, repeat, now)
     if task.actions.continuous:
         found["pessimism"] = _pessimism(survey)
-        if repeat == 1 and now["noise_repeat"] > 1:
-            found["noise_repeat"] = _noise(survey)
+        if repeat == 1:
+            found["noise_repeat"] = _noise(survey, given)
     return [
         Finding({key: x for key, x in finding.keys.items() if key not in given}, finding.reason)
         for name, finding in found.items()

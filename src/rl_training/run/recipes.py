@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from rl_training.agents.warm_start import shared_settings
 from rl_training.algorithms.registry import get_algorithm_spec
+from rl_training.algorithms.sac import SACSettings
 from rl_training.config.settings import Settings
 from rl_training.config.train import TrainConfig
 from rl_training.errors import IgnoredKeyError
@@ -15,6 +16,7 @@ from rl_training.spaces.observations import Observations
 Keys = dict[str, Any]
 
 _UPDATES = 400_000  # a run with fewer steps than this may make several updates for each
+_ONE_STEP_TAU = 0.2
 
 
 class Task(NamedTuple):
@@ -90,17 +92,22 @@ def _continuous(task: Task, total: int) -> tuple[str, Keys]:
     keys = _critics(task, total) | {"initial_temperature": 0.01}
     if task.obs.images:
         return "sac", keys | {"target_entropy": -0.5 * actions}
-    keys |= {"n_step": 1, "tau": 0.2, "target_entropy": -actions, "normalize_tails": True}
+    # Each further step of a target includes the exploration of every action, which biases it.
+    # Shorter targets carry values back more slowly, and faster target networks make up for that.
+    n_step = _clamp(1, 9 // actions, 3)
+    keys |= {"n_step": n_step, "tau": round(_ONE_STEP_TAU / n_step**2, 3)}
+    keys |= {"target_entropy": -actions, "normalize_tails": True}
     keys |= {"n_atom": 101, "weight_norm": True, "critic_activation": "elu"}
     # A few features leave little to learn from a step, and a long run has steps enough.
     width = 64 if features <= 4 else 128
     keys |= {"hidden_sizes": [width] * 2, "critic_hidden_sizes": [width] * 3}
     keys["gradient_steps"] = _clamp(1, min(features - 2, _UPDATES / max(total, 1)), 4)
     # Held noise finds distant rewards, but with many actions it only wastes steps.
-    keys["noise_repeat"] = _clamp(1, 100 / actions**2, 100)
-    # With many features, embeddings cost much time, and slowed learning on Humanoid.
-    keys |= {"embedding_size": width // 2} if features <= 128 else {"learning_rate": 4e-4}
-    return "sac", keys
+    keys["noise_repeat"] = _clamp(1, 100 // actions**2, 100)
+    if features > 128:  # embeddings would cost much time, and slowed learning on Humanoid
+        return "sac", keys | {"learning_rate": 4e-4}
+    # They predict a transition's last state, which only a single step's action decides.
+    return "sac", keys | ({"embedding_size": width // 2} if n_step == 1 else {})
 
 
 def _discrete(task: Task, total: int) -> tuple[str, Keys]:
@@ -127,7 +134,8 @@ def _from_logs(task: Task, total: int) -> tuple[str, Keys]:
 
 def for_holds(keys: Keys, total: int) -> Keys:
     """Decisions are few, so it explores for longer, and no target may include that exploration."""
-    changes = {"n_step": 1, "noise_repeat": min(20, keys["noise_repeat"])}
+    changes: Keys = {"n_step": 1, "noise_repeat": min(20, keys["noise_repeat"])}
+    changes |= {"tau": _ONE_STEP_TAU} if "tau" in keys else {}
     decays = "exploration_steps" in keys and "exploration_fraction" not in keys
     return changes | ({"exploration_steps": 2 * total // 5} if decays else {})
 
@@ -175,6 +183,7 @@ def apply_recipe(config: TrainConfig, task: Task) -> TrainConfig:
             algo, keys = earlier_algo, settings.active()
             keys.pop("schedule_steps", None), keys.pop("epsilon_start", None)
         keys |= shared_settings(settings)
+        keys |= {"pessimism": settings.pessimism} if isinstance(settings, SACSettings) else {}
     if config.algo_kwargs.get("recurrent") and task.actions.continuous:
         del keys["batch_size"]  # it would count sequences
         keys.pop("embedding_size", None)
