@@ -97,7 +97,8 @@ def _continuous(task: Task, total: int) -> tuple[str, Keys]:
     n_step = _clamp(1, 9 // actions, 3)
     keys |= {"n_step": n_step, "tau": round(_ONE_STEP_TAU / n_step**2, 3)}
     keys |= {"target_entropy": -actions, "normalize_tails": True}
-    keys |= {"n_atom": 101, "weight_norm": True, "critic_activation": "elu"}
+    # Growing weights slow learning down. That starves a short run, and steadied a long one on Ant.
+    keys |= {"n_atom": 101, "weight_norm": total <= _UPDATES / 2, "critic_activation": "elu"}
     # A few features leave little to learn from a step, and a long run has steps enough.
     width = 64 if features <= 4 else 128
     keys |= {"hidden_sizes": [width] * 2, "critic_hidden_sizes": [width] * 3}
@@ -170,6 +171,7 @@ def rescheduled(
     task, keys = Task(spaces[0].layout, spaces[1], None), config.algo_kwargs
     (_, old), (_, new) = (_recipe(task, config.offline_updates, n) for n in (planned, total))
     changes = {key: value for key, value in new.items() if keys.get(key) == old[key] != value}
+    changes.pop("weight_norm", None)  # it belongs to the networks
     changes["schedule_steps"] = config.offline_updates + total
     return keys | {k: x for k, x in changes.items() if k in keys and k not in given}
 
