@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import rl_training
+from benchmarks.control_suite import DEVELOPMENT, HELD_OUT
 from rl_training.analysis.comparison import number
 from rl_training.analysis.results import EVALUATION, Result, load_results
 from rl_training.config.reading import read_config
@@ -67,7 +68,9 @@ CPUS = {  # by how a run's metadata ends
     "(family 25, model 17)": "Zen 4",
     "(family 26, model 2)": "Zen 5",
 }
-_TABLE = re.compile(r"(<!-- (studies|variants|curves|seeds) (.*?) -->\n).*?(<!-- end -->)", re.S)
+_TABLE = re.compile(
+    r"(<!-- (studies|variants|curves|seeds|shares) (.*?) -->\n).*?(<!-- end -->)", re.S
+)
 
 Run = dict[str, Any]
 
@@ -135,6 +138,21 @@ def _table(study: str) -> str:
     return _markdown(header, [_row(env_id, list(runs)) for env_id, runs in tasks])
 
 
+def _shares_table(studies: str) -> str:
+    """DeepMind Control, with each task's score as a share of the best published one."""
+    runs, rows = [run for study in studies.split() for run in _runs(study)], []
+    for task, best in (DEVELOPMENT | HELD_OUT).items():
+        split = "Held out" if task in HELD_OUT else "Tuned on"
+        row = [task, split, "Not run", "", str(best), "", "", ""]
+        if own := [run for run in runs if run["env_id"].endswith(f":{task}-v0")]:
+            *_, score, each, _, minutes, cpu = _row(task, own)
+            share = statistics.fmean(run["score"] for run in own) / best
+            row[2:] = score, each, str(best), f"{share:.2f}", minutes, cpu
+        rows.append(row)
+    header = ["Task", "Split", "Score", "Each seed", "Best published", "Share", "Minutes", "CPU"]
+    return _markdown(header, rows)
+
+
 def _markdown(header: list[str], rows: list[list[str]]) -> str:
     first, *others = (f"| {' | '.join(row)} |\n" for row in (header, *rows))
     return first + "|---" * len(header) + "|\n" + "".join(others)
@@ -188,7 +206,7 @@ def _variants_table(study: str) -> str:
 
 def filled(page: str) -> str:
     tables = {"studies": _table, "variants": _variants_table}
-    tables |= {"curves": _curves_table, "seeds": _seeds_table}
+    tables |= {"curves": _curves_table, "seeds": _seeds_table, "shares": _shares_table}
 
     def table(match: re.Match[str]) -> str:
         opening, kind, study, closing = match.groups()
