@@ -118,9 +118,10 @@ def test_noise_stays_wide_and_held_only_where_random_actions_find_no_rewards():
     assert [(each.noise_repeat, each.max_std) for each in found] == [(1, 0.35), (100, None)]
 
 
-def test_only_episodes_that_terminate_make_the_critics_pessimistic():
+def test_only_episodes_that_terminate_make_the_critics_pessimistic_and_returns_longer():
     envs = (partial(Drift, continuous=True), partial(Drift, continuous=True, limit=None))
-    assert [surveyed(env).agent.settings.pessimism for env in envs] == [1, 0]
+    found = [surveyed(env).agent.settings for env in envs]
+    assert [(each.pessimism, each.n_step) for each in found] == [(1, 3), (0, 1)]
 
 
 @pytest.mark.parametrize("given", [{"history": 0}, {"recurrent": "gru"}, {"gamma": 0.9}])

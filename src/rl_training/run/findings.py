@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from rl_training.run.recipes import Keys, Task, discount, for_holds, horizon_of
+from rl_training.run.recipes import Keys, Task, discount, for_falls, for_holds, horizon_of
 from rl_training.run.survey import Survey
 
 _DECISIONS = 100  # at least, in an episode
@@ -77,9 +77,10 @@ def _history(survey: Survey, repeat: int, now: Keys) -> Finding:
     return Finding({"history": min(steps, survey.longest, 10_000)}, survey.hidden.reason)
 
 
-def _pessimism(survey: Survey) -> Finding:
+def _pessimism(task: Task, survey: Survey, repeat: int, given: Keys) -> Finding:
     if survey.terminates:
-        return Finding({"pessimism": 1.0}, "Episodes can terminate")
+        targets = for_falls(task) if repeat == 1 and "n_step" not in given else {}
+        return Finding({"pessimism": 1.0} | targets, "Episodes can terminate")
     return Finding({"pessimism": 0.0}, "No episode terminated")
 
 
@@ -105,7 +106,7 @@ def findings_of(task: Task, survey: Survey, total: int, now: Keys, given: Keys) 
     found["gamma"] = _horizon(task, survey, total, repeat)
     found["history"] = _history(survey, repeat, now)
     if task.actions.continuous:
-        found["pessimism"] = _pessimism(survey)
+        found["pessimism"] = _pessimism(task, survey, repeat, given)
         if repeat == 1:
             found["noise_repeat"] = _noise(survey, given)
     return [

@@ -92,11 +92,7 @@ def _continuous(task: Task, total: int) -> tuple[str, Keys]:
     keys = _critics(task, total) | {"initial_temperature": 0.01}
     if task.obs.images:
         return "sac", keys | {"target_entropy": -0.5 * actions}
-    # Each further step of a target includes the exploration of every action, which biases it.
-    # Shorter targets carry values back more slowly, and faster target networks make up for that.
-    n_step = _clamp(1, 9 // actions, 3)
-    keys |= {"n_step": n_step, "tau": round(_ONE_STEP_TAU / n_step**2, 3)}
-    keys |= {"target_entropy": -actions, "normalize_tails": True}
+    keys |= {"n_step": 1, "tau": _ONE_STEP_TAU, "target_entropy": -actions, "normalize_tails": True}
     # Growing weights slow learning down. That starves a short run, and steadied a long one on Ant.
     keys |= {"n_atom": 101, "weight_norm": total <= _UPDATES / 2, "critic_activation": "elu"}
     # A few features leave little to learn from a step, and a long run has steps enough.
@@ -107,8 +103,17 @@ def _continuous(task: Task, total: int) -> tuple[str, Keys]:
     keys["noise_repeat"] = _clamp(1, 100 // actions**2, 100)
     if features > 128:  # embeddings would cost much time, and slowed learning on Humanoid
         return "sac", keys | {"learning_rate": 4e-4}
-    # They predict a transition's last state, which only a single step's action decides.
-    return "sac", keys | ({"embedding_size": width // 2} if n_step == 1 else {})
+    return "sac", keys | {"embedding_size": width // 2}
+
+
+def for_falls(task: Task) -> Keys:
+    """Longer targets tell of a fall sooner, but include the exploration of every action.
+
+    They need no fast target networks, and their last state is too uncertain for embeddings.
+    """
+    if (n_step := _clamp(1, 9 // task.actions.size, 3)) == 1:
+        return {}
+    return {"n_step": n_step, "tau": round(_ONE_STEP_TAU / n_step**2, 3), "embedding_size": 0}
 
 
 def _discrete(task: Task, total: int) -> tuple[str, Keys]:

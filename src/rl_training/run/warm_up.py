@@ -26,14 +26,14 @@ def begin_warm_up(agent: Agent, config: TrainConfig) -> None:
         agent.parts.record(steps)
 
 
-def _without_history(finding: Finding) -> Finding:
+def _with_same_shapes(finding: Finding) -> Finding:
     if steps := finding.keys.get("history"):
         warn(
             f"{finding.reason}, but auto cannot add history, because agent.networks has been "
             f"used and the networks would change shape. Set algo_kwargs.history to {steps}."
         )
         return Finding({}, f"{finding.reason}, but the networks were in use")
-    return finding
+    return finding._replace(keys={k: x for k, x in finding.keys.items() if k != "embedding_size"})
 
 
 def _findings(agent: Agent, tape: Tape, now: Keys, progress: Progress) -> list[Finding]:
@@ -45,7 +45,7 @@ def _findings(agent: Agent, tape: Tape, now: Keys, progress: Progress) -> list[F
     task = Task(agent.observations.layout, agent.actions, progress.time_limit)
     survey = survey_of(tape, agent.actions)
     findings = findings_of(task, survey, progress.planned_timesteps, now, given)
-    return list(map(_without_history, findings)) if agent.executor.lent else findings
+    return list(map(_with_same_shapes, findings)) if agent.executor.lent else findings
 
 
 def end_warm_up(agent: Agent, tape: Tape, config: TrainConfig, progress: Progress) -> TrainConfig:
