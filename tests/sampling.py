@@ -38,6 +38,7 @@ ONE_IN = {
     "test_predict_and_a_loaded_file_give_the_commands_that_were_scored": 2,
     "test_onnx_gives_the_commands_that_were_scored": 23,
     "test_every_algorithm_resumes_bit_for_bit_in_the_middle_of_a_hold": 4,
+    "test_a_run_that_stops_in_or_after_its_warm_up_resumes_bit_for_bit": 3,
     "test_a_plain_algorithm_learns_in_any_units": 2,
 }
 # Each takes from half a minute to several, so one is run. To make time for it, the tests above are
