@@ -27,11 +27,8 @@ class History:
         if obs.images:
             problem = "cannot be used with images. Use FrameStackObservation or recurrent."
             raise Settings.error("history", problem)
-        self.features, self._actions, self._discrete = (
-            obs.size,
-            actions.size,
-            not actions.continuous,
-        )
+        self.features, self._actions = obs.size, actions.size
+        self._discrete = not actions.continuous
         self._rates = 1 / np.array(time_constants(steps), float)
         self.layout = ObsLayout(obs.size + len(self._rates) * (obs.size + actions.size))
 

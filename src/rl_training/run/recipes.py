@@ -140,8 +140,7 @@ def _from_logs(task: Task, total: int) -> tuple[str, Keys]:
 
 def for_holds(keys: Keys, total: int) -> Keys:
     """Decisions are few, so it explores for longer, and no target may include that exploration."""
-    changes: Keys = {"n_step": 1, "noise_repeat": min(20, keys["noise_repeat"])}
-    changes |= {"tau": _ONE_STEP_TAU} if "tau" in keys else {}
+    changes = {"n_step": 1, "noise_repeat": min(20, keys["noise_repeat"])}
     decays = "exploration_steps" in keys and "exploration_fraction" not in keys
     return changes | ({"exploration_steps": 2 * total // 5} if decays else {})
 
