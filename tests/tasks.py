@@ -10,6 +10,18 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+MIXED = spaces.Dict(
+    gear=spaces.Discrete(3, start=1),
+    pumps=spaces.MultiBinary(2),
+    valves=spaces.Box(np.float32([0, -20]), np.float32([50, 20])),
+)
+
+
+def total_of(action):
+    if isinstance(action, dict | tuple):
+        return sum(map(total_of, action.values() if isinstance(action, dict) else action))
+    return float(np.sum(action))
+
 
 def action_space(continuous):
     return spaces.Box(-3, 5, (1,)) if continuous else spaces.Discrete(2)
@@ -161,11 +173,30 @@ class Sampler(gym.Env):
         obs, info = self._observe()
         return (
             obs,
-            0.1 * float(np.sum(action) > 0),
+            0.1 * float(total_of(action) > 0),
             self.np_random.random() < 0.1,
             self.steps == 9,
             info,
         )
+
+
+class Costly(gym.Env):
+    """Random readings, and a cost from 0.1 to 0.9 that depends on the action. It pays twice that."""
+
+    observation_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, action_space=None, length=7):
+        self.action_space, self.length = action_space or spaces.Discrete(3), length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return np.float32([self.np_random.uniform(-1, 1)]), {}
+
+    def step(self, action):
+        self.steps, obs = self.steps + 1, np.float32([self.np_random.uniform(-1, 1)])
+        cost = 0.5 + 0.4 * np.sin(total_of(action) + obs.item())
+        return obs, 2 * cost, False, self.steps == self.length, {"cost": cost}
 
 
 class Unseeded(Drift):

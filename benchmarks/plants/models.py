@@ -123,7 +123,7 @@ class HiddenLoad(Loop):
 class NoisyLevel(Loop):
     """A tank's level, from a noisy gauge. Steps take 1 s. The cost, in m, counts valve travel."""
 
-    readings = 3
+    readings, travel_price = 3, 0.5
 
     def build(self, rng: np.random.Generator) -> None:
         self.most, self.span = rng.uniform(0.01, 0.04), rng.uniform(3, 5)  # m3/s, m
@@ -140,7 +140,7 @@ class NoisyLevel(Loop):
         self.drain += 0.01 * (1 - self.drain) + 0.02 * self.np_random.normal()
         outflow = self.drain * math.sqrt(self.level / self.span)
         self.level = max(0.0, self.level + self.span * (self.valve - outflow) / self.lag)
-        return abs(self.level - self.setpoint) + 0.5 * travel
+        return abs(self.level - self.setpoint) + self.travel_price * travel
 
     def observe(self) -> list[float]:
         gauge = self.level + self.noise * self.np_random.normal()

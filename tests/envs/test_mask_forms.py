@@ -8,7 +8,7 @@ from gymnasium.wrappers.vector import DictInfoToList
 
 import rl_training
 from rl_training.errors import InputError
-from rl_training.spaces.actions import DiscreteActions
+from rl_training.spaces.plain_actions import DiscreteActions
 from tests.envs.test_vector import several
 from tests.tasks import Sampler
 

@@ -12,7 +12,8 @@ from gymnasium import spaces
 
 import rl_training
 from rl_training.export.graph import input_name
-from rl_training.spaces.observations import observations_for, parts_of
+from rl_training.spaces.nesting import parts_of
+from rl_training.spaces.observations import observations_for
 from tests.helpers import ALGORITHMS, has_setting, is_continuous
 
 STEPS = 7  # in an episode

@@ -12,8 +12,8 @@ from rl_training.config.train import TrainConfig
 from rl_training.errors import ConfigError
 from rl_training.replay import replay as agent_replay
 from rl_training.run.recipes import Task, apply_recipe
-from rl_training.spaces.actions import DiscreteActions
 from rl_training.spaces.layout import Image, ObsLayout
+from rl_training.spaces.plain_actions import DiscreteActions
 from tests.helpers import parameters, same_run
 from tests.run.test_resume import At
 from tests.tasks import Drift, Sampler

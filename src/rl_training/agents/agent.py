@@ -165,8 +165,9 @@ class Agent:
                 self.executor.act(episodes.arrays, None)
             episodes.explorer.greedy() if deterministic else episodes.explorer.uniform()
         else:
-            self.executor.act(episodes.arrays, episodes.rng)
-            episodes.explorer.explore(self._counts[STEPS])
+            episodes.explore(self.executor, self._counts[STEPS])
+        if episodes.windows is not None:
+            episodes.windows.place()
         if holds is not None:
             holds.keep()
         return episodes.actions
@@ -287,7 +288,9 @@ class Agent:
         if steps.info_fields.width:
             steps.info_fields.read(info, steps.info[0])
         if applied is not None:
-            self._apply(as_numbers(applied, "applied_action")[None], "applied_action")
+            is_nested = isinstance(applied, dict | tuple) and hasattr(self.actions, "parts")
+            batch = [applied] if is_nested else as_numbers(applied, "applied_action")[None]
+            self._apply(batch, "applied_action")
         if ended:
             self.parts.started = False
         self.store(steps, 0, 1)

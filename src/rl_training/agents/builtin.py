@@ -16,9 +16,10 @@ from rl_training.config.fields import positive_count
 from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
 from rl_training.errors import ConfigError
-from rl_training.spaces.actions import Actions, BoxActions, DiscreteActions
+from rl_training.spaces.actions import Actions
 from rl_training.spaces.leaves import leaf_for_shape
 from rl_training.spaces.observations import Observations, observations_for
+from rl_training.spaces.plain_actions import BoxActions, DiscreteActions
 from rl_training.spaces.values import as_numbers
 from rl_training.storage.file import Checkpoint
 

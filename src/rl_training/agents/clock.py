@@ -7,7 +7,7 @@ from rl_training.replay.replay import AgentReplay
 # Environment steps, those and the logged ones, steps since the targets were copied, flags, and
 # how far `Agent.update` has moved the schedules.
 STEPS, EXPERIENCE, SINCE_COPY, DUE, LEAD = range(5)
-UPDATE, TARGET_COPY, EPISODE_END, RELABELLING, REVIEW = 1, 2, 4, 8, 16
+UPDATE, TARGET_COPY, EPISODE_END, RELABELLING, REVIEW, PRICING = 1, 2, 4, 8, 16, 32
 
 
 class Clock:

@@ -6,8 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rl_training.agents.clock import DUE, EPISODE_END, EXPERIENCE, RELABELLING, REVIEW, Clock
+from rl_training.agents.clock import (
+    DUE,
+    EPISODE_END,
+    EXPERIENCE,
+    PRICING,
+    RELABELLING,
+    REVIEW,
+    Clock,
+)
+from rl_training.agents.costs import Costs
 from rl_training.agents.holds import Holds
+from rl_training.agents.prices import Prices
 from rl_training.agents.scales import Scales
 from rl_training.agents.support import SupportWatch
 from rl_training.agents.tape import Tape
@@ -18,6 +28,7 @@ from rl_training.config.settings import Atoms
 from rl_training.envs.steps import Steps
 from rl_training.policy.exploration import explorer_for
 from rl_training.policy.history import History
+from rl_training.policy.moves import Windows
 from rl_training.policy.repeats import Repeats
 from rl_training.replay.hindsight import Hindsight
 from rl_training.replay.links import NONE
@@ -42,6 +53,9 @@ class Experience(NamedTuple):
     hindsight: Hindsight | None
     rng: np.random.Generator  # for exploring
     history: History | None
+    actions: Actions
+    max_moves: tuple[float, ...]
+    prices: Prices | None
 
 
 class _Scores:
@@ -70,7 +84,7 @@ class Episodes:
     """
 
     def __init__(self, rows: int, experience: Experience, executor: Executor, source: int) -> None:
-        replay, scales, clock, _, rng, self._history = experience
+        replay, scales, clock, _, rng, self._history, actions, max_moves, prices = experience
         self.experience, self.rng, self._source = experience, rng, source
         self._replay, self._clock = replay, clock
         self._normalizer, self._reward_sizes = scales.normalizer, scales.rewards
@@ -81,7 +95,11 @@ class Episodes:
         self.present = self.obs[:, : self._history.features] if self._history else self.obs
         self.actions = self.explorer.actions  # those last chosen
         self.tape: Tape | None = None
-        self.holds = None
+        self.windows = Windows(max_moves, self.actions) if max_moves else None
+        self.costs = self.holds = None
+        if prices is not None:
+            first_greedy = 2**62 if source == LOGS else settings.learning_starts
+            self.costs = Costs(prices, actions, rows, replay.info.width, clock, first_greedy)
         if settings.action_repeat > 1:
             self.holds = Holds(settings.action_repeat, self.arrays, self.actions, replay.info.width)
         self.running, self._cutting = np.zeros(rows, bool), np.zeros(rows, bool)
@@ -114,11 +132,27 @@ class Episodes:
         self._steps: Steps | None = None  # that the code was compiled for
         self._moves = 0
 
+    def explore(self, executor: Executor, step: int) -> None:
+        """Choose every row's action as training does."""
+        greedy, arrays = self.costs.is_greedy if self.costs else None, self.arrays
+        if greedy is None or not greedy.all():
+            executor.act(arrays, self.rng)
+            self.explorer.explore(step)
+        if greedy is not None and greedy.any():
+            explored = self.actions[~greedy], arrays.next_memory[~greedy]
+            executor.act(arrays, None)
+            self.explorer.greedy()
+            self.actions[~greedy], arrays.next_memory[~greedy] = explored
+
     def begin_row(self, row: int, obs: np.ndarray) -> None:
         if self._history is not None:
             self.obs[row] = 0
         if self.holds is not None:
             self.holds.ages[row] = 0
+        if self.windows is not None:
+            self.windows.begin(row)
+        if self.costs is not None:
+            self.costs.begin(row)
         self.present[row], self.allowed[row], self.arrays.memory[row] = obs, True, 0
         self.running[row], self._last_stored[row] = True, NONE
         for watcher in self._watchers:
@@ -130,18 +164,33 @@ class Episodes:
 
     def store_row(self, row: int, steps: Steps, at: int) -> None:
         """Take in what the row's action led to, which is in row `at` of `steps`."""
-        counts, holds, reward = self._clock.counts, self.holds, steps.rewards[at]
-        terminated, ended = steps.terminated[at], steps.ended[at]
         if self.tape is not None:
             self.tape.push(row, self.present[row], self.actions[row], steps, at)
+        if self.costs is None:
+            self._store_step(row, steps, at, steps.info[at])
+        else:
+            self.costs.add(row, self.actions[row], steps.rewards[at], steps.info[at])
+            self._store_step(row, steps, at, self.costs.info)
+            self.costs.close_step(row, steps.ended[at])
+
+    def _priced(self, reward: float, info: np.ndarray) -> float:
+        """The reward as the learner would see it now."""
+        if self.costs is not None:
+            reward -= self.costs.price_of(info)
+        return reward
+
+    def _store_step(self, row: int, steps: Steps, at: int, info: np.ndarray) -> None:
+        counts, holds, reward = self._clock.counts, self.holds, steps.rewards[at]
+        terminated, ended = steps.terminated[at], steps.ended[at]
         if holds is None:
-            self._depart(row, self.obs[row], self.actions[row], reward, steps.info[at])
+            self._depart(row, self.obs[row], self.actions[row], reward, info)
             self._observe(row, steps, at)
-            self._arrive(row, reward, terminated, ended, self.arrays.next_memory[row])
+            memory = self.arrays.next_memory[row]
+            self._arrive(row, self._priced(reward, info), terminated, ended, memory)
         else:
             if holds.is_interrupted(row):
                 self._end_hold(row, holds, False, False)
-            holds.add(row, reward, steps.info[at])
+            holds.add(row, reward, info)
             self._observe(row, steps, at)
             if terminated or ended or holds.is_over(row, self.allowed[row]):
                 self._end_hold(row, holds, terminated, ended)
@@ -158,6 +207,15 @@ class Episodes:
         """The first half of a transition."""
         if self._normalizer is not None:
             self._normalizer.add(obs)
+        if self.windows is None:
+            self._enqueue(row, obs, action, reward, info)
+        else:
+            self.windows.advance(row, action)
+            self._enqueue(row, obs, self.windows.choice, reward, info)
+
+    def _enqueue(
+        self, row: int, obs: np.ndarray, action: np.ndarray, reward: float, info: np.ndarray
+    ) -> None:
         if self._trajectories is not None:
             self._trajectories.push(row, obs, action, reward, info)
         self._queue.push(row, obs, action, reward, info)
@@ -189,6 +247,7 @@ class Episodes:
     def _end_hold(self, row: int, holds: Holds, terminated: bool, ended: bool) -> None:
         reward, holds.lengths[row] = holds.rewards[row], 0
         self._depart(row, holds.obs[row], holds.actions[row], reward, holds.info[row])
+        reward = self._priced(reward, holds.info[row])
         self._arrive(row, reward, terminated, ended, holds.next_memory[row])
 
     def tend(self, due: int, learner: Learner) -> None:
@@ -198,6 +257,8 @@ class Episodes:
             hindsight.relabel(self._trajectories)
         if due & REVIEW:
             scales.review(learner, replay)
+        if due & PRICING and self.costs:
+            self.costs.tune()
 
     def _flush(self, row: int, terminated: bool, all_of_them: bool) -> None:
         """Put the row's finished transitions into replay."""
@@ -288,6 +349,8 @@ class Episodes:
         arrays = {name: getattr(self, name) for name in ("running", "obs", "allowed", "actions")}
         arrays |= {"memory": self.arrays.memory, "next_memory": self.arrays.next_memory}
         arrays |= {"last_stored": self._last_stored} | (self.holds.arrays() if self.holds else {})
+        arrays |= self.costs.arrays() if self.costs else {}
+        arrays |= {"lows": self.windows.low, "highs": self.windows.high} if self.windows else {}
         return arrays | ({"scores": self._scores.scores} if self._scores else {})
 
     def _parts(self) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from rl_training.spaces.values import flags_of, rewards_of
 
 _CHUNK = 256  # steps
 _SPARE_CHANGES = 1.25  # a mask or a limiter ends some holds early
+_FAR_MOVES = 0.25  # the share of logged moves that may be out of the policy's reach
 
 
 def _require_held(actions: np.ndarray, ended: np.ndarray, settings: Settings) -> None:
@@ -31,6 +32,18 @@ def _require_held(actions: np.ndarray, ended: np.ndarray, settings: Settings) ->
             "action_repeat",
             f"is {repeat}, but the logs change their action once in {len(actions) / changes:.2g} "
             f"steps, so they do not show what holding one for {repeat} steps does. Lower it.",
+        )
+
+
+def _require_gentle(actions: np.ndarray, ended: np.ndarray, max_moves: tuple[float, ...]) -> None:
+    if not max_moves:
+        return
+    moves = np.abs(np.diff(actions, axis=0))[~ended[:-1]]
+    far = (moves > 1.01 * np.array(max_moves) + SAME_ACTION).any(1)
+    if far.sum() > 1 + _FAR_MOVES * len(far):
+        raise InputError(
+            f"The logs move further than max_action_change on {far.mean():.0%} of their steps, so "
+            "they do not show how a policy within that bound would do. Raise it, or use other logs."
         )
 
 
@@ -81,6 +94,7 @@ class LoggedSteps:
         steps.info_fields.read_batch(info, np.ones(rows, bool), kept)
         taken = self._actions.encode_batch(actions, rows, "actions")
         _require_held(taken, ended, executor.learner.settings)
+        _require_gentle(taken, ended, self.episode.experience.max_moves)
         pairs = [
             (steps.info, kept),
             (self._before, before),

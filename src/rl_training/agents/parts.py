@@ -9,20 +9,22 @@ from rl_training.agents import saving
 from rl_training.agents.clock import EXPERIENCE, LEAD, SINCE_COPY, STEPS, Clock
 from rl_training.agents.episodes import Episodes, Experience
 from rl_training.agents.logs import LoggedSteps
+from rl_training.agents.prices import Prices
 from rl_training.agents.scales import Scales
 from rl_training.agents.tape import LONGEST_TAPE, Tape
 from rl_training.algorithms.registry import AlgorithmSpec
 from rl_training.backends.executor import Executor
+from rl_training.config.constraints import ACTION_TRAVEL, UNCONSTRAINED, Constraints
 from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
 from rl_training.envs.goals import Goals
-from rl_training.envs.info import InfoFields
+from rl_training.envs.info import InfoField, InfoFields
 from rl_training.envs.steps import Steps
 from rl_training.policy.past import Past
 from rl_training.policy.policy import Policy
 from rl_training.replay.hindsight import Hindsight
 from rl_training.replay.origins import FIRST_ENVIRONMENT, LOGS
-from rl_training.replay.replay import AgentReplay
+from rl_training.replay.replay import COSTS, AgentReplay
 from rl_training.spaces.actions import Actions, actions_from
 from rl_training.spaces.observations import Observations, observations_from
 from rl_training.storage.tree import Tree, checkpoint_errors, count, read_into
@@ -46,9 +48,10 @@ class Parts:
         options: AgentOptions,
         observations: Observations,
         actions: Actions,
+        constraints: Constraints = UNCONSTRAINED,
     ) -> None:
         self.spec, self.settings, self.options = spec, settings, options
-        self.observations, self.actions = observations, actions
+        self.observations, self.actions, self.constraints = observations, actions, constraints
         self.goals = Goals(observations) if settings.hindsight else None
         self.rngs = _generators(options.seed)
         self.masked = False  # whether an episode has come with an action mask
@@ -56,14 +59,16 @@ class Parts:
         self._build()
 
     def _build(self) -> None:
-        self.past = Past(self.settings, self.observations.layout, self.actions)
+        self.past = Past(self.settings, self.observations.layout, self.actions, self.constraints)
         settings, layout, rngs = self.settings, self.past.layout, self.rngs
         self.scales = Scales(settings, layout)
         self.make_networks()
         learner, size = self.executor.learner, self.actions.size
+        needs = learner.window_length > 0, len(self.constraints.limits)
         self.replay = replay = AgentReplay(
-            settings, layout, size, learner.memory_size, rngs["replay"], learner.window_length > 0
+            settings, layout, size, learner.memory_size, rngs["replay"], *needs
         )
+        self.prices = Prices(self.constraints, replay.prices) if self.constraints.limits else None
         self.clock = Clock(settings, learner.target_interval)
         self.hindsight = None
         if self.goals is not None:
@@ -100,11 +105,17 @@ class Parts:
         self.policy = Policy(self.spec.name, *parts)
 
     def new_steps(self, rows: int) -> Steps:
-        return Steps(self.observations, self.actions, rows, InfoFields(self.replay.info.slices))
+        info, limits = self.replay.info, self.constraints.limits
+        fields = [InfoField(key, columns) for key, columns in info.slices.items() if key != COSTS]
+        for at, limit in enumerate(limits, info.width - len(limits)):
+            if limit.name != ACTION_TRAVEL:
+                fields.append(InfoField(limit.name, slice(at, at + 1), "limits"))
+        return Steps(self.observations, self.actions, rows, InfoFields(fields, info.width))
 
     def _new_episodes(self, rows: int, source: int) -> Episodes:
         shared = self.replay, self.scales, self.clock, self.hindsight, self.rngs["acting"]
-        return Episodes(rows, Experience(*shared, self.past.history), self.executor, source)
+        acting = self.past.history, self.actions, self.constraints.max_moves, self.prices
+        return Episodes(rows, Experience(*shared, *acting), self.executor, source)
 
     def make_rows(self, steps: Steps) -> None:
         """Make an episode for each row. The step-wise methods write to `steps`."""
@@ -132,6 +143,7 @@ class Parts:
             **self.scales.state(),
             "return_range": self.replay.return_range,
             "ends_at_goal": self.hindsight and self.hindsight.ends_at_goal,
+            "prices": self.prices and self.prices.state(),
             "experience": None,
         }
         if with_experience:
@@ -146,6 +158,7 @@ class Parts:
             "settings": self.settings.active(),
             "options": self.options.model_dump(),
             **self.described_spaces(),
+            "constraints": self.constraints.state(),
             "started": self.started and with_experience,
             "core": core,
         }
@@ -159,7 +172,10 @@ class Parts:
             spaces = observations_from(saved["observations"]), actions_from(saved["actions"])
             if spaces[1].continuous != spec.settings.continuous:
                 raise ValueError("its actions do not fit its algorithm")
-            parts = cls(spec, spec.settings(**saved["settings"]), options, *spaces)
+            constraints = Constraints.restored(saved.get("constraints"))
+            if len(constraints.max_moves) not in (0, spaces[1].width):
+                raise ValueError("its bound on moves does not fit its actions")
+            parts = cls(spec, spec.settings(**saved["settings"]), options, *spaces, constraints)
             parts.started = bool(saved["started"])
             parts.restore(core := saved["core"])
             changes = saving.changes_since(core["surroundings"], parts.executor) if exact else ""
@@ -175,6 +191,8 @@ class Parts:
             rng.bit_generator.state = core["rngs"][name]
         self.executor.restore(core["learner"])
         self.scales.restore(core)
+        if self.prices is not None:
+            self.prices.restore(core["prices"])
         if self.replay.return_range is not None:
             read_into(self.replay.return_range, core["return_range"])
         if self.hindsight is not None:

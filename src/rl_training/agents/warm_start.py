@@ -7,10 +7,12 @@ import numpy as np
 from rl_training.agents.agent import Agent
 from rl_training.agents.saving import saved_spec
 from rl_training.compiler.trace.sources import is_users
+from rl_training.config.constraints import Constraints
 from rl_training.config.settings import Settings
 from rl_training.errors import ConfigError, InputError
-from rl_training.spaces.actions import Actions, BoxActions, actions_from
+from rl_training.spaces.actions import Actions, actions_from
 from rl_training.spaces.observations import space_in
+from rl_training.spaces.plain_actions import BoxActions
 from rl_training.storage.file import Checkpoint
 from rl_training.storage.tree import Tree, checkpoint_errors, read, read_into
 
@@ -74,6 +76,7 @@ class _Transfer:
 
     def __init__(self, agent: Agent, saved: Tree, guessed_actions: bool) -> None:
         self._agent, self._saved = agent, saved
+        self._constraints = Constraints.restored(saved.get("constraints"))
         earlier, learner = actions_from(saved["actions"]), agent.executor.learner
         may_grow = guessed_actions and not is_users(type(learner).__module__)
         self._widens = may_grow and part_of_range(earlier, agent.actions) is not None
@@ -100,6 +103,11 @@ class _Transfer:
         if not self._widens and self._places is None:
             pairs["actions"] = saved["actions"], agent.actions.describe()
             pairs["initial_range"] = theirs.get("initial_range"), ours.get("initial_range")
+        constraints = self._constraints, agent.parts.constraints
+        if constraints[0].max_moves != constraints[1].max_moves:  # its outputs are within them
+            return ["another max_action_change"]
+        if not settings.history and len({x.needs_last_action for x in constraints}) > 1:
+            return ["other inputs, as a limit on action_travel adds the last action to them"]
         pairs |= {key: (theirs[key], ours[key]) for key in theirs if key in ours}
         if found := [f"{key} {old}, not {new}" for key, (old, new) in pairs.items() if old != new]:
             return found
@@ -128,6 +136,9 @@ class _Transfer:
             state["variables"][name] = old if old.shape == own.shape else own
         agent.executor.learner.restore(state)
         agent.scales.restore(core)
+        names = [[x.name for x in c.limits] for c in (self._constraints, agent.parts.constraints)]
+        if agent.parts.prices is not None and names[0] == names[1]:
+            agent.parts.prices.restore(core["prices"])
         if agent.replay.return_range is not None and core["return_range"] is not None:
             read_into(agent.replay.return_range, core["return_range"])
 

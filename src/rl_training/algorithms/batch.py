@@ -75,7 +75,7 @@ class Batch(NamedTuple):
     Attributes:
         obs: `(B, features)`, or a list of those and each image. Empty if there are `sequences`.
         actions: `(B,)` from 0 to A - 1, or `(B, action size)` in [-1, 1].
-        rewards: `(B,)`: the discounted sum over the transition's steps.
+        rewards: `(B,)`: the discounted sum over the transition's steps, less any priced costs.
         next_obs: The observation after its last step.
         next_allowed: `(B, A)`: the actions that `next_obs` allows, or None if there are no masks.
         discounts: `(B,)`: `gamma` to the power of its steps, or 0 where the episode terminated.

@@ -22,16 +22,17 @@ Groups = dict[str, list[Result]]
 _PALETTE = "0,114,178 213,94,0 0,158,115 204,121,167 230,159,0 86,180,233 60,60,60".split()  # noqa: SIM905
 _DASHES = ("solid", "dash", "dot")
 _POINTS = 200
+LIMIT_LINE = {"color": "rgb(200,30,30)", "width": 1.5, "dash": "dash"}
 
 
-def _text(name: str) -> str:
+def plain_text(name: str) -> str:
     """Plotly reads tags and templates in its labels."""
     return html.escape(name, quote=False).replace("%", "&#37;")
 
 
-def _styled(figure: Any, title: str, height: int = 340) -> Any:
+def styled(figure: Any, title: str, height: int = 340) -> Any:
     return figure.update_yaxes(ticklabelstandoff=6).update_layout(
-        title={"text": _text(title), "x": 0.02, "font": {"size": 15}},
+        title={"text": plain_text(title), "x": 0.02, "font": {"size": 15}},
         template="plotly_white",
         height=height,
         margin={"l": 60, "r": 20, "t": 50, "b": 50},
@@ -65,7 +66,17 @@ def _add_baselines(figure: Any, groups: Groups, name: str) -> None:
     for rank, (policy, values) in enumerate(scores.items()):
         x, y = [0, max(max(trace.x) for trace in figure.data)], [float(np.mean(values))] * 2
         line = {"color": "rgb(90,90,90)", "width": 1.5, "dash": ("dashdot", "dot")[rank % 2]}
-        figure.add_scatter(x=x, y=y, mode="lines", name=_text(policy), line=line, showlegend=True)
+        figure.add_scatter(
+            x=x, y=y, mode="lines", name=plain_text(policy), line=line, showlegend=True
+        )
+
+
+def _add_limits(figure: Any, groups: Groups, name: str) -> None:
+    kind, _, measure = name.partition("_")
+    bounds = {runs[0].limits[measure] for runs in groups.values() if measure in runs[0].limits}
+    for bound in sorted(bounds) if figure.data and kind in ("eval", "episode") else ():
+        ends = {"x": [0, max(max(trace.x) for trace in figure.data)], "y": [bound] * 2}
+        figure.add_scatter(**ends, mode="lines", name=f"limit {bound:g}", line=LIMIT_LINE)
 
 
 def curves(
@@ -87,9 +98,10 @@ def curves(
         figure.add_scatter(**outline, **fill, hoverinfo="skip", **unlisted)
         mode = "lines" if len(grid) > 1 else "markers"
         line = {"color": f"rgb({colour})", "width": 2, "dash": dash}
-        entry = {"name": _text(group), "showlegend": True, "legendgroup": str(rank)}
+        entry = {"name": plain_text(group), "showlegend": True, "legendgroup": str(rank)}
         figure.add_scatter(x=grid, y=mean, mode=mode, line=line, **entry)
     _add_baselines(figure, groups, name or EVALUATION)
+    _add_limits(figure, groups, name or EVALUATION)
     offline = any(runs[0].settings.get("offline_updates") for runs in groups.values())
     steps = "offline updates, then environment steps" if offline else "environment steps"
     figure.update_xaxes(title=steps if axis == STEPS else "seconds")
@@ -97,7 +109,7 @@ def curves(
         figure.update_yaxes(type="log", dtick=1)
     legend = {"orientation": "h", "y": -0.22, "yanchor": "top"}
     figure.update_layout(hovermode="x unified", legend=legend)
-    return _styled(figure, title, 360) if figure.data else None
+    return styled(figure, title, 360) if figure.data else None
 
 
 def intervals(title: str, scores: list[Score], order: list[str]) -> Any:
@@ -107,9 +119,9 @@ def intervals(title: str, scores: list[Score], order: list[str]) -> Any:
         colour = f"rgb({_PALETTE[order.index(score.group) % len(_PALETTE)]})"
         errors = {"array": [high - value], "arrayminus": [value - low], "thickness": 2.5}
         style = {"marker": {"color": colour, "size": 11}, "hoverinfo": "x", "showlegend": False}
-        figure.add_scatter(x=[value], y=[_text(score.group)], error_x=errors, **style)
+        figure.add_scatter(x=[value], y=[plain_text(score.group)], error_x=errors, **style)
     figure.update_yaxes(type="category", automargin=True)
-    return _styled(figure, title, 110 + 30 * len(scores))
+    return styled(figure, title, 110 + 30 * len(scores))
 
 
 def distributions(title: str, moments: list["Moment"], names: list[str]) -> Any:
@@ -120,7 +132,7 @@ def distributions(title: str, moments: list["Moment"], names: list[str]) -> Any:
     centres, columns = bin_centres(moments), min(len(names), 3)
     masses = np.array([histograms(moment, centres) for moment in moments], np.float32)
     rows, steps = -(-len(names) // columns), [moment.step for moment in moments]
-    titles = list(map(_text, names))
+    titles = list(map(plain_text, names))
     layout = {"shared_yaxes": "all", "subplot_titles": titles, "horizontal_spacing": 0.02}
     figure = make_subplots(rows, columns, **layout)
     for index in range(len(names)):
@@ -133,4 +145,4 @@ def distributions(title: str, moments: list["Moment"], names: list[str]) -> Any:
     scale = {"colorscale": "Blues", "cmin": 0, "cmax": darkest, "colorbar": bar}
     figure.update_layout(coloraxis=scale).update_annotations(font_size=12)
     figure.update_yaxes(title="return", col=1).update_xaxes(title="step", row=rows)
-    return _styled(figure, title, 120 + 200 * rows).update_layout(margin_t=70)
+    return styled(figure, title, 120 + 200 * rows).update_layout(margin_t=70)

@@ -10,6 +10,7 @@ import numpy as np
 
 from rl_training.analysis import statistics
 from rl_training.analysis.results import TRAINING, Result, differing, shown
+from rl_training.config.constraints import excesses
 
 OVERALL = "all environments, scaled"
 _MOST_PAIRED = 8  # groups. With more, each is compared with the best alone
@@ -113,6 +114,11 @@ class Comparison:
             )
         if unfinished := sum(not result.finished for result in results):
             notes.append(f"{unfinished} of the runs are unfinished, and count as far as they got.")
+        if over := sum(bool(excesses(result.limits, result.last_line)) for result in results):
+            notes.append(
+                f"{over} of the runs did not keep their limits in their last evaluation. Their "
+                "returns count all the same."
+            )
         if any(result.return_name == TRAINING for result in results):
             notes.append("Runs without evaluations are scored by their training episodes.")
         for env, groups in self.runs.items():

@@ -4,7 +4,6 @@ import contextlib
 
 import numpy as np
 
-from rl_training.algorithms.registry import get_algorithm_spec, list_algorithms
 from rl_training.analysis.doctor import Finding
 from rl_training.config.train import TrainConfig
 from rl_training.datasets.checks import check, require_numbers, spaces_in
@@ -13,6 +12,7 @@ from rl_training.datasets.reading import settings_of
 from rl_training.datasets.summary import summary
 from rl_training.envs.factory import EnvMaker, surface_of
 from rl_training.errors import InputError
+from rl_training.run.environments import is_continuous
 from rl_training.run.logs import needs_wrapping, read_logs, require_within
 from rl_training.spaces.actions import Actions, actions_for
 from rl_training.spaces.observations import observations_for
@@ -56,17 +56,13 @@ def _described(dataset: Dataset, actions: Actions) -> list[Finding]:
     ]
 
 
-def _is_continuous(algo: str) -> bool | None:
-    return get_algorithm_spec(algo).settings.continuous if algo in list_algorithms() else None
-
-
 def examine_dataset(config: TrainConfig) -> list[Finding]:
     assert config.dataset is not None
     settings = settings_of(config.dataset)
     try:
         require_numbers(dataset := read_logs(config))
         if config.env_id is None:
-            spaces = spaces_in(dataset, settings, _is_continuous(config.algo))
+            spaces = spaces_in(dataset, settings, is_continuous(config.algo))
         else:
             with contextlib.closing(EnvMaker(config)()) as env:
                 surface = surface_of(env)

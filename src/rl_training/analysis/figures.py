@@ -43,7 +43,8 @@ def _draw(axes: Axes, trace: Any) -> Any:
 
 
 def save_figures(charts: Iterable[Any], folder: Path, suffix: str) -> None:
-    drawn = [chart for chart in charts if chart and chart.data[0].type == "scatter"]
+    """Charts of several panels are left out."""
+    drawn = [x for x in charts if x and x.data[0].type == "scatter" and not x.layout.annotations]
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         for number, chart in enumerate(drawn, 1):
             figure, layout = Figure(figsize=(4.8, 3.2), layout="constrained"), chart.layout

@@ -9,7 +9,9 @@ from plotly.offline import get_plotlyjs
 
 from rl_training.analysis import charts
 from rl_training.analysis.comparison import Comparison, Table
+from rl_training.analysis.episodes import episode_figure, limit_table
 from rl_training.analysis.results import DIAGNOSTICS, Result
+from rl_training.envs.traces import PLOTTED_COLUMNS, PLOTTED_STEPS
 from rl_training.errors import InputError, TrainingError
 
 _EPISODE_STEPS = 1_000
@@ -48,12 +50,35 @@ def _grid(figures: list[Any]) -> str:
     return f'<div class="grid">{charts}</div>'
 
 
-def _episode(result: Result) -> str:
+def _title(result: Result) -> str:
+    return f"{result.group} on {result.env}, seed {result.seed}"
+
+
+def _episodes(results: list[Result]) -> Iterator[str | list[Any]]:
+    if not (results := [run for run in results if run.folder.episode.exists()]):
+        return
+    yield (
+        "<h2>Episodes</h2><p>The first evaluation episode of the best checkpoint, or of the last "
+        "evaluation if there is none, beside each baseline on the same seed. Up to "
+        f"{PLOTTED_STEPS:,} steps and the first {PLOTTED_COLUMNS} readings, commands and "
+        "measures are shown.</p>"
+    )
+    for run in results[:_MOST_EPISODES]:
+        try:
+            if episode := run.folder.read_episode():
+                yield [
+                    episode_figure(_title(run), run, episode, run.folder.read_baseline_episodes())
+                ]
+        except InputError as error:
+            yield f"<p>{escape(str(error))}</p>"
+
+
+def _distributions(result: Result) -> str:
     """The run's return distributions along one greedy episode."""
     from rl_training.envs.factory import require_single
     from rl_training.export.playing import action_names, best_of, play
 
-    title = f"{result.group} on {result.env}, seed {result.seed}"
+    title = _title(result)
     try:
         with contextlib.closing(best_of(result.folder.path)) as run:
             if run.environments.own.substitution(training=False):
@@ -91,6 +116,11 @@ def sections(comparison: Comparison) -> Iterator[str | list[Any]]:
     yield [charts.intervals(f"IQM: {env}", by_env[env], order) for env in envs]
     yield from (_table(t) for t in (comparison.score_table(), comparison.duel_table()) if t.rows)
 
+    if (limits := limit_table(comparison)).rows:
+        yield "<h2>Limits</h2>" + _table(limits)
+    firsts = [runs[0] for groups in comparison.runs.values() for runs in groups.values()]
+    yield from _episodes(firsts)
+
     if tables := comparison.setting_tables():
         yield "<h2>Settings that differ</h2>" + "".join(map(_table, tables))
 
@@ -99,7 +129,6 @@ def sections(comparison: Comparison) -> Iterator[str | list[Any]]:
         yield f"<h3>{escape(env)}</h3>"
         yield [charts.curves(title, groups, order, name) for name, title in DIAGNOSTICS.items()]
 
-    firsts = [runs[0] for groups in comparison.runs.values() for runs in groups.values()]
     keys = {"algo_kwargs.n_atom", "algo_kwargs.n_quantiles"}
     playable = [run for run in firsts if keys & run.settings.keys() and run.folder.latest.exists()]
     if playable:
@@ -107,7 +136,7 @@ def sections(comparison: Comparison) -> Iterator[str | list[Any]]:
             "<h2>Return distributions</h2><p>What the best checkpoint expects of each action along "
             f"a greedy episode, up to {_EPISODE_STEPS:,} steps and {_MOST_EPISODES} groups.</p>"
         )
-        yield from map(_episode, playable[:_MOST_EPISODES])
+        yield from map(_distributions, playable[:_MOST_EPISODES])
 
 
 def render(parts: list[str | list[Any]], title: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from rl_training.config.constraints import excesses
 from rl_training.config.reading import read_config
 from rl_training.errors import InputError, warn
 from rl_training.run.callbacks import BUILT_IN_METRICS, Metrics
@@ -34,6 +35,7 @@ _INCIDENTAL = {"seed", "output_dir", "log_interval", "checkpoint_interval", "ten
 _INCIDENTAL |= {"device", "backend", "threads", "restore_env", "subprocess_envs"}
 # A run from before these keys is like one that leaves them so.
 _UNUSED = {"best_metric": EVALUATION, "init_from": None, "dataset": None, "offline_updates": 0}
+_UNUSED |= {"max_action_change": None}
 
 
 @dataclass
@@ -46,7 +48,16 @@ class Result:
     variant: str | None  # its name in a study
     measures: tuple[str, ...] = ()  # the user's own metrics, which end the table
     baselines: dict[str, Metrics] = field(default_factory=dict)
+    last_line: Metrics = field(default_factory=dict)  # the latest value of each metric
     group: str = ""
+
+    @property
+    def limits(self) -> dict[str, float]:
+        named = ((key.partition("."), bound) for key, bound in self.settings.items())
+        return {name: float(bound) for (section, _, name), bound in named if section == "limits"}
+
+    def last(self, name: str) -> float:
+        return self.last_line.get(name, np.nan)
 
     @property
     def return_name(self) -> str:
@@ -71,7 +82,8 @@ class Result:
     @property
     def at_goal(self) -> bool:
         goal = self.settings.get("stop_return")
-        return isinstance(goal, int | float) and bool(self.returns[-1] >= goal)
+        is_there = isinstance(goal, int | float) and bool(self.returns[-1] >= goal)
+        return is_there and not excesses(self.limits, self.last_line)
 
     @property
     def finished(self) -> bool:
@@ -132,8 +144,8 @@ def _result(folder: RunFolder, variant: str | None) -> Result:
     names = dict.fromkeys(name for _, metrics in lines for name in metrics)
     measures = tuple(name for name in names if name not in BUILT_IN_METRICS)[:_MOST_MEASURES]
     table, baselines = _table(lines, _COLUMNS + measures), folder.read_baselines()
-    seed = values.get("seed")
-    return Result(folder, scored_on, seed, settings, table, variant, measures, baselines)
+    seed, last = values.get("seed"), {k: x for _, line in lines for k, x in line.items()}
+    return Result(folder, scored_on, seed, settings, table, variant, measures, baselines, last)
 
 
 def _shorten_env_names(results: list[Result]) -> None:

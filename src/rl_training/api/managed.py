@@ -223,9 +223,36 @@ class ManagedAlgorithm:
     def add_baseline(self, name: str, policy: Controller) -> dict[str, float]:
         """Score a fixed `policy` as `evaluate` does, and draw it as `name` in the run's report."""
         with self._alone("add_baseline"):
-            self._run.state.progress.baselines[str(name)] = scores = self.evaluate(policy=policy)
-            self._run.state.keep_baselines()
+            state = self._run.state
+            scores = self._player.evaluate(
+                None, None, policy, tracer=(tracer := state.tracer(True))
+            )
+            state.progress.baselines[str(name)] = scores
+            state.progress.baseline_episodes |= {str(name): x.for_plots() for x in tracer.traces}
+            state.keep_baselines()
             return dict(scores)
+
+    def trace(
+        self, num_episodes: int = 1, seed: int | None = None, policy: Controller | None = None
+    ) -> dict[str, np.ndarray]:
+        """Play the episodes that `evaluate` would, and return every step of the bare environment.
+
+        Args:
+            num_episodes: The number of episodes.
+            seed: As for `evaluate`.
+            policy: As for `evaluate`.
+
+        Returns:
+            Equally long columns, with a row for each step: `episode`, `step`, each measure's value
+            in that step, each reading, each command, `reward`, `terminated` and `truncated`.
+
+        Examples:
+            >>> pandas.DataFrame(model.trace()).plot(x="step", subplots=True)
+        """
+        with self._alone("trace"):
+            tracer = self._run.state.tracer(for_plots=False)
+            self._player.evaluate(num_episodes, seed, policy, tracer=tracer)
+            return tracer.columns()
 
     def log(self, /, **values: float) -> None:
         """Add numbers to the next line of metrics. Of several with one name, the last counts."""

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from rl_training.agents.locking import reading
 from rl_training.config.fields import positive_count, whole_number
 from rl_training.datasets.recording import Recording
+from rl_training.envs.traces import Tracer
 from rl_training.envs.wrappers import changing
 from rl_training.errors import CheckpointError, InputError, require_extra, warn
 from rl_training.policy.policy import Policy
@@ -97,7 +98,12 @@ class Player:
         return question(self._policy())
 
     def evaluate(
-        self, episodes: Any, seed: Any, controller: Controller | None, log: Recording | None = None
+        self,
+        episodes: Any,
+        seed: Any,
+        controller: Controller | None,
+        log: Recording | None = None,
+        tracer: Tracer | None = None,
     ) -> Metrics:
         state = self._run.state
         episodes = state.config.eval_episodes if episodes is None else episodes
@@ -109,7 +115,7 @@ class Player:
             warn(substitution)
         policy, horizon = self._policy(), dataclasses.replace(state.progress.horizon)
         horizon.endless |= self._found_endless and controller is None
-        metrics = state.evaluator(episodes, seed, Request(policy, horizon, controller, log))
+        metrics = state.evaluator(episodes, seed, Request(policy, horizon, controller, log, tracer))
         self._found_endless |= horizon.endless and controller is None
         assert metrics is not None
         return metrics
@@ -139,6 +145,11 @@ class Player:
             raise InputError(
                 f"With action_repeat {repeat}, replay holds only the steps at which the policy "
                 "decided, and a dataset holds every step. Give a number of episodes, to play some."
+            )
+        if agent.parts.constraints.max_moves:
+            raise InputError(
+                "With max_action_change, replay holds moves, and a dataset holds actions. Give a "
+                "number of episodes, to play some."
             )
         with agent.lock.mutex:
             if not len(replay):

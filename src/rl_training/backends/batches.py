@@ -14,7 +14,7 @@ from torch import Tensor
 from rl_training.algorithms.batch import Batch, Info, SequenceBatch, Window
 from rl_training.algorithms.learner import Learner
 from rl_training.networks.encoders import Inputs
-from rl_training.replay.replay import MASK_BITS
+from rl_training.replay.replay import COSTS, MASK_BITS
 from rl_training.replay.sampler import Sampler
 from rl_training.replay.windows import Arrays
 from rl_training.spaces.normalizer import LIMIT, SCALE, SHIFT
@@ -65,6 +65,7 @@ class Batches(ABC):
         self._rows, self._noise, self._layer_noise, self._losses = map(torch.from_numpy, arrays)
         self._replay_size = torch.from_numpy(sampler.replay_size)[0]
         self._scaling = None if scaling is None else torch.from_numpy(scaling)
+        self._prices = torch.from_numpy(self._replay.prices)
         extremes = self._replay.return_range
         self._return_range = None if extremes is None else torch.from_numpy(extremes)
         self.batch_axes = [(self._noise, 1)]  # of the tensors that `learn` starts from
@@ -98,16 +99,19 @@ class Batches(ABC):
         actions = self._field(rows, "actions")
         return copied(actions if self._learner.settings.continuous else actions[..., 0].long())
 
-    def _info(self, values: Tensor) -> Info:
-        return Info({key: copied(x) for key, x in self._replay.info.split(values).items()})
+    def _rewards_and_info(self, rewards: Tensor, values: Tensor | None) -> dict[str, Any]:
+        """Costs are charged at their present prices."""
+        info = {} if values is None else self._replay.info.split(values)
+        if (costs := info.pop(COSTS, None)) is not None:
+            rewards = rewards - (costs * self._prices).sum(-1)
+        return {"rewards": copied(rewards), "info": Info(map_tensors(info, copied))}
 
     def _outcomes(self, rows: Tensor) -> dict[str, Any]:
         """What the rows themselves hold of their steps."""
         field = self._field
         return {
-            "rewards": copied(field(rows, "rewards")),
+            **self._rewards_and_info(field(rows, "rewards"), field(rows, "info")),
             "discounts": field(rows, "discounts") * (1 - field(rows, "terminated")),
-            "info": self._info(field(rows, "info")),
         }
 
     def _batch(self, rows: Tensor, last_rows: Tensor, noise: Tensor, **fields: Any) -> Batch:
@@ -213,8 +217,9 @@ class _Windows(Batches):
 
     def _sums(self) -> dict[str, Any]:
         given = self._inputs
-        return self._by_sample("rewards", "discounts", "weights") | {
-            "info": self._info(given["info"].flatten(1).T) if "info" in given else Info(),
+        info = given["info"].flatten(1).T if "info" in given else None
+        return self._by_sample("discounts", "weights") | {
+            **self._rewards_and_info(given["rewards"].flatten(), info),
             "window": self._window() if "window" in given else None,
         }
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from csv import writer as csv_writer
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -16,6 +16,9 @@ from rl_training.cli.options import flag
 from rl_training.cli.terminal import command, say, show_table
 from rl_training.errors import InputError, require_extra, warn
 from rl_training.storage.atomic import write_text
+
+if TYPE_CHECKING:
+    from rl_training.export.playing import SavedPolicy
 
 
 @contextlib.contextmanager
@@ -106,29 +109,56 @@ def record(
         print(f"video_path={output.absolute()}\nmetrics={json.dumps(metrics)}", file=out)
 
 
+def _export_onnx(saved: "SavedPolicy", output: Path, masked: bool) -> dict[str, object]:
+    from rl_training.export import onnx
+
+    graph, difference = onnx.export(saved.policy, output, masked)
+    names = {"inputs": ",".join(graph.input_names), "outputs": ",".join(graph.output_names)}
+    return {"onnx_path": output.absolute(), **names, "largest_difference": f"{difference:.3g}"}
+
+
+def _export_c(saved: "SavedPolicy", output: Path, masked: bool, prefix: str) -> dict[str, object]:
+    from rl_training.export import c
+
+    made = c.export(saved.policy, output, masked, saved.names, prefix, saved.warnings)
+    facts: dict[str, object] = {"c_path": output.absolute(), "header_path": made.header.absolute()}
+    facts |= {key: getattr(made, key) for key in ("flash_bytes", "ram_bytes", "operations")}
+    if made.difference is None:
+        warn("No C compiler was found, so the files have not been checked against predict.")
+        return facts
+    return facts | {"largest_difference": f"{made.difference:.3g}"}
+
+
 def export(
     checkpoint: options.CheckpointPath,
-    output: Annotated[Path, flag("FILE", "The file to write.")] = Path("policy.onnx"),
+    output: Annotated[Path, flag("FILE", "An .onnx or a .c file.")] = Path("policy.onnx"),
     action_mask: Annotated[
         bool, Option("--action-mask", help="Take a mask even if training had none.")
     ] = False,
+    prefix: Annotated[str | None, flag("NAME", "Of the names in C. By default, policy.")] = None,
     imports: options.Imports = None,
 ) -> None:
-    """Write the policy as ONNX.
+    """Write the policy as ONNX, or as C.
 
     It goes from raw observations to the environment's actions.
     """
-    with command(imports) as out:
-        require_extra("export", "onnx", "onnx", "onnxscript", "onnxruntime")
-        from rl_training.export import onnx, playing
+    with command(imports) as out, _writing(output, ".onnx", ".c"):
+        if not (is_c := output.suffix.lower() == ".c"):
+            require_extra("export", "onnx", "onnx", "onnxscript", "onnxruntime")
+        if prefix is not None and not is_c:
+            raise InputError("--prefix is for C. Give an --output that ends in .c.")
+        from rl_training.export import playing, probes
 
-        policy, had_masks = playing.whole_policy(checkpoint)
-        with _writing(output, ".onnx"):
-            graph, difference = onnx.export(policy, output, action_mask or had_masks)
-        say(f"It agrees with predict on {onnx.ROUNDS * onnx.ROWS:,} observations.")
-        print(f"onnx_path={output.absolute()}\ninputs={','.join(graph.input_names)}", file=out)
-        print(f"outputs={','.join(graph.output_names)}", file=out)
-        print(f"largest_difference={difference:.3g}", file=out)
+        masked = (saved := playing.saved_policy(checkpoint)).had_masks or action_mask
+        if is_c:
+            facts = _export_c(saved, output, masked, "policy" if prefix is None else prefix)
+        else:
+            facts = _export_onnx(saved, output, masked)
+        if "largest_difference" in facts:
+            say(f"It agrees with predict on {probes.ROUNDS * probes.ROWS:,} observations.")
+        for warning in saved.warnings:
+            warn(warning)
+        print("\n".join(f"{key}={value}" for key, value in facts.items()), file=out)
 
 
 def dataset(

@@ -120,20 +120,22 @@ def evaluate(
         from rl_training.agents.saving import saved_spec
         from rl_training.algorithms import registry
         from rl_training.api.managed import ManagedAlgorithm
-        from rl_training.run.folder import RunFolder, best_checkpoint
+        from rl_training.run.folder import best_checkpoint
         from rl_training.storage.file import read_checkpoint
 
         (saved := read_checkpoint(best_checkpoint(checkpoint))).verify()
         if (spec := saved_spec(saved)).evaluate_fn is registry.evaluate or policy is not None:
-            with ManagedAlgorithm.load(saved.path) as model:
+            is_baseline = policy and checkpoint.is_dir() and num_episodes is None and seed is None
+            with ManagedAlgorithm.load(checkpoint if is_baseline else saved.path) as model:
                 playing = options.policy_named(policy)
-                metrics = model.evaluate(num_episodes=num_episodes, seed=seed, policy=playing)
+                if is_baseline and playing:
+                    metrics = model.add_baseline(str(policy).rpartition(":")[2], playing)
+                else:
+                    metrics = model.evaluate(num_episodes=num_episodes, seed=seed, policy=playing)
         elif seed is None:
             metrics = spec.evaluate_fn(saved.path, num_episodes)
         else:
             raise InputError(f"{spec.name} has its own evaluate_fn, which takes no --seed.")
-        if policy is not None and checkpoint.is_dir() and num_episodes is None and seed is None:
-            RunFolder(checkpoint).add_baselines({policy.rpartition(":")[2]: metrics})
         print(f"metrics={json.dumps(metrics)}", file=out)
 
 

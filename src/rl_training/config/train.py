@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from rl_training.config.constraints import excesses
 from rl_training.config.dataset import DatasetSettings, dataset_setting
 from rl_training.config.fields import (
     Count,
@@ -18,6 +19,7 @@ from rl_training.config.fields import (
     IsName,
     IsWhole,
     Keywords,
+    Positive,
     PositiveCount,
     Real,
     Section,
@@ -94,6 +96,21 @@ def _info_keys(keys: Any) -> Any:
         if key in _OWN_MEASURES:
             raise ValueError(f"has {key}, whose metrics would take the names of built-in ones")
     return {key: how.strip().lower() for key, how in (keys or {}).items()}
+
+
+def _limits(limits: Any) -> Any:
+    if not isinstance(limits, Mapping | None) or len(limits or ()) > 64:
+        raise ValueError("needs a bound for each of up to 64 measures, such as {cost: 25}")
+    _info_keys(dict.fromkeys(limits or (), "sum"))
+    return limits or {}
+
+
+def _changes(value: Any) -> Any:
+    """An array of any shape becomes a list of its numbers."""
+    if isinstance(value := _plain(value), list):
+        parts = map(_changes, value)
+        return [x for part in parts for x in (part if isinstance(part, list) else [part])]
+    return value
 
 
 def _algo_kwargs(value: Any) -> Any:
@@ -184,6 +201,12 @@ class TrainConfig(Section):
     """Ends the run when the mean return of an evaluation reaches this."""
     info_keys: Annotated[dict[str, str], BeforeValidator(_info_keys)] = Field(default_factory=dict)
     """Keys of `info` to measure in each episode, each with `sum`, `mean` or `last`."""
+    limits: Annotated[dict[str, Real], BeforeValidator(_limits)] = Field(default_factory=dict)
+    """The most that an episode's measure may be on average, such as `{cost: 25}`."""
+    max_action_change: Annotated[
+        Positive | list[Positive | None] | dict[str, Positive] | None, BeforeValidator(_changes)
+    ] = None
+    """The most that a continuous action may move in a step: a number, or one for each."""
     best_metric: Annotated[str, AfterValidator(str.strip)] = "eval_return_mean"
     """The metric that selects the best checkpoint. With a leading `-`, lower is better."""
     init_from: FileName | None = None
@@ -219,9 +242,18 @@ class TrainConfig(Section):
         """Whether its networks have learned something before its first step."""
         return bool(self.init_from or self.offline_updates)
 
+    @property
+    def measures(self) -> dict[str, str]:
+        """`info_keys`, and the sum of any other key that has a limit."""
+        return self.info_keys | {key: self.info_keys.get(key, "sum") for key in self.limits}
+
+    def keeps_limits(self, metrics: Mapping[str, float]) -> bool:
+        """Whether the evaluation in these metrics does."""
+        return not excesses(self.limits, metrics)
+
     def _best_name(self) -> str:
         name = self.best_metric.removeprefix("-")
-        return f"eval_{name}" if name in {*self.info_keys, "success_rate"} else name
+        return f"eval_{name}" if name in {*self.measures, "success_rate"} else name
 
     def merit(self, metrics: Mapping[str, float]) -> float | None:
         """`best_metric` in these metrics, with the sign that makes higher better."""
@@ -229,7 +261,7 @@ class TrainConfig(Section):
         return -value if value is not None and self.best_metric.startswith("-") else value
 
     def _check_best_metric(self) -> None:
-        own = ["return_mean", "raw_return_mean", "success_rate", *self.info_keys]
+        own = ["return_mean", "raw_return_mean", "success_rate", *self.measures]
         names = [f"{kind}_{name}" for kind in ("eval", "episode") for name in own]
         names += ["eval_return_std", "episode_length_mean"]
         if (name := self._best_name()) not in names:

@@ -10,8 +10,11 @@ from rl_training.config.dataset import DatasetSettings
 from rl_training.datasets.dataset import Chunk, Dataset, Parts, refusal
 from rl_training.datasets.summary import summary
 from rl_training.errors import InputError, warn
-from rl_training.spaces.actions import MAX_COMBINATIONS, Actions, BoxActions
-from rl_training.spaces.observations import Observations, Place, nested
+from rl_training.spaces.actions import Actions
+from rl_training.spaces.mixed_actions import ActionParts
+from rl_training.spaces.nesting import Place, nested
+from rl_training.spaces.observations import Observations
+from rl_training.spaces.plain_actions import MAX_COMBINATIONS, BoxActions
 from rl_training.spaces.values import FLOAT32_MAX
 
 _Array = tuple[str, Place]  # such as ("obs", ("position",))
@@ -139,24 +142,30 @@ def _fitted(dataset: Dataset, parts: Parts, observations: Observations) -> Parts
 
 
 def _require_actions(dataset: Dataset, chunk: Chunk, actions: Actions) -> None:
-    values, space = chunk.actions, actions.space()
-    if isinstance(actions, BoxActions):
-        bad = np.abs((values.astype(float) - actions.center) / actions.half_range) > 1.001
-        why = f"outside the bounds {actions.low.tolist()} to {actions.high.tolist()}"
-    else:
-        numbers = values - space.start  # type: ignore[attr-defined]
-        counts = np.reshape(actions.sides, space.shape or ())
-        bad, why = (numbers < 0) | (numbers >= counts) | (numbers % 1 != 0), f"not in {space}"
-    if bad.any():
-        found = _first(dataset, chunk, ("actions", ()), values, bad)
-        raise refusal(dataset.name, f"{found}, which is {why}.")
+    values = chunk.actions.reshape(len(chunk.actions), -1)
+    bad = np.zeros(values.shape, bool)
+    for part in ActionParts.of(actions.space()):
+        own = values[:, part.entries].astype(float)
+        if isinstance(kind := part.kind, BoxActions):
+            wrong = np.abs((own - kind.center.ravel()) / kind.half_range.ravel()) > 1.001
+            why = f"outside the bounds {kind.low.tolist()} to {kind.high.tolist()}"
+        else:
+            own -= kind.starts.ravel()
+            wrong = (own < 0) | (own >= kind.counts.ravel()) | (own % 1 != 0)
+            why = f"not in {kind.space()}"
+        if wrong.any():
+            bad[:, part.entries] = wrong
+            found = _first(dataset, chunk, ("actions", ()), values, bad)
+            raise refusal(dataset.name, f"{found}, which is {why}.")
 
 
 def check(dataset: Dataset, observations: Observations, actions: Actions) -> None:
     """Give the arrays the shapes of these spaces, and check every step before any is stored."""
     dataset.obs = _fitted(dataset, dataset.obs, observations)
     dataset.next_obs = _fitted(dataset, dataset.next_obs, observations)
-    dataset.actions = _shaped(dataset, "actions", dataset.actions, actions.space().shape or ())
+    shape = actions.space().shape  # actions of several parts have a column for each entry
+    shape = (ActionParts.of(actions.space()).size,) if shape is None else shape
+    dataset.actions = _shaped(dataset, "actions", dataset.actions, shape)
     for chunk in dataset.chunks():
         _require_actions(dataset, chunk, actions)
         try:

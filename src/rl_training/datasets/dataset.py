@@ -9,7 +9,7 @@ from gymnasium import Space
 
 from rl_training.errors import ConfigError, suggest
 from rl_training.machine import require_memory
-from rl_training.spaces.observations import Place
+from rl_training.spaces.nesting import Place
 
 Parts = dict[Place, np.ndarray]  # of observations, each with a row for each step
 
@@ -25,7 +25,7 @@ def refusal(name: str, problem: str) -> ConfigError:
 
 
 def no_info(key: str, lacking: str, choices: Iterable[str]) -> DatasetError:
-    problem = f"algo_kwargs.info_fields has {key!r}, but {lacking} of that name"
+    problem = f"limits or algo_kwargs.info_fields has {key!r}, but {lacking} of that name"
     return DatasetError(f"{problem}. Add it, or remove the key. {suggest(key, choices)}".strip())
 
 

@@ -16,7 +16,8 @@ from minari.dataset.minari_storage import MinariStorage
 from rl_training.datasets.dataset import Dataset, DatasetError, no_info, require_room
 from rl_training.datasets.recording import Trajectory
 from rl_training.errors import InputError, describe
-from rl_training.spaces.observations import parts_of
+from rl_training.spaces.mixed_actions import ActionParts
+from rl_training.spaces.nesting import parts_of
 
 
 def _require_whole(episode: dict[str, Any]) -> None:
@@ -47,7 +48,8 @@ def _read(name: str, folder: Path, info_fields: Sequence[str]) -> Dataset:
         raise DatasetError("it does not list its spaces, and its environment is never imported.")
     storage = MinariStorage.read(folder)
     rows, sample = storage.total_steps, parts_of(storage.observation_space.sample())
-    action = np.asarray(storage.action_space.sample())
+    parts = ActionParts.of(storage.action_space) if storage.action_space.shape is None else None
+    action = np.asarray(storage.action_space.sample()) if parts is None else np.zeros(parts.size)
     size = 2 * sum(np.asarray(part).nbytes for part in sample.values()) + action.nbytes + 10
     require_room(name, rows, rows * size)
 
@@ -66,7 +68,9 @@ def _read(name: str, folder: Path, info_fields: Sequence[str]) -> Dataset:
             continue
         for place, part in parts_of(episode["observations"]).items():
             obs[place][span], following[place][span] = part[:-1], part[1:]
-        found.actions[span], found.rewards[span] = episode["actions"], episode["rewards"]
+        actions, found.rewards[span] = episode["actions"], episode["rewards"]
+        steps = span.stop - span.start
+        found.actions[span] = actions if parts is None else parts.flatten(actions, steps, "actions")
         for key in info_fields:
             found.info[key][span] = _info_column(episode, key)
         found.terminated[span] = episode["terminations"]

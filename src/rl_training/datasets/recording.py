@@ -1,7 +1,7 @@
 """Whole episodes, kept as they are played."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,14 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 class Trajectory(NamedTuple):
     obs: Any  # with the one after the last step
-    actions: np.ndarray
+    actions: Any
     rewards: np.ndarray
     terminated: bool  # or else it was cut short
+
+
+def _batch(space: Space, items: Sequence[Any]) -> Any:
+    empty: Any = create_empty_array(space, len(items))
+    return concatenate(space, items, empty)
 
 
 class Recording:
@@ -40,7 +45,6 @@ class Recording:
 
     def __iter__(self) -> Iterator[Trajectory]:
         for observations, steps in self._episodes:
-            empty: Any = create_empty_array(self.spaces[0], len(observations))
             actions, rewards, flags = zip(*steps, strict=True)
-            obs = concatenate(self.spaces[0], observations, empty)
-            yield Trajectory(obs, np.array(actions), np.array(rewards), flags[-1])
+            obs = _batch(self.spaces[0], observations)
+            yield Trajectory(obs, _batch(self.spaces[1], actions), np.array(rewards), flags[-1])

@@ -17,7 +17,7 @@ from rl_training.datasets.numerals import SWITCHES, holds_numbers
 from rl_training.datasets.source import Source, as_text, is_text, share_matching
 from rl_training.datasets.stamps import has_dates, has_times_of_day
 from rl_training.errors import suggest
-from rl_training.spaces.observations import Place
+from rl_training.spaces.nesting import Place
 
 ColumnParts = dict[Place, list[int]]
 
@@ -267,8 +267,10 @@ def _info_column(source: Source, header: Header, key: str) -> int:
     if not header.alike(key):
         raise no_info(key, "it has no column", filter(None, header.names))
     if not holds_numbers(source.sample[column := header.find(key)]):
-        problem = f"algo_kwargs.info_fields has {key!r}, but that column does not hold numbers"
-        raise DatasetError(f"{problem}. Give it a number in every row.")
+        raise DatasetError(
+            f"limits or algo_kwargs.info_fields has {key!r}, but that column does not hold "
+            "numbers. Give it a number in every row."
+        )
     return column
 
 

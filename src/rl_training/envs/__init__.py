@@ -1,5 +1,5 @@
 """Making environments, and translating between their spaces and the learners' numbers."""
 
-from rl_training.envs.wrappers import register_wrapper
+import lazy_loader
 
-__all__ = ["register_wrapper"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -51,6 +51,7 @@ class Episode:
         measures: Measures | None = None,
     ) -> None:
         self._measures = measures
+        self._add_move = measures.add_move if measures and measures.travel else None
         self.last: Any = None  # what `reset` or `step` has just returned
         self.env: Any = None
         self._steps, self._actions, self._row = steps, actions, row
@@ -88,7 +89,7 @@ class Episode:
             raise bad_data("reset")
         info = result[1] if isinstance(result[1], dict) else {}
         try:
-            mask = None if self._actions.continuous else info.get(MASK_KEY)
+            mask = info.get(MASK_KEY) if self._actions.has_choices else None
             self._steps.put_obs(self._row, result[0], mask, False, _OBSERVATION)
         except InputError as error:
             raise bad_data("reset", error) from None
@@ -106,7 +107,7 @@ class Episode:
     def _put_with_info(
         self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: dict[str, Any]
     ) -> float:
-        mask = None if self._actions.continuous else info.get(MASK_KEY)
+        mask = info.get(MASK_KEY) if self._actions.has_choices else None
         if (raw := info.get(monitor.SCORED_REWARD)) is not None:
             raw = one_reward(raw)
         reward = self._steps.put(self._row, obs, mask, reward, terminated, truncated, _OBSERVATION)
@@ -138,6 +139,8 @@ class Episode:
                 )
         except InputError as error:
             raise bad_data("step", error) from None
+        if self._add_move is not None:
+            self._add_move(self._row, action)
         self.length += 1
         self.total_reward += reward
         if self.length > MAX_RECORDED_STEPS:

@@ -14,6 +14,7 @@ from gymnasium.vector import VectorEnv
 from rl_training.config.conventions import CURRENT, Conventions
 from rl_training.config.train import AtariSettings, TrainConfig
 from rl_training.envs.faults import is_from_signal, located
+from rl_training.envs.layers import layers_of
 from rl_training.envs.layers import spaces_of as spaces_of
 from rl_training.envs.monitor import Monitor, VectorMonitor, monitored
 from rl_training.envs.scoring import Scoring
@@ -21,12 +22,14 @@ from rl_training.envs.suites import FreshMinAtar, PlainGame, is_ale, is_atari, r
 from rl_training.envs.wrappers import Wrapper, look_up, wrap
 from rl_training.envs.wrapping import Surface, Wrapping, wrapping_of
 from rl_training.errors import ConfigError, InputError, missing_extra, suggest
+from rl_training.spaces.names import declared_names
 
 AnyEnv = gymnasium.Env | VectorEnv
 EnvFactory = Callable[[], AnyEnv]
 
 _ENV_ID = ("env_id",)
 _SURFACE = "rl_training_surface"  # the attribute of an environment that has its `Surface`
+_DEPTH = "rl_training_depth"  # and the one with the number of layers around the bare one
 _ATARI_KEYS = {"frameskip": "frame_skip", "repeat_action_probability": "sticky_actions"}  # ALE's
 # A word in the complaint of a missing package, and the extra that has it.
 _EXTRAS = {"mujoco": "mujoco", "box2d": "box2d", "pygame": "box2d", "cv2": "atari"}
@@ -119,12 +122,19 @@ def require_single(env: AnyEnv) -> gymnasium.Env:
 def _surface(env: AnyEnv, bare: AnyEnv, wrapping: Wrapping) -> Surface:
     statistics = env.statistics() if isinstance(env, Monitor | VectorMonitor) else None
     limits = time_limit(env), time_limit(bare)
-    return Surface(spaces_of(env), spaces_of(bare), *limits, wrapping, statistics)
+    names = declared_names(bare.metadata or {}, *spaces_of(bare))
+    return Surface(spaces_of(env), spaces_of(bare), *limits, wrapping, statistics, names)
 
 
 def surface_of(env: AnyEnv) -> Surface:
     """An environment that no `EnvMaker` has made counts as bare."""
     return vars(env).get(_SURFACE) or _surface(env, env, Wrapping())
+
+
+def bare_of(env: gymnasium.Env) -> gymnasium.Env:
+    """What the id or the function made, beneath the config's wrappers."""
+    layers = layers_of(env)[: vars(env).get(_DEPTH, 0)]
+    return layers[-1].env if layers else env
 
 
 def _wrapped(
@@ -150,6 +160,7 @@ def _wrapped(
     wrapping = wrapping_of(env, bare)
     env = monitored(env, bare, Scoring(env, bare, is_task, conventions))
     vars(env)[_SURFACE] = _surface(env, bare, wrapping)
+    vars(env)[_DEPTH] = len(layers_of(env, bare))
     return env
 
 

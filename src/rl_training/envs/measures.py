@@ -1,4 +1,4 @@
-"""The user's own measures of episodes, from the `info` of their steps."""
+"""The user's own measures of episodes, from the `info` and the actions of their steps."""
 
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from rl_training.config.constraints import ACTION_TRAVEL
+from rl_training.envs.travel import Travel
 from rl_training.errors import InputError, warn
+from rl_training.spaces.actions import Actions
 from rl_training.spaces.values import rewards_of
 
 SUCCESS, _SUCCESS_RATE = "is_success", "success_rate"
@@ -31,17 +34,23 @@ def means(episodes: Sequence[Measured], prefix: str, mean_return: float) -> dict
 class Measures:
     """Running totals for N episodes. A step whose `info` lacks a key does not count for it."""
 
-    def __init__(self, keys: Mapping[str, str], rows: int) -> None:
+    def __init__(self, keys: Mapping[str, str], rows: int, actions: Actions) -> None:
         self._keys, self.rows = keys, rows
+        self.travel = Travel(actions, rows) if ACTION_TRAVEL in keys else None
         self._columns = [(_SUCCESS_RATE, SUCCESS, "last"), (RAW_GAP, RAW_GAP, "sum")]
-        self._columns += [(key, key, how) for key, how in keys.items()]
+        self._columns += [(key, key, how) for key, how in keys.items() if key != ACTION_TRAVEL]
+        self._info_columns = list(enumerate(self._columns))
+        if self.travel is not None:
+            self._columns.append((ACTION_TRAVEL, ACTION_TRAVEL, keys[ACTION_TRAVEL]))
         self._totals, self._counts = (np.zeros((rows, len(self._columns))) for _ in range(2))
         self.any = bool(keys)  # whether there has been anything to measure
-        self._unseen = set(keys)
+        self.unseen = set(keys)
 
     def clear(self, rows: Any) -> None:
         if self.any:
             self._totals[rows] = self._counts[rows] = 0
+        if self.travel is not None:
+            self.travel.begun[rows] = False
 
     def _add(self, column: int, rows: Any, values: Any, count: int) -> None:
         name, key, how = self._columns[column]
@@ -52,13 +61,17 @@ class Measures:
                 raise
             return  # nobody asked for `is_success`, so it must not stop a run
         self.any = True
-        self._unseen.discard(key)
+        self.unseen.discard(key)
         self._totals[rows, column] = numbers + (how != "last") * self._totals[rows, column]
         self._counts[rows, column] += 1
 
+    def add_move(self, row: int, action: np.ndarray) -> None:
+        assert self.travel is not None
+        self._add(-1, row, self.travel.move(row, action), 1)
+
     def add(self, row: int, info: Mapping[str, Any]) -> None:
         if self.any or SUCCESS in info or RAW_GAP in info:
-            for column, (_, key, _) in enumerate(self._columns):
+            for column, (_, key, _) in self._info_columns:
                 if (value := info.get(key)) is not None:
                     self._add(column, row, value, 1)
 
@@ -68,7 +81,7 @@ class Measures:
             for row in np.flatnonzero(chosen).tolist():
                 self.add(row, info[row].get("final_info", info[row]))
         elif isinstance(info, dict) and (self.any or SUCCESS in info or RAW_GAP in info):
-            for column, (_, key, _) in enumerate(self._columns):
+            for column, (_, key, _) in self._info_columns:
                 rows = np.flatnonzero(chosen & info.get(f"_{key}", key in info))
                 if len(rows):
                     values = np.broadcast_to(info[key], (self.rows, *np.shape(info[key])[1:]))
@@ -86,7 +99,7 @@ class Measures:
 
     def warn_of_unseen(self) -> None:
         """Once, after whole episodes. The key may be misspelt."""
-        unseen, self._unseen = sorted(self._unseen), set()
+        unseen, self.unseen = sorted(self.unseen), set()
         if unseen:
             warn(
                 f"info_keys has {reprlib.repr(unseen)}, which no step's info has had so far. "

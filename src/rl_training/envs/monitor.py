@@ -20,6 +20,7 @@ from rl_training.envs.statistics import Statistics, WrapperStatistics, numbers_i
 from rl_training.envs.taps import Watch
 from rl_training.envs.wrapping import changes_in, noted_changes
 from rl_training.errors import InputError, warn
+from rl_training.spaces.nesting import parts_of
 from rl_training.spaces.observations import MASK_KEY
 
 # Keys of `info`. Under the last, `reset` has the statistics that it began with.
@@ -166,7 +167,8 @@ def monitored(env: Any, made: Any, scoring: Scoring) -> Any:
     watches = [Watch(layer, changed) for layer in suspects.values() if is_opaque(layer)]
     vector = isinstance(env, VectorEnv)
     if not vector and env.has_wrapper_attr(_MASK_METHOD):
-        discrete = not isinstance(env.action_space, gymnasium.spaces.Box)
+        parts = parts_of(env.action_space).values()
+        discrete = not all(isinstance(part, gymnasium.spaces.Box) for part in parts)
         method = env.get_wrapper_attr(_MASK_METHOD)
         mask = method if discrete and callable(method) else None
     if not (scoring.taps or running or watches or mask):

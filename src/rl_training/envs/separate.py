@@ -28,7 +28,7 @@ class SeparateEnvs(EnvBatch):
     """Remote ones are all sent their actions before the first answer is awaited."""
 
     def __init__(self, steps: Steps, actions: Actions, config: TrainConfig) -> None:
-        super().__init__(steps, Measures(config.info_keys, steps.rows))
+        super().__init__(steps, Measures(config.measures, steps.rows, actions))
         self._actions, self._remote, self._warned = actions, False, False
         shared: dict[str, Any] = {"record": config.restore_env, "atari": config.atari}
         shared["measures"] = self.measures

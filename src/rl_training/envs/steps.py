@@ -17,7 +17,7 @@ from rl_training.spaces.actions import Actions
 from rl_training.spaces.observations import Observations
 from rl_training.spaces.values import FLOAT32_MAX, flags_of, one_flag, one_reward, rewards_of
 
-_NO_INFO = InfoFields({})
+_NO_INFO = InfoFields([], 0)
 _Seen = tuple[np.ndarray, np.ndarray | None]  # encoded observations, and the actions they allow
 
 
@@ -28,7 +28,7 @@ class Steps:
         self, observations: Observations, actions: Actions, rows: int, info: InfoFields = _NO_INFO
     ) -> None:
         self.observations, self.actions, self.rows = observations, actions, rows
-        self._mask_in_obs = observations.has_mask and not actions.continuous
+        self._mask_in_obs = observations.has_mask and actions.has_choices
         self.obs = observations.layout.zeros(rows)
         self.allowed = np.ones((rows, 0 if actions.continuous else actions.size), bool)
         self.rewards = np.zeros(rows)

@@ -69,7 +69,7 @@ class VectorEnvs(EnvBatch):
         conventions: Conventions = CURRENT,
         frozen: Statistics | None = None,
     ) -> None:
-        super().__init__(steps, measures or Measures({}, steps.rows))
+        super().__init__(steps, measures or Measures({}, steps.rows, actions))
         self._actions, self._record, self._conventions = actions, record, conventions
         self._dtype = np.float32 if actions.continuous else np.min_scalar_type(actions.size - 1)
         self._env: Any = None
@@ -148,7 +148,7 @@ class VectorEnvs(EnvBatch):
         self._env, self._arrived = None, False
 
     def _masks_in(self, info: Any) -> Any:
-        if self._actions.continuous:
+        if not self._actions.has_choices:
             return None
         if isinstance(info, list):  # as `DictInfoToList` leaves it
             each = [one.get(MASK_KEY) for one in info]
@@ -182,7 +182,7 @@ class VectorEnvs(EnvBatch):
         if self._monitor is not None:
             arguments["options"] = reset_options(first, self._frozen is not None)
         self._reset(np.ones(self.steps.rows, bool), **arguments)
-        has_no_mask = not (self.steps.masked or self._actions.continuous)
+        has_no_mask = self._actions.has_choices and not self.steps.masked
         if has_no_mask and copies_have_mask_method(self._env):
             raise EnvironmentFault(
                 "a vector environment's action_masks() cannot be obeyed. Put the mask into "
@@ -231,6 +231,8 @@ class VectorEnvs(EnvBatch):
             steps.put_batch(tuple(result[:4]), self._masks_in(info), self._waiting, finals, _NAMES)
             if info or self.measures.any:
                 self._measure(info, finals is not None)
+            for row in np.flatnonzero(steps.taken).tolist() if self.measures.travel else ():
+                self.measures.add_move(row, actions[row])
             if self._monitor is not None:
                 raw, gap = self._monitor.scored_reward, self._monitor.raw_gap
                 if gap is not None:

@@ -24,7 +24,8 @@ from rl_training.envs.layers import (
 )
 from rl_training.envs.statistics import Statistics, with_statistics
 from rl_training.spaces.leaves import leaf_for
-from rl_training.spaces.observations import parts_of
+from rl_training.spaces.names import Names
+from rl_training.spaces.nesting import parts_of
 from rl_training.storage.tree import Tree
 
 _CHANGED = "changed_by."  # the statistics have this and the name of a wrapper that was seen to
@@ -78,6 +79,7 @@ class Surface(NamedTuple):
     bare_time_limit: int | None
     wrapping: Wrapping
     statistics: Statistics | None  # as its wrappers were made
+    names: Names  # of the bare environment's numbers
 
 
 def _compact(values: Any) -> Any:

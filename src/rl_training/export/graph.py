@@ -8,17 +8,22 @@ import torch
 from torch import Tensor, nn
 
 from rl_training.backends.batches import normalized
+from rl_training.errors import InputError
 from rl_training.policy.policy import Policy
 from rl_training.policy.stages import Parts, one_hot
-from rl_training.spaces.actions import BoxActions, DiscreteActions
+from rl_training.spaces.actions import Actions
 from rl_training.spaces.leaves import Categories, Leaf, Pixels
-from rl_training.spaces.observations import MASK_KEY, Place
+from rl_training.spaces.mixed_actions import ActionParts, Choice
+from rl_training.spaces.names import names_key
+from rl_training.spaces.nesting import Place
+from rl_training.spaces.observations import MASK_KEY
+from rl_training.spaces.plain_actions import BoxActions, DiscreteActions
 
 MEMORY = "memory"
 
 
 def input_name(place: Place) -> str:
-    return ".".join(["obs", *map(str, place)])
+    return names_key("obs", place)
 
 
 def input_dtypes(policy: Policy) -> dict[Place, type]:
@@ -49,20 +54,42 @@ def _faults(leaf: Leaf, values: Tensor) -> Tensor:
     """Where the leaf's `encode` would refuse them."""
     if isinstance(leaf, Categories):
         starts = torch.from_numpy(np.array(leaf.starts))
-        return (values < starts) | (values >= starts + torch.from_numpy(np.array(leaf.counts)))
+        beyond = (values < starts) | (values >= starts + torch.from_numpy(np.array(leaf.counts)))
+        return beyond | (values != values.floor()) if values.is_floating_point() else beyond
     if isinstance(leaf, Pixels):
         return ~((values >= 0) & (values <= leaf.high))
     return ~values.float().isfinite()
 
 
-def _decoded(actions: BoxActions | DiscreteActions, chosen: Tensor) -> Tensor:
-    if isinstance(actions, DiscreteActions):
-        return torch.from_numpy(actions.decode_batch(np.arange(actions.size)))[chosen[:, 0].long()]
-    low, high = (torch.tensor(bound) for bound in (actions.low, actions.high))
-    centre, half_range = (torch.tensor(array) for array in (actions.center, actions.half_range))
+def _amounts(box: BoxActions, chosen: Tensor) -> Tensor:
+    low, high = (torch.tensor(bound) for bound in (box.low, box.high))
+    centre, half_range = (torch.tensor(array) for array in (box.center, box.half_range))
     scaled = chosen.reshape(-1, *low.shape) * half_range + centre
     scaled = scaled if low.is_floating_point() else scaled.round()
     return scaled.maximum(low.to(scaled)).minimum(high.to(scaled)).to(low.dtype)
+
+
+def _choice(choice: Choice, chosen: Tensor) -> Tensor:
+    own = chosen[:, choice.columns]
+    if choice.options > 2:
+        return choice.start + own.argmax(1, keepdim=True)
+    return choice.start + (own > 0).long() * (choice.options - 1)
+
+
+def _decoded(actions: Actions, parts: ActionParts, chosen: Tensor) -> list[Tensor]:
+    """Each part of the commands. Choices are int64."""
+    if isinstance(actions, BoxActions):
+        return [_amounts(actions, chosen)]
+    if isinstance(actions, DiscreteActions):
+        every = parts.flatten(actions.decode_batch(np.arange(actions.size)), actions.size, "")
+        rows = torch.from_numpy(every.astype(np.int64))[chosen[:, 0].long()]
+        return [rows[:, part.entries].reshape(-1, *part.shape) for part in parts]
+    found = {part.place: _amounts(box, chosen[:, own]) for part, box, own in actions.boxes}
+    choices = {choice.entry: _choice(choice, chosen) for choice in actions.choices}
+    for part in (part for part in parts if part.place not in found):
+        entries = [choices[entry] for entry in range(part.entries.start, part.entries.stop)]
+        found[part.place] = torch.cat(entries, dim=1).reshape(-1, *part.shape)
+    return [found[part.place] for part in parts]
 
 
 class PolicyGraph(nn.Module):
@@ -77,6 +104,9 @@ class PolicyGraph(nn.Module):
 
     def __init__(self, policy: Policy, masked: bool) -> None:
         super().__init__()
+        policy.wrappers.require_held()
+        if masked and policy.actions.continuous:
+            raise InputError("--action-mask needs discrete actions, and these are continuous.")
         self._policy, self._actions, stages = policy, policy.actions, policy.wrappers.stages
         self._learner: Any = policy.executor.learner
         self._statistics = policy.wrappers.statistics()
@@ -90,8 +120,11 @@ class PolicyGraph(nn.Module):
         self.mask_names = (list(map(input_name, in_obs)) or [MASK_KEY] * masked) * discrete
         self.input_names = list(map(input_name, policy.readings.leaves))
         self.input_names += [MASK_KEY] * (masked and not in_obs) + [MEMORY] * bool(self.memory_size)
-        self.output_names = ["action"] + ["q_values"] * discrete
-        self.output_names += ["support", "probabilities"] * self._learner.distributional
+        self.parts = ActionParts.of(policy.commands.space())
+        self.action_names = [names_key("action", part.place) for part in self.parts]
+        self._has_distribution = discrete and self._learner.distributional  # or it takes critics
+        self.output_names = self.action_names + ["q_values"] * discrete
+        self.output_names += ["support", "probabilities"] * self._has_distribution
         self.output_names += ["next_memory"] * bool(self.memory_size)
 
     def _forbidden(self, masks: list[Tensor]) -> Tensor:
@@ -115,6 +148,13 @@ class PolicyGraph(nn.Module):
         return [flat, *images] if images else flat, seen
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results, bad = self.results(*tensors)
+        for name in self.action_names:
+            results[name] = results[name][None].index_select(0, bad.long()[None])[0]
+        return tuple(results[name].clone() for name in self.output_names)
+
+    def results(self, *tensors: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """The outputs by name, and whether `predict` would refuse any reading."""
         policy, inputs = self._policy, dict(zip(self.input_names, tensors, strict=True))
         parts = {place: inputs[input_name(place)] for place in policy.readings.leaves}
         faults = [_faults(leaf, parts[place]) for place, leaf in policy.readings.leaves.items()]
@@ -130,7 +170,7 @@ class PolicyGraph(nn.Module):
         outputs, next_memory = self._learner.outputs(obs, None, memory if recurrent else None)
         faults.append(~outputs.isfinite())
         results = {"q_values": self._learner.unscaled(outputs)}
-        if self._learner.distributional:
+        if self._has_distribution:
             support, chances = self._learner.distribution(obs, memory if recurrent else None)
             results |= {"support": self._learner.unscaled(support), "probabilities": chances}
         chosen, forbidden = torch.where(outputs.isfinite(), outputs, 0), None
@@ -155,6 +195,5 @@ class PolicyGraph(nn.Module):
             kept = zip((next_memory, next_past, history, chosen), self._sizes, strict=True)
             results["next_memory"] = torch.cat([part for part, size in kept if size], dim=1)
         bad = torch.stack([fault.float().sum() for fault in faults]).sum() > 0
-        action = _decoded(policy.commands, chosen)
-        results["action"] = action[None].index_select(0, bad.long()[None])[0]
-        return tuple(results[name].clone() for name in self.output_names)
+        commands = _decoded(policy.commands, self.parts, chosen)
+        return results | dict(zip(self.action_names, commands, strict=True)), bad

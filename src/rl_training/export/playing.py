@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 
 from rl_training.api.entry_points import load
+from rl_training.config.constraints import breaches
 from rl_training.envs.episode import Episode
 from rl_training.envs.factory import require_single
 from rl_training.envs.steps import Steps
@@ -15,6 +16,7 @@ from rl_training.errors import InputError
 from rl_training.policy.policy import Policy
 from rl_training.run.folder import best_checkpoint
 from rl_training.run.state import RunState
+from rl_training.spaces.names import Names
 from rl_training.storage.file import read_checkpoint
 
 
@@ -31,18 +33,34 @@ def best_of(path: Path) -> RunState:
     return RunState.restored(read_checkpoint(best_checkpoint(path)), device="cpu")
 
 
-def whole_policy(path: Path) -> tuple[Policy, bool]:
-    """The same for a policy, which may be a step-wise agent's, and whether it had action masks."""
+class SavedPolicy(NamedTuple):
+    policy: Policy
+    had_masks: bool
+    names: Names
+    warnings: list[str]  # for whoever puts it into service
+
+
+def _doubts(run: RunState) -> list[str]:
+    """What is to be said of a policy that is not known to keep its limits."""
+    limits, metrics = run.config.limits, run.progress.metrics
+    if limits and ("eval_return_mean" not in metrics or metrics["updates"] != run.agent.updates):
+        return ["It is not known whether this policy keeps its limits, as it was never evaluated."]
+    breach = breaches(limits, metrics)
+    return [f"This policy does not keep its limits: {breach}."] if breach else []
+
+
+def saved_policy(path: Path) -> SavedPolicy:
+    """The same for a policy, which may be a step-wise agent's."""
     if "run" not in read_checkpoint(path := best_checkpoint(path)).tree:
         agent = load(path, device="cpu")
-        return agent.policy, agent.masked
+        return SavedPolicy(agent.policy, agent.masked, {}, [])
     if left_out := (run := best_of(path)).unknown_wrappers():
         raise InputError(
             f"{path} is of an earlier format, which does not record what {left_out[0]} does, so an "
             "export would leave it out. Start a run with the same config, init_from this one and "
             "total_timesteps: 1, and export that."
         )
-    return run.policy(), run.agent.masked
+    return SavedPolicy(run.policy(), run.agent.masked, run.progress.sources.columns, _doubts(run))
 
 
 def play(
@@ -78,7 +96,8 @@ def action_names(run: RunState, env: gymnasium.Env) -> list[str]:
         names = [str(name).lower() for name in meanings()]
         if len(names) == actions.size:
             return names
-    return [f"action {one}" for one in actions.decode_batch(np.arange(actions.size)).tolist()]
+    each = (actions.decode(np.array([number])) for number in range(actions.size))
+    return [f"action {one.tolist() if isinstance(one, np.ndarray) else one}" for one in each]
 
 
 def bin_centres(moments: list[Moment], most: int = 60) -> np.ndarray:

@@ -12,6 +12,7 @@ from torch import Tensor
 from rl_training.config.settings import Settings
 from rl_training.spaces.actions import Actions
 from rl_training.spaces.layout import ObsLayout
+from rl_training.spaces.mixed_actions import MixedActions
 from rl_training.spaces.units import OVERLOAD
 
 
@@ -29,8 +30,37 @@ class History:
             raise Settings.error("history", problem)
         self.features, self._actions = obs.size, actions.size
         self._discrete = not actions.continuous
+        # Each column of a mixed action that makes a choice is traced as that choice, -1 or 1.
+        self._choices = actions.choices if isinstance(actions, MixedActions) else []
+        self._rivals = np.zeros((actions.size, 2), np.int64)  # the columns of each one's choice
+        for choice in self._choices:
+            self._rivals[choice.columns] = choice.columns.start, choice.columns.stop
         self._rates = 1 / np.array(time_constants(steps), float)
         self.layout = ObsLayout(obs.size + len(self._rates) * (obs.size + actions.size))
+
+    def _applied(self, action: np.ndarray, column: int) -> float:
+        if self._discrete:
+            return float(action[0] == column)
+        first, stop = self._rivals[column, 0], self._rivals[column, 1]
+        if stop == first:
+            return float(action[column])
+        best = first
+        for rival in range(first + 1, stop):
+            best = rival if action[rival] > action[best] else best
+        return 1.0 if (best == column if stop > first + 1 else action[column] > 0) else -1.0
+
+    def _applied_in_torch(self, actions: Tensor) -> Tensor:
+        if self._discrete:
+            return (actions == torch.arange(self._actions).float()).float()
+        if not self._choices:
+            return actions
+        is_on, columns = actions > 0, torch.arange(self._actions)
+        for rivals in (choice.columns for choice in self._choices if choice.options > 2):
+            best = rivals.start + actions[:, rivals].argmax(1, keepdim=True)
+            is_on = (is_on & ((columns < rivals.start) | (columns >= rivals.stop))) | (
+                columns == best
+            )
+        return torch.where(torch.from_numpy(self._rivals[:, 1] > 0), 2 * is_on.float() - 1, actions)
 
     def advance(self, seen: np.ndarray, action: np.ndarray, obs: np.ndarray) -> None:
         """Move `seen` on by a step that led to `obs`, in place. It is written to be compiled."""
@@ -43,7 +73,7 @@ class History:
                 seen[start + index] = (1 - rate) * seen[start + index] + change
             start += self.features
             for index in range(self._actions):
-                value = float(action[0] == index) if self._discrete else action[index]
+                value = self._applied(action, index)
                 seen[start + index] = (1 - rate) * seen[start + index] + rate * value
         seen[: self.features] = obs
 
@@ -52,8 +82,7 @@ class History:
         rates = torch.from_numpy(self._rates).float()[:, None]
         changes = obs - seen[:, : self.features]
         changes = torch.where(changes.abs() < OVERLOAD, changes, 0)
-        if self._discrete:
-            actions = (actions == torch.arange(self._actions).float()).float()
+        actions = self._applied_in_torch(actions)
         news = [changes[:, None] * torch.ones_like(rates), rates * actions[:, None]]
         traces = seen[:, self.features :].reshape(-1, len(rates), self.features + self._actions)
         traces = (1 - rates) * traces + torch.cat(news, dim=2)

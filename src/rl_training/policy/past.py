@@ -1,10 +1,12 @@
-"""What `history` and `action_repeat` carry from step to step, for `predict` and an export."""
+"""What `history`, `action_repeat` and `max_action_change` carry from step to step, in torch."""
 
 import torch
 from torch import Tensor
 
+from rl_training.config.constraints import UNCONSTRAINED, Constraints
 from rl_training.config.settings import Settings
 from rl_training.policy.history import History
+from rl_training.policy.moves import within_reach
 from rl_training.spaces.actions import Actions
 from rl_training.spaces.layout import ObsLayout
 
@@ -16,11 +18,20 @@ class Past:
     last read. `layout` is the form of that.
     """
 
-    def __init__(self, settings: Settings, obs: ObsLayout, actions: Actions) -> None:
-        self.history = History(settings.history, obs, actions) if settings.history else None
+    def __init__(
+        self,
+        settings: Settings,
+        obs: ObsLayout,
+        actions: Actions,
+        constraints: Constraints = UNCONSTRAINED,
+    ) -> None:
+        # The shortest trace of an action is the last action.
+        steps = settings.history or int(constraints.needs_last_action and not obs.images)
+        self.history = History(steps, obs, actions) if steps else None
+        self._max_moves = constraints.max_moves
         self.layout = self.history.layout if self.history else obs
         self.repeat, self._end = settings.action_repeat, 1 + actions.width
-        self.size = self._end if self.repeat > 1 else 0
+        self.size = self._end if self.repeat > 1 or self._max_moves else 0
         if self.history:
             self.size = self._end + self.layout.size
 
@@ -39,7 +50,10 @@ class Past:
         return due if forbidden is None else due | forbidden.gather(1, self.held(state).long())
 
     def following(self, state: Tensor, seen: Tensor, chosen: Tensor, deciding: Tensor) -> Tensor:
-        """The next state. `chosen` counts only in the rows that are `deciding`."""
+        """The next state. The learner's `chosen` counts only in the rows that are `deciding`."""
+        if self._max_moves:
+            reached = within_reach(chosen, self.held(state), self._max_moves)
+            chosen = reached.where(state[:, :1] > 0, chosen)
         parts = [
             torch.where(deciding, 0, state[:, :1]) + 1,
             chosen.where(deciding, self.held(state)),

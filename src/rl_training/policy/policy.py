@@ -1,6 +1,7 @@
 """The way from readings to commands, for `predict`, evaluation and exports.
 
-    readings -> wrappers -> encoding -> history -> scaling -> network -> choice -> hold -> commands
+    readings -> wrappers -> encoding -> history -> scaling -> network -> choice -> bound -> hold
+    -> commands
 
 Training steps its environments through the wrappers themselves, and acts with the same encoding,
 history, scaling, network and bounds.
@@ -143,7 +144,7 @@ class Policy:
 
     def _allowed(self, seen: _Seen, mask: Any) -> Any:
         is_batch = seen.is_batch
-        if mask is None and self.observations.has_mask and not self.actions.continuous:
+        if mask is None and self.observations.has_mask and self.actions.has_choices:
             mask = seen.obs[self.observations.mask_key]
             is_batch |= self.wrappers.readings is not None
         if mask is None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rl_training.envs.statistics import Statistics
-from rl_training.spaces.observations import Place
+from rl_training.spaces.nesting import Place
 from rl_training.storage.tree import Tree, count
 
 Parts = dict[Place, Tensor]

@@ -11,7 +11,8 @@ from rl_training.envs.wrapping import Wrapping, changes_in
 from rl_training.errors import InputError
 from rl_training.policy.stages import Stages
 from rl_training.spaces.actions import actions_from
-from rl_training.spaces.observations import Observations, nested, observations_from
+from rl_training.spaces.nesting import nested
+from rl_training.spaces.observations import Observations, observations_from
 
 
 class Wrappers:

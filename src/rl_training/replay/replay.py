@@ -18,6 +18,7 @@ from rl_training.spaces.layout import ObsLayout
 from rl_training.storage.tree import Tree, checkpoint_errors, count, read_into
 
 MASK_BITS = 24  # all that a float32 holds exactly
+COSTS = ""  # the last field of `info`, under a key that no user's field can have
 
 
 def rows_that_fit(obs: ObsLayout) -> int:
@@ -58,12 +59,14 @@ class AgentReplay:
         memory_size: int = 0,
         seed: int | np.random.Generator | None = None,
         consecutive: bool = False,
+        costs: int = 0,
     ) -> None:
         self.settings, self.obs_layout, self.capacity = settings, obs, settings.buffer_capacity
         self.action_width = action_size if settings.continuous else 1
         self.choices = 0 if settings.continuous else action_size
         self.is_linked, self._memory_size = consecutive or memory_size > 0, memory_size
-        self.info = Schema(settings.info_shapes())  # of the field `info`
+        self.info = Schema(settings.info_shapes() | ({COSTS: (costs,)} if costs else {}))
+        self.prices = np.zeros(costs, np.float32)  # of the costs. Kernels read them in place
         widths = obs.features, self.action_width, self.choices, self.info.width
         self.schema = transition_schema(*widths)
         self._features_end = 4 * obs.features if obs.images else obs.features

@@ -9,6 +9,7 @@ from typing import Any
 from gymnasium import Space
 from gymnasium.vector import VectorEnv
 
+from rl_training.algorithms.registry import get_algorithm_spec, list_algorithms
 from rl_training.config.conventions import CURRENT, Conventions
 from rl_training.config.train import TrainConfig
 from rl_training.envs.factory import AnyEnv, EnvFactory, EnvMaker, surface_of
@@ -38,13 +39,18 @@ def _surface(env: AnyEnv) -> Surface:
     return surface_of(env)
 
 
-def supported_spaces(env: AnyEnv) -> tuple[Observations, Actions]:
+def supported_spaces(env: AnyEnv, continuous: bool | None = None) -> tuple[Observations, Actions]:
     observations, actions = _surface(env).spaces if isinstance(env, RemoteEnv) else spaces_of(env)
-    return observations_for(observations), actions_for(actions)
+    return observations_for(observations), actions_for(actions, continuous)
+
+
+def is_continuous(algo: str) -> bool | None:
+    """Whether an algorithm takes continuous actions, if it is one that is known."""
+    return get_algorithm_spec(algo).settings.continuous if algo in list_algorithms() else None
 
 
 def spaces_for(spaces: tuple[Space, Space], config: TrainConfig) -> tuple[Observations, Actions]:
-    actions, keys = actions_for(spaces[1]), config.algo_kwargs
+    actions, keys = actions_for(spaces[1], is_continuous(config.algo)), config.algo_kwargs
     choices = keys.get("encoder", "auto"), keys.get("obey_mask")
     return observations_for(spaces[0], actions, *choices), actions
 
@@ -166,7 +172,7 @@ class Environments:
 
     def _require_fit(self, env: AnyEnv, role: str) -> None:
         observations, actions = self.spaces
-        its_observations, its_actions = supported_spaces(env)
+        its_observations, its_actions = supported_spaces(env, actions.continuous)
         ours, theirs = space_in(observations.describe()), space_in(its_observations.describe())
         if ours != theirs:
             problem = f"The {role} environment has observations {theirs}, but the model has {ours}."

@@ -12,12 +12,13 @@ from rl_training.config.train import TrainConfig
 from rl_training.datasets.recording import Recording
 from rl_training.envs.batch import TRAINING_SEEDS
 from rl_training.envs.episode import Episode
-from rl_training.envs.factory import require_single
+from rl_training.envs.factory import bare_of, require_single
 from rl_training.envs.faults import EnvironmentFault, located
 from rl_training.envs.layers import OF_ACTIONS, OF_OBSERVATIONS, OF_REWARDS
 from rl_training.envs.measures import Measured, Measures, means
 from rl_training.envs.monitor import unmonitored_numbers
 from rl_training.envs.steps import Steps
+from rl_training.envs.traces import Tracer
 from rl_training.envs.vector import VectorEnvs, takes_seeds
 from rl_training.errors import InputError, TrainingError, warn
 from rl_training.policy.policy import Policy
@@ -38,12 +39,16 @@ class Played(NamedTuple):
 
 
 class Request(NamedTuple):
-    """A `controller` plays in the policy's place, and a `log` keeps the episodes."""
+    """A `controller` plays in the policy's place, and a `log` or a `tracer` keeps episodes.
+
+    A tracer for plots keeps only the first episode, and none of a vector environment.
+    """
 
     policy: Policy
     horizon: Horizon
     controller: Controller | None = None
     log: Recording | None = None
+    tracer: Tracer | None = None
     stop: StopRequest = StopRequest()  # by default one that never begins, so no signal reaches it
 
 
@@ -56,14 +61,14 @@ class Evaluator:
         self._first_seed = int(rng.integers(TRAINING_SEEDS[0] // 4, TRAINING_SEEDS[0] // 2))
         self._env: Any = None
         self._spaces = environments.spaces
-        self._measures = Measures(config.info_keys, 1)
+        self._measures = Measures(config.measures, 1, self._spaces[1])
         self._warned = self._checked_for_drift = False
 
     def open(self) -> None:
         if self._env is None:
             self._env = env = self._environments.for_evaluation()
             if isinstance(env, VectorEnv) and env.num_envs != self._measures.rows:
-                self._measures = Measures(self._config.info_keys, env.num_envs)
+                self._measures = Measures(self._config.measures, env.num_envs, self._spaces[1])
 
     def close(self) -> None:
         self._environments.close(self._env)
@@ -85,7 +90,7 @@ class Evaluator:
         self.close()
         self._env = environments.unwrapped(without + OF_REWARDS * (request.log is not None))
         try:
-            self._spaces = supported_spaces(self._env)
+            self._spaces = supported_spaces(self._env, self._spaces[1].continuous)
             yield
         finally:
             self.close()
@@ -133,7 +138,7 @@ class Evaluator:
 
         def on_bare_readings() -> np.ndarray:
             obs, info = episode.last[0], episode.last[-1] or {}
-            command = own.predict(obs, mask=None if actions.continuous else info.get(MASK_KEY))
+            command = own.predict(obs, mask=info.get(MASK_KEY) if actions.has_choices else None)
             return actions.encode_batch([command], 1, "The policy's action")
 
         def by_the_controller() -> np.ndarray:
@@ -148,6 +153,12 @@ class Evaluator:
             return by_the_controller
         is_wrapped = self._spaces is self._environments.spaces
         return through_the_wrappers if is_wrapped else on_bare_readings
+
+    def _play_traced(self, seed: int, request: Request) -> list[Played]:
+        if (tracer := request.tracer) is None or (tracer.is_for_plots and tracer.traces):
+            return self._play_one(seed, request._replace(tracer=None))
+        with tracer.listening(bare_of(self._env)):
+            return self._play_one(seed, request)
 
     def _play_one(self, seed: int, request: Request) -> list[Played]:
         (episode, steps), log = self._episode(request.policy, self._measures), request.log
@@ -164,7 +175,10 @@ class Evaluator:
                     log.add(self._spaces[1].decode(action[0]), *episode.last[:3])
             return Played(episode.score, episode.length, episode.ended, self._measures.of(0))
 
-        cut, whole = play_to(scored), play_to(most)
+        cut, tracer = play_to(scored), request.tracer
+        traced, whole = 0 if tracer is None else len(tracer), play_to(most)
+        if tracer is not None and not whole.ended:
+            tracer.cut(traced)
         if log is not None and not whole.ended:
             log.cut(cut.length)
         return [whole if whole.ended else cut]
@@ -197,7 +211,8 @@ class Evaluator:
         return [played for _, played in sorted((cut | ended).items())]
 
     def _play(self, episodes: int, seed: int | None, request: Request) -> list[Played]:
-        if request.controller is not None or request.log is not None:
+        is_traced = request.tracer is not None and not request.tracer.is_for_plots
+        if request.controller is not None or request.log is not None or is_traced:
             require_single(self._env)
         vector = isinstance(self._env, VectorEnv)
         unseeded = vector and not takes_seeds(self._env)
@@ -210,7 +225,7 @@ class Evaluator:
                 more = self._play_side_by_side(first, min(left, self._env.num_envs), request)
             else:
                 with self._watching_for_drift(request.policy):
-                    more = self._play_one(first, request)
+                    more = self._play_traced(first, request)
             if request.stop.signal is not None:
                 break
             played += more
@@ -233,6 +248,10 @@ class Evaluator:
             return None
         vars(request.horizon).update(vars(horizon))
         returns, _, _, measured = zip(*played, strict=True)
+        if missing := sorted(self._measures.unseen & self._config.limits.keys()):
+            raise InputError(
+                f"limits has {missing[0]!r}, which the evaluation environment's info never gives."
+            )
         self._measures.warn_of_unseen()
         if (cut := next((x.length for x in played if not x.ended), None)) and not self._warned:
             self._warned = True

@@ -15,6 +15,7 @@ import filelock
 
 from rl_training.config.reading import to_yaml
 from rl_training.config.train import TrainConfig
+from rl_training.envs.traces import Trace
 from rl_training.errors import CheckpointError, InputError, warn
 from rl_training.run.callbacks import Metrics
 from rl_training.run.progress import Progress
@@ -25,6 +26,7 @@ from rl_training.storage.tree import checkpoint_errors
 OWN_ENVIRONMENTS = "environment.json"  # the identities of `env=` and `eval_env=`, if any was given
 
 Line = tuple[int, Metrics]  # a step, and what was measured there
+Episode = dict[str, dict[str, list[float | None]]]  # its columns, by kind and by name
 Parsed = TypeVar("Parsed")
 
 
@@ -47,6 +49,13 @@ def read_json(path: Path, parse: Callable[[Any], Parsed], advice: str) -> Parsed
         raise
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         raise InputError(f"{path} is damaged{advice}") from None
+
+
+def _episode(stored: Any) -> Episode:
+    return {
+        kind: {name: [x and float(x) for x in xs] for name, xs in stored[kind].items()}
+        for kind in Trace._fields
+    }
 
 
 @contextlib.contextmanager
@@ -98,6 +107,8 @@ class RunFolder:
         self.own_environments = path / OWN_ENVIRONMENTS
         self.metrics = path / "metrics.jsonl"
         self.baselines = path / "baselines.json"  # the scores of fixed policies, by name
+        self.episode = path / "episode.json"  # the best checkpoint's first, in its evaluation
+        self.baseline_episodes = path / "baseline_episodes.json"  # the same for those policies
         self.tensorboard = path / "tensorboard"
         self.log = path / "log.txt"  # what a study's run would have shown on the terminal
         self.latest = path / "checkpoints" / "latest.safetensors"
@@ -172,7 +183,18 @@ class RunFolder:
 
         return read_json(self.baselines, parse, ". Remove it.") or {}
 
-    def add_baselines(self, named: dict[str, Metrics]) -> None:
+    def read_episode(self) -> Episode | None:
+        return read_json(self.episode, _episode, ". Remove it.")
+
+    def read_baseline_episodes(self) -> dict[str, Episode]:
+        def parse(named: Any) -> dict[str, Episode]:
+            return {name: _episode(episode) for name, episode in named.items()}
+
+        return read_json(self.baseline_episodes, parse, ". Remove it.") or {}
+
+    def add_baselines(self, named: dict[str, Metrics], episodes: dict[str, Episode]) -> None:
+        if episodes:
+            write_text(self.baseline_episodes, json.dumps(self.read_baseline_episodes() | episodes))
         if named:
             write_text(self.baselines, json.dumps(self.read_baselines() | named, indent=2) + "\n")
 

@@ -12,6 +12,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from rl_training.config.constraints import ACTION_TRAVEL
 from rl_training.config.settings import Settings
 from rl_training.config.train import TrainConfig
 from rl_training.datasets.dataset import Chunk, Dataset, Parts, refusal
@@ -24,7 +25,7 @@ from rl_training.envs.wrappers import changing
 from rl_training.envs.wrapping import Surface
 from rl_training.errors import InputError
 from rl_training.spaces.actions import actions_for
-from rl_training.spaces.observations import nested, parts_of
+from rl_training.spaces.nesting import nested, parts_of
 
 _DIGESTS: dict[object, str] = {}
 _REARRANGING = {"select", "flatten", "stack", "time"}
@@ -33,7 +34,8 @@ _REARRANGING = {"select", "flatten", "stack", "time"}
 def read_logs(config: TrainConfig) -> Dataset:
     assert config.dataset is not None
     wanted = Settings(info_fields=config.algo_kwargs.get("info_fields", ()))  # `auto` has no class
-    return read_dataset(settings_of(config.dataset), list(wanted.info_shapes()))
+    keys = [*wanted.info_shapes(), *(key for key in config.limits if key != ACTION_TRAVEL)]
+    return read_dataset(settings_of(config.dataset), list(dict.fromkeys(keys)))
 
 
 def digest_of(dataset: Dataset) -> str:
@@ -54,7 +56,7 @@ def digest_now(config: TrainConfig) -> str | None:
         return None
     status = path.stat() if path.is_file() else None
     version = status and (path.resolve(), status.st_mtime_ns, status.st_size)
-    key = repr((config.dataset, config.algo_kwargs.get("info_fields"))), version
+    key = repr((config.dataset, config.algo_kwargs.get("info_fields"), [*config.limits])), version
     if status is None or key not in _DIGESTS:
         _DIGESTS[key] = digest_of(read_logs(config))
     return _DIGESTS[key]
@@ -126,8 +128,11 @@ class _Playback(gymnasium.Env):
 
     def step(self, action: Any) -> Any:
         chunk, row, self.steps = self.chunk, self.row, self.steps + 1
-        slack = 2e-3 * getattr(self._actions, "half_range", 0)
-        if not (np.abs(action - chunk.actions[row]) <= slack).all():
+        sent, logged = (
+            self._actions.encode_batch(x, 1, "actions")
+            for x in ([action], chunk.actions[row : row + 1])
+        )
+        if not (np.abs(sent - logged) <= 2e-3).all():
             raise InputError("One of them changes the actions in a way that cannot be undone.")
         obs, ends = self._observation(chunk.next_obs), (chunk.terminated, chunk.truncated)
         return obs, float(chunk.rewards[row]), *(bool(flags[row]) for flags in ends), {}
@@ -171,7 +176,6 @@ class WrappedLogs:
     def _wrapped(self, chunk: Chunk, options: Any, last: Any) -> tuple[Chunk, Any]:
         env, playback, rows = self._env, self._playback, len(chunk.rewards)
         encoded = self._commands.encode_batch(chunk.actions, rows, "actions")
-        actions = self._actions.decode_batch(encoded)
         playback.chunk, before, after, rewards = chunk, [], [], np.zeros(rows)
         for row in range(rows):
             playback.row = row
@@ -179,7 +183,7 @@ class WrappedLogs:
                 last = _kept(env.reset(options=options)[0])
             before.append(last)
             playback.steps = 0
-            obs, rewards[row], *_ = env.step(actions[row])
+            obs, rewards[row], *_ = env.step(self._actions.decode(encoded[row]))
             if playback.steps != 1:
                 raise InputError("One of them holds an action for several steps.")
             after.append(last := _kept(obs))
@@ -189,4 +193,5 @@ class WrappedLogs:
             {place: np.array([one[place] for one in each]) for place in each[0]}
             for each in (before, after)
         )
+        actions = self._actions.decode_batch(encoded)
         return chunk._replace(obs=obs, actions=actions, rewards=rewards, next_obs=next_obs), last

@@ -5,6 +5,8 @@ import math
 import time
 
 from rl_training.agents.diagnostics import diagnostics
+from rl_training.config.constraints import breaches
+from rl_training.config.train import TrainConfig
 from rl_training.errors import warn
 from rl_training.run.callbacks import Callbacks, Metrics
 from rl_training.run.collector import collect
@@ -44,6 +46,17 @@ def train(state: RunState, total: int, store: Store, notify: Callbacks, stop: St
         _report_if_due(state, end, store, notify, stop)
         if _on_multiple(state, config.checkpoint_interval) or time.perf_counter() >= deadline:
             store.save()
+    if config.limits and state.position == end and progress.best_return is None:
+        warn(_unkept_limits(config, progress.metrics))
+
+
+def _unkept_limits(config: TrainConfig, metrics: Metrics) -> str:
+    if not config.eval_interval:
+        return "It is not known whether the policy keeps the limits, because eval_interval is 0."
+    return (
+        "No evaluation kept the limits, so this run has no best checkpoint. In the last one, "
+        f"{breaches(config.limits, metrics)}. Train for longer, or check that they can be kept."
+    )
 
 
 def _next_pause(state: RunState, done: int, total: int) -> int:
@@ -79,7 +92,8 @@ def _report_if_due(
     speed = store.speed() or progress.metrics.get("steps_per_second", 0.0)  # if it was owed
     metrics = state.counters() | {"steps_per_second": round(speed, 1)}
     if evaluating:
-        request = Request(state.policy(), progress.horizon, stop=stop)
+        tracer = state.tracer(for_plots=True)
+        request = Request(state.policy(), progress.horizon, tracer=tracer, stop=stop)
         if (scores := state.evaluator(config.eval_episodes, None, request)) is None:
             return
         metrics |= scores
@@ -89,20 +103,22 @@ def _report_if_due(
         metrics, progress.logged = progress.logged | metrics, {}
     store.append(step, metrics)
     if evaluating:
-        _judge(state, store, metrics)
+        store.save_if_best(_judge(state, metrics), tracer.traces)
         notify("on_eval", metrics)
     notify("on_log", metrics)
 
 
-def _judge(state: RunState, store: Store, metrics: Metrics) -> None:
+def _judge(state: RunState, metrics: Metrics) -> float | None:
+    """Note an evaluation, and return its merit if it can make the best checkpoint."""
     config, progress, mean = state.config, state.progress, metrics["eval_return_mean"]
+    if not config.keeps_limits(metrics):
+        return None
     if progress.best_return is None or mean > progress.best_return:
         progress.best_return = mean
     progress.reached_goal = config.stop_return is not None and mean >= config.stop_return
-    if (merit := config.merit(metrics)) is not None:
-        store.save_if_best(merit)
-    else:
+    if (merit := config.merit(metrics)) is None:
         warn(
             f"best_metric is {config.best_metric}, which no episode has given at step "
             f"{progress.reported_step:,}, so this evaluation cannot make a best checkpoint."
         )
+    return merit

@@ -11,13 +11,14 @@ from rl_training.agents.warm_start import UNITS, misfit, part_of_range, saved_se
 from rl_training.algorithms.registry import get_algorithm_spec, is_auto
 from rl_training.config.train import AgentOptions, TrainConfig
 from rl_training.datasets.checks import fit, refuse_action_keys, require_numbers, spaces_in
-from rl_training.datasets.dataset import Dataset
+from rl_training.datasets.dataset import Dataset, refusal
 from rl_training.datasets.reading import settings_of
 from rl_training.envs.statistics import Statistics, unpacked
 from rl_training.envs.wrappers import changing
 from rl_training.envs.wrapping import Wrapping
 from rl_training.policy.past import Past
 from rl_training.replay.replay import rows_that_fit
+from rl_training.run.constraints import constraints_of
 from rl_training.run.environments import Environments, spaces_for
 from rl_training.run.folder import best_checkpoint
 from rl_training.run.logs import WrappedLogs, digest_of, needs_wrapping, read_logs, require_within
@@ -25,7 +26,9 @@ from rl_training.run.progress import Sources
 from rl_training.run.recipes import Task, apply_recipe
 from rl_training.run.spec import require_fit, with_settings_resolved
 from rl_training.spaces.actions import actions_for, actions_from
-from rl_training.spaces.observations import nested, observations_for, observations_from, space_in
+from rl_training.spaces.names import misplaced, names_key
+from rl_training.spaces.nesting import nested
+from rl_training.spaces.observations import observations_for, observations_from, space_in
 from rl_training.storage.file import read_checkpoint
 from rl_training.storage.tree import checkpoint_errors
 
@@ -65,23 +68,12 @@ class EarlierRun:
 
     def require_same_columns(self, columns: dict[str, list[str]]) -> None:
         """Columns may be renamed, but a name that both tables have must keep its place."""
-
-        def places(named: dict[str, list[str]]) -> dict[tuple[bool, str], tuple[str, int]]:
-            return {
-                (part == "actions", name.casefold()): (part, at)
-                for part, names in named.items()
-                for at, name in enumerate(names)
-            }
-
-        theirs, ours = places(self.sources.columns), places(columns)
-        for name in theirs.keys() & ours.keys():
-            if theirs[name] != ours[name]:
-                part = theirs[name][0]
-                raise misfit(
-                    self.checkpoint,
-                    f"the columns {self.sources.columns[part]} as {part}, not {columns.get(part)}. "
-                    f"List them in that order under dataset.{part}",
-                )
+        if part := misplaced(self.sources.columns, columns):
+            raise misfit(
+                self.checkpoint,
+                f"the columns {self.sources.columns[part]} as {part}, not {columns.get(part)}. "
+                f"List them in that order under dataset.{part}",
+            )
 
 
 class Plan:
@@ -100,8 +92,10 @@ class Plan:
         self.statistics = surface and surface.statistics  # that the wrappers begin with
         self._earlier = None if config.init_from is None else EarlierRun(config.init_from)
         self._dataset, self._wrapped = self._read_dataset(), None
+        self._take_names(surface.names if surface else {})
         if self._earlier is not None:
             self._follow(self._earlier)
+        self._constraints = constraints_of(config, environments, self.sources.columns)
         if is_auto(config.algo):
             (observations, actions), limit = environments.spaces, environments.time_limit
             earlier = (self._earlier.algo, self._earlier.settings) if self._earlier else None
@@ -113,6 +107,16 @@ class Plan:
         if self._dataset is not None:
             self._wrapped = self._fit(self._dataset)
         self._size_replay(len(self._dataset or ()))
+
+    def _take_names(self, declared: dict[str, list[str]]) -> None:
+        logged = self.sources.columns
+        if self._dataset is not None and (part := misplaced(declared, logged)):
+            raise refusal(
+                self._dataset.name,
+                f"it has {logged.get(part)} as {part}, but the environment has {declared[part]}. "
+                f"List them in that order under dataset.{part}.",
+            )
+        self.sources.columns = logged | declared
 
     def _default(self, key: str, value: object) -> None:
         keys = self.config.algo_kwargs
@@ -134,7 +138,7 @@ class Plan:
         self.sources.dataset = digest_of(dataset)
         for (array, place), names in dataset.columns.items():
             if array in ("obs", "actions"):
-                self.sources.columns[".".join(map(str, (array, *place)))] = list(names)
+                self.sources.columns[names_key(array, place)] = list(names)
         if not environments.can_evaluate:
             kind = None if is_auto(config.algo) else get_algorithm_spec(config.algo).settings
             spaces = spaces_in(dataset, settings, None if kind is None else kind.continuous)
@@ -200,7 +204,7 @@ class Plan:
             return
         observations, actions = self._environments.spaces
         settings = get_algorithm_spec(config.algo).settings(**keys)
-        room = rows_that_fit(Past(settings, observations.layout, actions).layout)
+        room = rows_that_fit(Past(settings, observations.layout, actions, self._constraints).layout)
         if capacity > room >= needed:
             capacity = room
         self._default("buffer_capacity", max(capacity, needed) if logged else capacity)
@@ -217,7 +221,8 @@ class Plan:
             seed=config.seed, device=config.device, backend=config.backend, threads=config.threads
         )
         settings = spec.settings(**config.algo_kwargs)
-        agent = agent_with(Parts(spec, settings, options, *self._environments.spaces))
+        spaces = self._environments.spaces
+        agent = agent_with(Parts(spec, settings, options, *spaces, self._constraints))
         agent.replay.open()  # one that cannot fit in memory is refused now
         if settings.hindsight:
             agent.use_goals_of(self._environments.for_goals())

@@ -45,7 +45,7 @@ class Sources:
 
     dataset: str | None = None  # a digest of its steps
     init_from: str | None = None  # that checkpoint's digest
-    columns: dict[str, list[str]] = field(default_factory=dict)  # for `obs`, its parts, `actions`
+    columns: dict[str, list[str]] = field(default_factory=dict)  # the user's names: see `Names`
     guessed_actions: bool = False  # whether the action space is only what the logs had
 
 
@@ -64,6 +64,7 @@ class Progress:
     defaults: dict[str, Any] = field(default_factory=dict)  # its own, where they are not today's
     logged: Metrics = field(default_factory=dict)  # the user's own, for the next line
     baselines: dict[str, Metrics] = field(default_factory=dict)  # that wait for a folder
+    baseline_episodes: dict[str, Any] = field(default_factory=dict)  # an episode of each
     warning: str | None = None  # from a migration, to be given when the run next steps
     horizon: Horizon = field(default_factory=Horizon)
     sources: Sources = field(default_factory=Sources)
@@ -75,6 +76,7 @@ class Progress:
         self.metrics = {name: value + 0 for name, value in self.metrics.items()}
         self.logged = {name: float(value) for name, value in self.logged.items()}
         self.baselines = {name: dict(scores) for name, scores in self.baselines.items()}
+        self.baseline_episodes = dict(self.baseline_episodes)
         self.defaults, self.before_findings = dict(self.defaults), dict(self.before_findings)
         self.findings = list(map(str, self.findings))
         self.time_limit = None if self.time_limit is None else count(self.time_limit)

@@ -94,7 +94,8 @@ def _continuous(task: Task, total: int) -> tuple[str, Keys]:
         return "sac", keys | {"target_entropy": -0.5 * actions}
     keys |= {"n_step": 1, "tau": _ONE_STEP_TAU, "target_entropy": -actions, "normalize_tails": True}
     # Growing weights slow learning down. That starves a short run, and steadied a long one on Ant.
-    keys |= {"n_atom": 101, "weight_norm": total <= _UPDATES / 2, "critic_activation": "elu"}
+    is_short = total <= _UPDATES / 2
+    keys |= {"n_atom": 101, "weight_norm": is_short, "critic_activation": "elu"}
     # A few features leave little to learn from a step, and a long run has steps enough.
     width = 64 if features <= 4 else 128
     keys |= {"hidden_sizes": [width] * 2, "critic_hidden_sizes": [width] * 3}
@@ -103,7 +104,7 @@ def _continuous(task: Task, total: int) -> tuple[str, Keys]:
     keys["noise_repeat"] = _clamp(1, 100 // actions**2, 100)
     if features > 128:  # embeddings would cost much time, and slowed learning on Humanoid
         return "sac", keys | {"learning_rate": 4e-4}
-    return "sac", keys | {"embedding_size": width // 2}
+    return "sac", keys | {"embedding_size": 0 if is_short else width // 2}  # they pay off late
 
 
 def for_falls(task: Task) -> Keys:
@@ -175,7 +176,8 @@ def rescheduled(
     task, keys = Task(spaces[0].layout, spaces[1], None), config.algo_kwargs
     (_, old), (_, new) = (_recipe(task, config.offline_updates, n) for n in (planned, total))
     changes = {key: value for key, value in new.items() if keys.get(key) == old[key] != value}
-    changes.pop("weight_norm", None)  # it belongs to the networks
+    for key in ("weight_norm", "embedding_size"):  # they belong to the networks
+        changes.pop(key, None)
     changes["schedule_steps"] = config.offline_updates + total
     return keys | {k: x for k, x in changes.items() if k in keys and k not in given}
 

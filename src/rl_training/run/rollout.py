@@ -31,14 +31,16 @@ class Rollout:
         self.steps = steps = agent.new_steps(config.num_envs)
         self.envs: EnvBatch
         if config.vectorized:
-            measures, rules = Measures(config.info_keys, steps.rows), environments.conventions
+            measures = Measures(config.measures, steps.rows, agent.actions)
+            rules = environments.conventions
             self.envs = VectorEnvs(steps, agent.actions, config.restore_env, measures, rules)
         else:
             self.envs = SeparateEnvs(steps, agent.actions, config)
         self.envs.is_known = agent.has_seen
         self.seeds = Seeds(config.seed)
         self.chosen = False  # whether this round's actions have been chosen
-        self._finished = 0
+        self._finished, self._limits = 0, config.limits
+        self._breaches = dict.fromkeys(config.limits, 0)  # the episodes that were over each limit
         self._recent: deque[tuple[float, int]] = deque(maxlen=_RECENT_EPISODES)
         self._measured: deque[Measured] = deque(maxlen=_RECENT_EPISODES)  # of the same episodes
         self.warms_up = not config.starts_trained
@@ -91,6 +93,8 @@ class Rollout:
             ended = finished[: bisect.bisect_left(finished, (steps.stored,))]
             del finished[: len(ended)]
             self._finished += len(ended)
+            for name, bound in self._limits.items():
+                self._breaches[name] += sum(measures.of(row)[name] > bound for row, _, _ in ended)
             for row, total_reward, length in ended[-_RECENT_EPISODES:]:
                 self._recent.append((total_reward, length))
                 self._measured.append(measures.of(row))
@@ -122,7 +126,7 @@ class Rollout:
             metrics["episode_return_mean"], metrics["episode_length_mean"] = both
         if any(self._measured):
             metrics |= means(self._measured, "episode_", metrics["episode_return_mean"])
-        return metrics
+        return metrics | {f"episodes_over_{name}": n for name, n in self._breaches.items()}
 
     def state(self, with_episodes: bool) -> Tree:
         in_round = self.chosen and with_episodes
@@ -133,6 +137,7 @@ class Rollout:
             "turn": self.steps.stored if in_round else 0,
             "stepped": self.envs.stepped if in_round else 0,
             "finished": self._finished,
+            "breaches": list(self._breaches.values()),
             "recent": list(self._recent),
             "measured": [list(episode.items()) for episode in self._measured],
             "statistics": packed(self.envs.statistics()),
@@ -144,6 +149,8 @@ class Rollout:
         self.seeds.next, self._finished = count(state["next_seed"]), count(state["finished"])
         self.envs.stepped = stepped = count(state["stepped"], self.steps.rows)
         self.steps.stored, self.chosen = count(state["turn"], stepped), bool(state["chosen"])
+        counts = map(count, state.get("breaches", ()))
+        self._breaches = dict(zip(self._limits, counts, strict=True))
         self._recent.extend((float(total), count(steps)) for total, steps in state["recent"])
         for pairs in state["measured"]:
             self._measured.append({str(name): float(value) for name, value in pairs})

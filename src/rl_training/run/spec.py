@@ -63,6 +63,12 @@ def with_offline_defaults(
             if key in given and getattr(config, key):
                 raise config.error(key, "needs an environment. Set env_id, or remove it.")
     steps = changes.get("total_timesteps", config.total_timesteps)
+    if config.limits and not steps:
+        raise config.error(
+            "limits",
+            "needs steps in an environment, because their prices are tuned on episodes that the "
+            "policy plays. From logs alone, subtract a price for each cost in dataset.reward.",
+        )
     if "offline_updates" not in given and (not steps or is_auto(config.algo)):
         changes["offline_updates"] = _OFFLINE_UPDATES
     return config.replace(**changes)

@@ -16,6 +16,7 @@ from rl_training.config.conventions import Conventions
 from rl_training.config.dataset import from_checkpoint
 from rl_training.config.train import TrainConfig
 from rl_training.envs.factory import EnvFactory
+from rl_training.envs.traces import Tracer
 from rl_training.envs.wrappers import changing
 from rl_training.envs.wrapping import Wrapping
 from rl_training.errors import CheckpointError, InputError
@@ -120,6 +121,9 @@ class RunState:
             self._policy = inner, inner.behind(wrapping, self.rollout.statistics)
         return self._policy[1]
 
+    def tracer(self, for_plots: bool) -> Tracer:
+        return Tracer(self.progress.sources.columns, self.config.measures, for_plots)
+
     def unknown_wrappers(self) -> list[str]:
         """Those that change readings or commands, in a file that does not record how."""
         if self.environments.wrapping is not None:
@@ -140,6 +144,7 @@ class RunState:
             "updates": agent.updates,
             **self.rollout.metrics(),
             **agent.episodes.explorer.metrics(agent.total_steps),
+            **(agent.parts.prices.metrics() if agent.parts.prices else {}),
             **(agent.executor.losses() if agent.updates else {}),
         }
 
@@ -222,12 +227,16 @@ class RunState:
 
     def keep_baselines(self) -> None:
         if self.location is not None:
-            self.location.folder.add_baselines(self.progress.baselines)
-            self.progress.baselines = {}
+            progress = self.progress
+            self.location.folder.add_baselines(progress.baselines, progress.baseline_episodes)
+            progress.baselines, progress.baseline_episodes = {}, {}
 
     @reading
     def log(self, values: dict[str, Any]) -> None:
-        own = {f"{kind}_{key}" for kind in ("eval", "episode") for key in self.config.info_keys}
+        own = {f"{kind}_{key}" for kind in ("eval", "episode") for key in self.config.measures}
+        own |= {
+            f"{kind}_{key}" for kind in ("price", "episodes_over") for key in self.config.limits
+        }
         own |= {*BUILT_IN_METRICS, *self.agent.executor.learner.stat_names}
         if taken := sorted(own & values.keys()):
             raise InputError(f"{taken[0]} is one of the run's own metrics. Choose another name.")

@@ -8,11 +8,13 @@ import os
 import platform
 import time
 
+from rl_training.envs.traces import Trace
 from rl_training.errors import require_extra, warn
 from rl_training.machine import cpu_name, usable_cores, versions
 from rl_training.run.callbacks import Metrics
 from rl_training.run.folder import Location, TensorBoardLog
 from rl_training.run.state import RunState
+from rl_training.storage.atomic import write_text
 
 _log = logging.getLogger(__name__)
 
@@ -85,8 +87,16 @@ class Store:
             self._tensorboard.add(step, metrics)
         progress.reported_step, progress.metrics = step, metrics
 
-    def save_if_best(self, merit: float) -> None:
-        if self._best_merit is None or merit > self._best_merit:
+    def _keep_episode(self, traces: list[Trace]) -> None:
+        if traces:
+            with contextlib.suppress(OSError):  # only a plot is lost
+                write_text(self._folder.episode, json.dumps(traces[0].for_plots()))
+
+    def save_if_best(self, merit: float | None, traces: list[Trace]) -> None:
+        """Keep the evaluation's episode too, also while no evaluation has had a `merit`."""
+        if merit is None:
+            self._keep_episode(traces * (self._best_merit is None))
+        elif self._best_merit is None or merit > self._best_merit:
             try:
                 self._state.save(self._folder.best, with_experience=False)
             except OSError as error:
@@ -96,6 +106,7 @@ class Store:
                 )
             else:
                 self._best_merit = merit
+                self._keep_episode(traces)
 
     def save(self) -> None:
         """Write the latest checkpoint. The one that was the latest becomes the previous one."""

@@ -44,6 +44,8 @@ def _findings(agent: Agent, tape: Tape, now: Keys, progress: Progress) -> list[F
         return []
     task = Task(agent.observations.layout, agent.actions, progress.time_limit)
     survey = survey_of(tape, agent.actions)
+    if agent.parts.constraints.max_moves:  # held actions could move only once in each hold
+        given = {"action_repeat": now["action_repeat"]} | given
     findings = findings_of(task, survey, progress.planned_timesteps, now, given)
     return list(map(_with_same_shapes, findings)) if agent.executor.lent else findings
 
@@ -59,7 +61,8 @@ def end_warm_up(agent: Agent, tape: Tape, config: TrainConfig, progress: Progres
         agent.parts.tape = None
         return config
     settings = type(agent.settings)(**keys)
-    room = rows_that_fit(Past(settings, agent.observations.layout, agent.actions).layout)
+    past = Past(settings, agent.observations.layout, agent.actions, agent.parts.constraints)
+    room = rows_that_fit(past.layout)
     if settings.buffer_capacity > room and "buffer_capacity" not in (progress.given_to_auto or ()):
         settings = settings.replace(buffer_capacity=room)  # history makes its rows wider
     revise(agent, tape, settings)

@@ -1,20 +1,19 @@
 """Observations as an environment gives them, to the flat arrays that agents keep."""
 
-import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from rl_training.errors import ConfigError, InputError
-from rl_training.spaces.actions import Actions, DiscreteActions
+from rl_training.spaces.actions import Actions
 from rl_training.spaces.layout import ObsLayout
 from rl_training.spaces.leaves import Leaf, Numbers, Pixels, leaf_for, leaf_from
+from rl_training.spaces.nesting import Place, nested, part_at, parts_of, space_with
+from rl_training.spaces.plain_actions import DiscreteActions
 from rl_training.spaces.values import as_numbers, require_finite, require_shape
 from rl_training.storage.tree import Tree
-
-Place = tuple[str | int, ...]  # the keys that lead to a part of a Dict or Tuple observation
 
 MASK_KEY = "action_mask"
 _SHORT_MASK_KEY = "mask"  # Tianshou's. Other kinds of mask have this name too
@@ -39,12 +38,7 @@ class Observations:
 
     def _parts(self, obs: Any, what: str) -> Iterator[tuple[Leaf, np.ndarray, str]]:
         for place, leaf in self.leaves.items():
-            part, name = obs, what
-            for key in place:
-                try:
-                    part, name = part[key], f"{name}[{key!r}]"
-                except (LookupError, TypeError):
-                    raise InputError(f"{name} has no part {key!r}: {reprlib.repr(part)}.") from None
+            part, name = part_at(obs, place, what)
             yield leaf, as_numbers(part, name), name
 
     def _joined(self, parts: list[tuple[Leaf, np.ndarray, str]]) -> np.ndarray:
@@ -110,32 +104,12 @@ class Observations:
 
     def space(self) -> Space:
         """Without the bounds of its numbers."""
-        parts = {place: leaf.space() for place, leaf in self.leaves.items()}
-        return nested(parts, lambda named: spaces.Dict(list(named.items())), spaces.Tuple)
+        return space_with({place: leaf.space() for place, leaf in self.leaves.items()})
 
     def describe(self) -> list[Tree]:
         parts = [{"at": list(place), **leaf.describe()} for place, leaf in self.leaves.items()]
         marked = [_SHORT_MASK_KEY] if self.mask_key == _SHORT_MASK_KEY else None
         return [part | {"is_mask": True} if part["at"] == marked else part for part in parts]
-
-
-def nested(parts: dict[Place, Any], mapping: Callable = dict, sequence: Callable = tuple) -> Any:
-    """The whole that has these parts."""
-    if () in parts:
-        return parts[()]
-    inner = {
-        key: nested({at[1:]: x for at, x in parts.items() if at[0] == key}, mapping, sequence)
-        for key in dict.fromkeys(place[0] for place in parts)
-    }
-    return sequence(inner.values()) if list(inner) == list(range(len(inner))) else mapping(inner)
-
-
-def parts_of(whole: Any, place: Place = ()) -> dict[Place, Any]:
-    """The reverse of `nested`, for an observation or a space."""
-    if not isinstance(whole, dict | tuple | spaces.Dict | spaces.Tuple):
-        return {place: whole}
-    items = whole.items() if isinstance(whole, dict | spaces.Dict) else enumerate(whole)
-    return {at: x for key, part in items for at, x in parts_of(part, (*place, key)).items()}
 
 
 def space_in(description: list[Tree]) -> list[Tree]:

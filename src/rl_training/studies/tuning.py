@@ -15,6 +15,7 @@ import optuna
 from optuna.trial import TrialState
 from sqlalchemy.exc import DBAPIError
 
+from rl_training.config.constraints import breaches
 from rl_training.config.reading import read_config, to_yaml
 from rl_training.config.study import Range, TuneConfig
 from rl_training.config.train import TrainConfig
@@ -72,12 +73,18 @@ def _evaluations(config: TrainConfig) -> int:
     return sum(-(-steps // config.eval_interval) for steps in phases)
 
 
+def _breach(job: Job) -> str:
+    """The limits that its last evaluation broke."""
+    lines = [metrics for _, metrics in job.folder.read_metrics() if "eval_return_mean" in metrics]
+    return breaches(job.config.limits, lines[-1] if lines else {})
+
+
 def _curve(job: Job) -> list[float]:
     """`best_metric` at each evaluation. A run that stops at its goal keeps its score to the end."""
     lines = [metrics for _, metrics in job.folder.read_metrics() if "eval_return_mean" in metrics]
     scores = [score for score in map(job.config.merit, lines) if score is not None]
     goal = job.config.stop_return
-    if scores and goal is not None and lines[-1]["eval_return_mean"] >= goal:
+    if scores and goal is not None and lines[-1]["eval_return_mean"] >= goal and not _breach(job):
         scores += scores[-1:] * (_evaluations(job.config) - len(scores))
     return scores
 
@@ -237,6 +244,8 @@ class Search:
                     self._tell(active)
 
     def _tell(self, ended: _Trial) -> None:
+        if not ended.verdict and (breach := next(filter(None, map(_breach, ended.jobs)), "")):
+            ended.verdict, ended.error = TrialState.FAIL, f"In its last evaluation, {breach}."
         score = None if ended.verdict else _score(ended.jobs, self._tune.objective)
         self._study.tell(ended.trial, score, ended.verdict)
         for job in ended.jobs:  # replay is large, and the winner is trained anew

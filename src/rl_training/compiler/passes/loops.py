@@ -92,7 +92,7 @@ class _Nest:
 
 
 class _Builder:
-    def __init__(self, fusion: Fusion, target: Target) -> None:
+    def __init__(self, fusion: Fusion, target: Target | None) -> None:
         self._fusion, self._target = fusion, target
         self._buffers: dict[ir.Node, Buffer] = {}
         self.copies: dict[ir.Node, Buffer] = {}  # of external memory that is read after its end
@@ -105,7 +105,7 @@ class _Builder:
                 buffer = Buffer(repr(node), node.kind, node.size, external=node.memory)
             else:
                 lanes = self._fusion.layout[node]
-                width = self._target.lanes if lanes else 1
+                width = self._target.lanes if lanes and self._target else 1
                 buffer = Buffer(repr(node), node.kind, node.size, lanes, width)
             self._buffers[node] = buffer
         return self._buffers[node]
@@ -129,7 +129,8 @@ class _Builder:
                 place = _access(self.buffer(node), nest.place(piece.window, flat))
                 value = (nest.compute if piece.value is node else nest.value)(piece.value, flat)
                 stores = (Store(place, value, piece.accumulate),)
-                kernels = in_passes(Kernel(variables, stores), self._target)
+                kernel = Kernel(variables, stores)
+                kernels = in_passes(kernel, self._target) if self._target else [kernel]
             except index.SplitNeeded as split:
                 cuts[split.loop].add(split.step)
                 continue
@@ -166,7 +167,8 @@ def _merged(first: Kernel, second: Kernel) -> Kernel | None:
     return Kernel(first.variables, stores)
 
 
-def build_kernels(fusion: Fusion, target: Target) -> list[Kernel]:
+def build_kernels(fusion: Fusion, target: Target | None) -> list[Kernel]:
+    """Without a `target`, they are for scalar code."""
     builder = _Builder(fusion, target)
     by_node = {node: list(builder.kernels(node)) for node in fusion.nodes if node in fusion.stored}
     kernels: list[Kernel] = []

@@ -1,0 +1,1 @@
+"""Kernels as portable C99."""

@@ -1,0 +1,2 @@
+from .fmu import FmuEnv as FmuEnv
+from .wrappers import register_wrapper as register_wrapper
