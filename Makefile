@@ -7,7 +7,7 @@ PEERS := $(filter-out d3rlpy,$(basename $(notdir $(wildcard benchmarks/requireme
 CASES := --sample --sample-seed=$(SAMPLE_SEED)
 PLATFORMS := windows arm oldest
 
-.PHONY: demo test test-all lint docs pytest bench $(PLATFORMS:%=test-%)
+.PHONY: demo test test-all lint docs pytest bench test-cortex-m4 $(PLATFORMS:%=test-%)
 
 demo: .venv/installed
 	$(BIN)/rl-training train --config configs/n_step_dqn/cartpole.yaml
@@ -36,6 +36,10 @@ pytest: .venv/installed-dev
 $(PLATFORMS:%=test-%): TESTS = @platforms/$*/tests
 $(PLATFORMS:%=test-%): test-%: .platforms/%/installed
 	OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 platforms/$*/python -m pytest $(TESTS)
+
+test-cortex-m4: .venv/installed-dev
+	platforms/cortex-m4/install
+	$(BIN)/pytest tests/export/test_c.py -k cortex_m4
 
 bench: .venv/installed-dev $(patsubst %,.venv-bench/%/installed,$(filter-out none,$(PEERS)))
 	$(BIN)/python -m benchmarks.speed --peers $(PEERS) $(ARGS)

@@ -51,6 +51,7 @@ nav:
       - migrating.md
   - Your task:
       - environments.md
+      - fmu.md
       - spaces.md
       - units.md
       - timing.md
@@ -58,6 +59,7 @@ nav:
       - images.md
       - parallel.md
       - measures.md
+      - limits.md
   - Existing data and agents:
       - logs.md
       - log-files.md
@@ -68,6 +70,7 @@ nav:
       - ray.md
       - reports.md
   - Deployment:
+      - service.md
       - policy.md
       - export.md
   - Algorithms:

@@ -64,9 +64,12 @@ def _writing(folder: Path) -> bool:
 
 
 def trial(
-    algo: str, env_id: str, backend: str, num_envs: int, kills: int, rng: random.Random
+    algo: str, env_id: str, backend: str, num_envs: int, kills: int, rng: random.Random, *more: str
 ) -> Counter[str]:
-    """Count the kills that landed, those during a write, and the runs that came out different."""
+    """Count the kills that landed, those during a write, and the runs that came out different.
+
+    `more` are further settings, as `key=value`.
+    """
     steps, lines = 400 * (kills + 1), 8 * (kills + 1)
     settings = {"backend": backend, "num_envs": num_envs, "device": "cpu", "eval_episodes": 1}
     settings |= {"total_timesteps": steps, "log_interval": steps // lines, "eval_interval": 400}
@@ -76,6 +79,8 @@ def trial(
     small = {"learning_starts": 100, "buffer_capacity": 500, "hidden_sizes": [32], "batch_size": 32}
     settings |= {f"algo_kwargs.{key}": value for key, value in small.items()}
     train = ["train", algo, env_id, *(f"--set={key}={value}" for key, value in settings.items())]
+    train += [f"--set={assignment}" for assignment in more]
+    resume = ["resume", *[f"--import={env_id.partition(':')[0]}"] * (":" in env_id)]
     tally: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as scratch:
         whole, broken, log = (Path(scratch, name) for name in ("whole", "broken", "log"))
@@ -99,7 +104,7 @@ def trial(
             process.kill()
             process.join()
             tally.update(kills=int(process.exitcode < 0), during_a_write=int(_writing(broken)))
-            again = rng.choice([again, ["resume", "--checkpoint", str(broken)]])
+            again = rng.choice([again, [*resume, "--checkpoint", str(broken)]])
         process = start(again)
         process.join()
         if process.exitcode or outcome(whole) != outcome(broken):

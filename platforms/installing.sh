@@ -1,5 +1,5 @@
 # Sourced by each install script, which runs in the repository's root and fills the folder $1.
-set -euo pipefail
+source platforms/debian.sh
 home=$(realpath --canonicalize-missing "$1")
 tools=$(dirname "$home")/tools
 
@@ -7,15 +7,6 @@ if ! command -v micromamba >/dev/null; then
   echo "This target takes its Python from conda-forge. Put micromamba on the PATH." >&2
   exit 1
 fi
-
-from_debian() {
-  if ! dpkg --status "$@" >/dev/null 2>&1; then
-    local as_root=()
-    [ "$EUID" = 0 ] || as_root=(sudo)
-    "${as_root[@]}" apt-get update -qq
-    DEBIAN_FRONTEND=noninteractive "${as_root[@]}" apt-get install -qq -y --no-install-recommends "$@"
-  fi
-}
 
 from_conda_forge() {
   micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$@"

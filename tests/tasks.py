@@ -181,7 +181,7 @@ class Sampler(gym.Env):
 
 
 class Costly(gym.Env):
-    """Random readings, and a cost from 0.1 to 0.9 that depends on the action. It pays twice that."""
+    """Random readings, and a cost from 0.1 to 0.9 that depends on the action. It pays double."""
 
     observation_space = spaces.Box(-1, 1, (1,))
 
@@ -263,3 +263,5 @@ class Painted(Drift):
 for kind in (Drift, Unseeded, Wearing, Sloppy, Painted):
     if f"{kind.__name__}-v0" not in gym.registry:
         gym.register(f"{kind.__name__}-v0", kind)
+if "MixedCostly-v0" not in gym.registry:
+    gym.register("MixedCostly-v0", lambda: Costly(MIXED))

@@ -65,7 +65,7 @@ def test_configs_are_valid(page):
         elif "envs" in source.values:
             assert plan_study(source, None, None).jobs
         else:
-            assert resolve(TrainConfig(**source.values)).algo_kwargs
+            assert resolve(TrainConfig(**source.values)).algo
 
 
 @pages_with("bash")

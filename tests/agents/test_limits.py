@@ -172,7 +172,7 @@ def test_logs_need_the_costs_and_an_environment_to_tune_in(small):
     np.savez("logs.npz", **steps, next_obs=np.zeros((4, 1)), cost=np.ones(4), **ends)
     model = small(env=Costly, dataset="logs.npz", limits={"cost": 1})
     assert model.agent.replay.fields.info[:4].tolist() == [[1]] * 4
-    with pytest.raises(ConfigError, match="limits or .* has 'heat'"):
+    with pytest.raises(ConfigError, match=r"limits or .* has 'heat'"):
         small(env=Costly, dataset="logs.npz", limits={"heat": 1})
     with pytest.raises(ConfigError, match="limits needs steps in an environment"):
         Auto(dataset="logs.npz", limits={"cost": 1})

@@ -10,6 +10,7 @@ from playwright.sync_api import sync_playwright
 from rl_training import TrainConfig
 from rl_training.run.folder import OWN_ENVIRONMENTS, RunFolder
 from tests.helpers import append_metrics
+from tests.tasks import Costly
 
 HOSTILE = '</script><img src=x onerror="console.error(1)"><b>%{x} & \x1b[31m'
 
@@ -118,12 +119,35 @@ def test_bad_input_is_refused(cli, arguments, cause):
     assert (outcome.status, cause in outcome.err) == (2, True)
 
 
-def test_a_browser_draws_it_offline_and_names_stay_text(cli, small):
-    browser_path = next(
-        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-    )
-    if browser_path is None:
-        pytest.skip("needs Chromium")
+@pytest.fixture
+def browser_path():
+    found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
+    return next(found, None) or pytest.skip("needs Chromium")
+
+
+def test_a_browser_shows_limits_and_an_episode_beside_the_baseline(cli, small, browser_path):
+    class Named(Costly):
+        metadata = {"observation_names": [HOSTILE], "action_names": ["valve"]}  # noqa: RUF012
+
+    model = small(env=Named, limits={"cost": 6.5})
+    model.add_baseline("PI", lambda obs: 1)
+    result = model.learn()
+    assert cli("report", result.run_dir).status == 0
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=browser_path).new_page()
+        page.goto(Path("report.html").absolute().as_uri())
+        chart = page.locator("h2:text('Episodes') ~ .grid .chart").first
+        chart.locator(".legendtext").first.wait_for()
+        titles = [HOSTILE, "valve (command)", "reward", "cost (sum so far)"]
+        assert chart.locator(".annotation-text").all_text_contents() == titles
+        assert chart.locator(".legendtext").all_text_contents() == ["policy", "PI", "limit"]
+        assert chart.locator(".scatterlayer .trace").count() == 2 * 4 + 1
+        cells = page.locator("h2:text('Limits') ~ .table").first.locator("td").all_text_contents()
+        assert cells[2:4] + cells[6:] == ["cost", "6.5", "1 of 1", "0 of 17 (0%)"]
+        assert page.locator("img").count() == 0
+
+
+def test_a_browser_draws_it_offline_and_names_stay_text(cli, small, browser_path):
     runs = {}
     for algo, name in (("c51", HOSTILE), ("qr_dqn", "=1+1"), ("dqn", "plain")):
         for seed in (0, 1):
@@ -145,7 +169,7 @@ def test_a_browser_draws_it_offline_and_names_stay_text(cli, small):
         page.goto(url := Path("report.html").absolute().as_uri())
         page.wait_for_function("document.querySelectorAll('.heatmaplayer image').length == 4")
         charts = page.locator(".chart").all()
-        assert len(charts) == 2 + 1 + 5 + 2
+        assert len(charts) == 2 + 1 + 3 + 5 + 2
         assert all(chart.locator(".trace, .hm").count() for chart in charts)
         assert HOSTILE in charts[0].locator(".legendtext").all_text_contents()
         assert page.locator("img").count() == 0

@@ -68,7 +68,7 @@ def test_a_run_resumes_bit_for_bit_but_only_once_fmus_are_trusted(small, fmu, mo
     whole, folder = small("sac", **keys).learn(), small("sac", **keys).learn(40).run_dir
     with monkeypatch.context() as patch:
         patch.delitem(sys.modules, "rl_training.envs.fmu")
-        with pytest.raises(InputError, match="--import rl_training.envs.fmu"):
+        with pytest.raises(InputError, match=r"--import rl_training\.envs\.fmu"):
             rl_training.load(folder).evaluate()
     assert same_run(rl_training.load(folder).learn().run_dir, whole.run_dir)
 
@@ -111,5 +111,5 @@ def test_a_file_that_cannot_run_here_is_refused(fmu):
     with pytest.raises(InputError, match="cannot be loaded"):
         made(description, library).reset()
     assert Path.cwd() == folder
-    with pytest.raises(InputError, match="missing.fmu cannot be read"):
+    with pytest.raises(InputError, match=r"missing.fmu cannot be read"):
         FmuEnv("missing.fmu", reward="product")

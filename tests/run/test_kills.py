@@ -19,3 +19,9 @@ def test_a_killed_run_resumes_bit_for_bit(case):
     tally = trial(*case, kills=3, rng=random.Random(0))
     assert tally["kills"] > 0
     assert tally["different"] == 0
+
+
+def test_so_does_one_with_limits_history_and_mixed_actions():
+    keys = "limits={cost: 6, action_travel: 5}", "max_action_change=20", "algo_kwargs.history=4"
+    tally = trial("sac", "tests.tasks:MixedCostly-v0", "fused", 2, 3, random.Random(0), *keys)
+    assert (tally["kills"] > 0, tally["different"]) == (True, 0)

@@ -58,7 +58,8 @@ def test_the_cost_grows_with_the_parts():
 def test_a_run_plays_exports_and_logs_them(small, cli, algo, space, fields):
     model = small(algo, {"history": 2}, env=lambda: Sampler(VECTOR, space), **fields)
     model.learn(60)
-    assert space.contains(first := model.predict([0.1, 0.2], episode_start=True))
+    first = model.predict([0.1, 0.2], episode_start=True)
+    assert space.contains(first)
     printed = cli("export", "--checkpoint", model.save("model")).values
     session = onnxruntime.InferenceSession("policy.onnx")
     feed = {x.name: np.zeros((1, x.shape[1]), np.float32) for x in session.get_inputs()}
@@ -112,7 +113,7 @@ def test_auto_learns_every_part():
 
 
 def test_what_cannot_work_is_refused(small):
-    with pytest.raises(ConfigError, match="4,096 combinations.*Use auto, sac or td3"):
+    with pytest.raises(ConfigError, match=r"4,096 combinations.*Use auto, sac or td3"):
         small("dqn", env=lambda: Sampler(VECTOR, spaces.MultiBinary(12)))
     with pytest.raises(ConfigError, match="needs a discrete"):
         small("dqn", env=lambda: Sampler(VECTOR, MIXED))

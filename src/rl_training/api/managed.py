@@ -254,6 +254,20 @@ class ManagedAlgorithm:
             self._player.evaluate(num_episodes, seed, policy, tracer=tracer)
             return tracer.columns()
 
+    def estimate(self) -> dict[str, Any]:
+        """Judge the policy against the controller that made the run's logs, from the logs alone.
+
+        Returns:
+            `verdict` is `better`, `worse` or `unknown`, and `reason` says why. `gain` is the
+            policy's mean return less the `logged_return`, with an interval from `low` to `high`.
+            `coverage` is the share of the policy's steps that are like logged ones.
+
+        Examples:
+            >>> rl_training.load("runs/from-logs").estimate()["verdict"]
+        """
+        with self._alone("estimate"):
+            return self._player.estimate()._asdict()
+
     def log(self, /, **values: float) -> None:
         """Add numbers to the next line of metrics. Of several with one name, the last counts."""
         self._run.state.log(values)

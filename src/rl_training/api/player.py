@@ -14,6 +14,7 @@ from rl_training.datasets.recording import Recording
 from rl_training.envs.traces import Tracer
 from rl_training.envs.wrappers import changing
 from rl_training.errors import CheckpointError, InputError, require_extra, warn
+from rl_training.estimation.estimate import Estimate, estimate
 from rl_training.policy.policy import Policy
 from rl_training.replay.stored import stored_episodes
 from rl_training.run.callbacks import Metrics
@@ -119,6 +120,9 @@ class Player:
         self._found_endless |= horizon.endless and controller is None
         assert metrics is not None
         return metrics
+
+    def estimate(self) -> Estimate:
+        return self.ask(lambda policy: estimate(self._run.state.agent, policy))
 
     def write_dataset(
         self, path: Path, episodes: int | None, seed: int | None, controller: Controller | None

@@ -21,10 +21,12 @@ class Origins:
         """It is written to be compiled."""
         self.rewards[index], self._marks[index] = reward, 2 * source + is_last
 
-    def episodes(self, order: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:
+    def episodes(
+        self, order: np.ndarray, only: int | None = None
+    ) -> Iterator[tuple[np.ndarray, bool]]:
         """The rows of each episode, and whether it has ended. `order` has the oldest row first."""
         sources = self._marks[order] // 2
-        for source in np.unique(sources[sources != NO_SOURCE]):
+        for source in np.unique(sources[sources != NO_SOURCE if only is None else sources == only]):
             rows = order[sources == source]
             for episode in np.split(rows, np.flatnonzero(self._marks[rows[:-1]] % 2) + 1):
                 yield episode, bool(self._marks[episode[-1]] % 2)

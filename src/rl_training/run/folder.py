@@ -109,6 +109,7 @@ class RunFolder:
         self.baselines = path / "baselines.json"  # the scores of fixed policies, by name
         self.episode = path / "episode.json"  # the best checkpoint's first, in its evaluation
         self.baseline_episodes = path / "baseline_episodes.json"  # the same for those policies
+        self.estimate = path / "estimate.json"  # the verdict on a run from logs alone
         self.tensorboard = path / "tensorboard"
         self.log = path / "log.txt"  # what a study's run would have shown on the terminal
         self.latest = path / "checkpoints" / "latest.safetensors"

@@ -1,6 +1,7 @@
 """A new run's plan: its config and agent, from its spaces, `auto`, `init_from` and a dataset."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rl_training.agents.agent import Agent
@@ -11,7 +12,7 @@ from rl_training.agents.warm_start import UNITS, misfit, part_of_range, saved_se
 from rl_training.algorithms.registry import get_algorithm_spec, is_auto
 from rl_training.config.train import AgentOptions, TrainConfig
 from rl_training.datasets.checks import fit, refuse_action_keys, require_numbers, spaces_in
-from rl_training.datasets.dataset import Dataset, refusal
+from rl_training.datasets.dataset import Chunk, Dataset, refusal
 from rl_training.datasets.reading import settings_of
 from rl_training.envs.statistics import Statistics, unpacked
 from rl_training.envs.wrappers import changing
@@ -21,6 +22,7 @@ from rl_training.replay.replay import rows_that_fit
 from rl_training.run.constraints import constraints_of
 from rl_training.run.environments import Environments, spaces_for
 from rl_training.run.folder import best_checkpoint
+from rl_training.run.log_findings import findings_in_logs
 from rl_training.run.logs import WrappedLogs, digest_of, needs_wrapping, read_logs, require_within
 from rl_training.run.progress import Sources
 from rl_training.run.recipes import Task, apply_recipe
@@ -31,6 +33,8 @@ from rl_training.spaces.nesting import nested
 from rl_training.spaces.observations import observations_for, observations_from, space_in
 from rl_training.storage.file import read_checkpoint
 from rl_training.storage.tree import checkpoint_errors
+
+_log = logging.getLogger(__name__)
 
 
 class EarlierRun:
@@ -88,6 +92,7 @@ class Plan:
     ) -> None:
         self.config, self._environments, self._given = config, environments, {*given}
         self.defaults: dict[str, object] = {}
+        self.findings: list[str] = []  # of `auto`, in the logs
         self.sources, surface = Sources(), environments.surface
         self.statistics = surface and surface.statistics  # that the wrappers begin with
         self._earlier = None if config.init_from is None else EarlierRun(config.init_from)
@@ -106,6 +111,8 @@ class Plan:
             self._keep_initial_range(self._earlier)
         if self._dataset is not None:
             self._wrapped = self._fit(self._dataset)
+            if is_auto(config.algo) and config.offline_updates and self._earlier is None:
+                self._follow_logs(self._dataset)
         self._size_replay(len(self._dataset or ()))
 
     def _take_names(self, declared: dict[str, list[str]]) -> None:
@@ -190,6 +197,16 @@ class Plan:
             self.statistics = wrapped.gather()
         return wrapped
 
+    def _chunks(self, dataset: Dataset) -> Iterator[Chunk]:
+        return self._wrapped.chunks(self.statistics) if self._wrapped else dataset.chunks()
+
+    def _follow_logs(self, dataset: Dataset) -> None:
+        spaces = self._environments.spaces
+        for finding in findings_in_logs(self._chunks(dataset), spaces, self.config, self._given):
+            _log.info("%s", finding)
+            self.findings.append(str(finding))
+            self.config = self.config.replace(algo_kwargs=self.config.algo_kwargs | finding.keys)
+
     def _size_replay(self, logged: int) -> None:
         config, keys = self.config, self.config.algo_kwargs
         copies, capacity = 1 + keys.get("hindsight_goals", 0), keys["buffer_capacity"]
@@ -210,8 +227,7 @@ class Plan:
         self._default("buffer_capacity", max(capacity, needed) if logged else capacity)
 
     def _add_logs(self, agent: Agent, dataset: Dataset) -> None:
-        chunks = self._wrapped.chunks(self.statistics) if self._wrapped else dataset.chunks()
-        for rows, obs, actions, rewards, next_obs, *flags in chunks:
+        for rows, obs, actions, rewards, next_obs, *flags in self._chunks(dataset):
             columns = nested(obs), actions, rewards, nested(next_obs), *flags
             agent.add_transitions(*columns, info=dataset.info_at(rows) or None)
 

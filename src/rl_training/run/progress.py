@@ -59,7 +59,7 @@ class Progress:
     seconds: float = 0.0
     given_to_auto: dict[str, Any] | None = None  # the user's `algo_kwargs`, if `auto` chose
     time_limit: int | None = None  # the environment's, as `auto` was told it
-    findings: list[str] = field(default_factory=list)  # of `auto`, in its warm-up
+    findings: list[str] = field(default_factory=list)  # of `auto`, in its warm-up or its logs
     before_findings: dict[str, Any] = field(default_factory=dict)  # the keys that those changed
     defaults: dict[str, Any] = field(default_factory=dict)  # its own, where they are not today's
     logged: Metrics = field(default_factory=dict)  # the user's own, for the next line

@@ -255,6 +255,8 @@ class Run:
                 store.save()
             raise
         if stop.signal is None:
+            if not total and state.position == config.offline_updates:
+                store.judge_on_logs()
             notify("on_end", state.summary())
 
     @contextmanager

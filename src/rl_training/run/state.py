@@ -68,7 +68,9 @@ class RunState:
             environments.discover()
         plan = Plan(environments.config, environments, config.algo_kwargs)
         total = plan.config.total_timesteps
-        progress = Progress(total, defaults=plan.defaults, sources=plan.sources)
+        progress = Progress(
+            total, findings=plan.findings, defaults=plan.defaults, sources=plan.sources
+        )
         state = cls(plan.config, plan.agent(), environments, progress)
         if is_auto(config.algo):
             keys, progress.time_limit = plan.config.algo_kwargs, environments.time_limit
@@ -171,7 +173,11 @@ class RunState:
         begin_warm_up(agent, plan.config)
         self.config, self._replay = plan.config, agent.replay
         self.progress = dataclasses.replace(
-            self.progress, planned_timesteps=total, defaults=plan.defaults, sources=plan.sources
+            self.progress,
+            findings=plan.findings,
+            planned_timesteps=total,
+            defaults=plan.defaults,
+            sources=plan.sources,
         )
         self.rollout.begin_with(plan.statistics)
 

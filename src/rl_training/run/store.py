@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 import json
 import logging
+import math
 import os
 import platform
 import time
 
 from rl_training.envs.traces import Trace
 from rl_training.errors import require_extra, warn
+from rl_training.estimation.estimate import NoLogsError, estimate
 from rl_training.machine import cpu_name, usable_cores, versions
 from rl_training.run.callbacks import Metrics
 from rl_training.run.folder import Location, TensorBoardLog
@@ -41,6 +43,7 @@ class Store:
             require_extra("tensorboard: true", "tensorboard", "tensorboard")
             self._tensorboard = files.enter_context(contextlib.closing(TensorBoardLog(folder)))
         state.keep_baselines()
+        folder.estimate.unlink(missing_ok=True)  # the policy is about to change
         self._best_merit = folder.best_merit(state.config)
         self._saved: tuple[int, int] | None = None  # the step and the last line, when last saved
         self.saved_at = self._clock = time.perf_counter()
@@ -107,6 +110,17 @@ class Store:
             else:
                 self._best_merit = merit
                 self._keep_episode(traces)
+
+    def judge_on_logs(self) -> None:
+        """Say and keep the verdict on a policy that has learned from its logs alone."""
+        state = self._state
+        with state.lock.mutex, contextlib.suppress(NoLogsError):
+            found = estimate(state.agent, state.policy())
+            _log.warning("%s", found)  # so that Python shows it too
+            known = {
+                k: x for k, x in found._asdict().items() if isinstance(x, str) or math.isfinite(x)
+            }
+            write_text(self._folder.estimate, json.dumps(known, indent=2) + "\n")
 
     def save(self) -> None:
         """Write the latest checkpoint. The one that was the latest becomes the previous one."""

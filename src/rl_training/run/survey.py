@@ -8,8 +8,8 @@ from torch import Tensor
 
 from rl_training.agents.tape import Tape
 from rl_training.compiler.torch_state import torch_threads
+from rl_training.estimation.regression import nonlinear_terms, residuals, standardized
 from rl_training.policy.history import time_constants
-from rl_training.run.regression import nonlinear_terms, residuals, standardized
 from rl_training.spaces.actions import Actions
 from rl_training.spaces.units import OVERLOAD
 

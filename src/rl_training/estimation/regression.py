@@ -1,4 +1,4 @@
-"""The ridge regressions with which `auto` studies its warm-up. Tensors are (steps, columns)."""
+"""Cross-validated ridge regressions, for warm-ups and logs. Tensors are (steps, columns)."""
 
 import math
 
@@ -10,6 +10,7 @@ from rl_training.spaces.units import CONSTANT
 _FOLDS, _BLOCK = 4, 10  # neighbouring steps are alike, so they are held out together
 _LIMIT = 5.0  # standard deviations
 _LINEAR_PENALTY = 1e-3
+_LEAST_VARIANCE = 1e-3  # along any axis of standardised columns, for whitening
 
 
 def standardized(columns: Tensor) -> Tensor:
@@ -17,6 +18,23 @@ def standardized(columns: Tensor) -> Tensor:
     spread = columns.std(0)
     varies = spread > CONSTANT * columns.abs().amax(0)
     return ((columns - columns.mean(0)) / spread.where(varies, math.inf)).clamp(-_LIMIT, _LIMIT)
+
+
+class Whitening:
+    """To uncorrelated columns of unit size. A value's small distance from its setpoint then counts
+    as much as the setpoint itself.
+    """
+
+    def __init__(self, columns: Tensor) -> None:
+        columns = columns.double()
+        self._mean, spread = columns.mean(0), columns.std(0)
+        spread = spread.where(spread > CONSTANT * columns.abs().amax(0), math.inf)
+        scaled = (columns - self._mean) / spread
+        variances, axes = torch.linalg.eigh(scaled.T @ scaled / len(scaled))
+        self._matrix = axes * (variances + _LEAST_VARIANCE).rsqrt() @ axes.T / spread[:, None]
+
+    def __call__(self, columns: Tensor) -> Tensor:
+        return ((columns - self._mean) @ self._matrix).to(columns)
 
 
 def nonlinear_terms(inputs: Tensor, count: int) -> Tensor:

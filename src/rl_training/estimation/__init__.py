@@ -1,0 +1,1 @@
+"""What logs alone show: how their controller acts, and how another policy would do."""
