@@ -21,5 +21,5 @@ def test_the_guide_takes_a_plant_from_its_fmu_to_tested_c(cli):
         else:
             program = sys.executable if program == "python" else program
             printed = subprocess.check_output([program, *arguments], text=True)
-    assert int(printed.split()[0]) > 500  # kg. The thermostat makes about as much
+    assert int(printed.split()[0]) > 500  # kg. The thermostat makes about 485
     assert "thermostat" in Path("report.html").read_text(encoding="utf-8")

@@ -53,7 +53,7 @@ def test_the_n_step_trainer_leaves_checkpoints_and_metrics():
     )
     files = {str(p.relative_to(result.run_dir)) for p in result.run_dir.rglob("[!.]*.*")}
     checkpoints = {f"checkpoints/{name}.safetensors" for name in ("latest", "previous", "best")}
-    assert files == {"config.yaml", "metadata.json", "metrics.jsonl", *checkpoints}
+    assert files == {"config.yaml", "metadata.json", "metrics.jsonl", "episode.json", *checkpoints}
     assert (
         TrainConfig.from_file(result.run_dir / "config.yaml").model_dump()
         == model.config.model_dump()

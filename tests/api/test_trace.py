@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from rl_training.envs import register_wrapper
 from rl_training.errors import InputError
 from rl_training.run.folder import RunFolder
 from tests.tasks import MIXED, Costly, Drift, Sampler
@@ -56,11 +57,37 @@ def test_a_run_keeps_an_episode_of_its_best_checkpoint_and_of_each_baseline(smal
     assert off["readings"] == folder.read_episode()["readings"]
 
 
-def test_bad_names_and_vector_environments_are_refused(small):
+def test_a_bare_environment_that_the_agent_could_not_use_stops_no_run(small):
+    class Wordy(Costly):
+        observation_space = spaces.Dict(note=spaces.Text(3), x=Costly.observation_space)
+
+        def reset(self, **arguments):
+            return {"note": "hi", "x": super().reset(**arguments)[0]}, {}
+
+        def step(self, action):
+            obs, *rest = super().step(action)
+            return {"note": "hi", "x": obs}, *rest
+
+    class Few(gymnasium.ActionWrapper):
+        def __init__(self, env):
+            super().__init__(env)
+            self.action_space = spaces.Discrete(2)
+
+        def action(self, action):
+            return np.float32([action])
+
+    wrappers = [{"FilterObservation": {"filter_keys": ["x"]}}]
+    folder = RunFolder(small(env=Wordy, wrappers=wrappers).learn(40).run_dir)
+    assert list(folder.read_episode()["readings"]) == ["x"]
+    register_wrapper("Few", Few)
+    model = small(env=lambda: Costly(spaces.Box(-np.inf, np.inf, (1,))), wrappers=["Few"])
+    assert RunFolder(model.learn(40).run_dir).read_episode() is None
+
+
+def test_names_that_do_not_fit_are_left_out_and_a_vector_environment_is_refused(small):
     class Misnamed(Drift):
         metadata = {"observation_names": ["x", "y"]}  # noqa: RUF012
 
-    with pytest.raises(InputError, match="list of 3 different names"):
-        small(env=Misnamed)
+    assert "obs[2]" in small(env=Misnamed).trace()
     with pytest.raises(InputError, match="single environment"):
         small(env=lambda: gymnasium.vector.SyncVectorEnv([Drift] * 2)).trace()

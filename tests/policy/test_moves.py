@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 from rl_training import Auto
-from rl_training.errors import ConfigError, InputError
+from rl_training.errors import CheckpointError, ConfigError, InputError
 from tests.helpers import ALGORITHMS, is_continuous, stored
 from tests.tasks import MIXED, Sampler
 
@@ -146,5 +146,7 @@ def test_what_would_mix_moves_with_actions_is_refused(small):
     with pytest.raises(InputError, match="The logs move further than max_action_change"):
         small("td3", env=lambda: Watched([]), dataset=free.save_dataset("a"), max_action_change=1)
     (bound := small("td3", max_action_change=0.1)).learn(20)
+    with pytest.raises(CheckpointError, match="another max_action_change"):
+        small("td3").agent.load(bound.save("bound"))
     with pytest.raises(InputError, match="replay holds moves"):
         bound.save_dataset("b")

@@ -102,9 +102,9 @@ def test_an_image_inside_a_dict_stays_uint8(small):
         ("dqn", spaces.Text(5), None, "Text observations"),
         ("dqn", spaces.Dict(a=spaces.Sequence(VECTOR)), None, "Sequence observations"),
         ("dqn", spaces.Dict(), None, "empty"),
-        ("dqn", VECTOR, spaces.MultiBinary(2), "MultiBinary actions"),
+        ("dqn", VECTOR, spaces.Text(2), "Text actions"),
         ("dqn", VECTOR, spaces.MultiDiscrete([50, 50]), "2,500 combinations"),
-        ("td3", VECTOR, spaces.Tuple([VECTOR]), "Tuple actions"),
+        ("td3", VECTOR, spaces.Tuple([spaces.Discrete(10**9)]), "1 to 1,024 choices"),
     ],
 )
 def test_other_spaces_are_refused_by_name(small, algo, observations, actions, name):

@@ -16,7 +16,7 @@ from rl_training.config.fields import positive_count
 from rl_training.config.settings import Settings, fixed_setting
 from rl_training.envs.steps import Steps
 from rl_training.errors import CallOrderError, InputError, warn
-from rl_training.spaces.values import as_numbers, flags_of, one_flag
+from rl_training.spaces.values import flags_of, one_flag
 from rl_training.storage.file import read_checkpoint, write_checkpoint
 from rl_training.storage.tree import Tree, checkpoint_errors
 
@@ -288,9 +288,7 @@ class Agent:
         if steps.info_fields.width:
             steps.info_fields.read(info, steps.info[0])
         if applied is not None:
-            is_nested = isinstance(applied, dict | tuple) and hasattr(self.actions, "parts")
-            batch = [applied] if is_nested else as_numbers(applied, "applied_action")[None]
-            self._apply(batch, "applied_action")
+            self._apply([applied], "applied_action")
         if ended:
             self.parts.started = False
         self.store(steps, 0, 1)
@@ -541,6 +539,7 @@ class Agent:
         with checkpoint_errors(checkpoint.path):
             saved = checkpoint.tree["agent"]
             saving.require_same_shape(saved, checkpoint.path, self.spec, self.settings, spaces)
+            saving.require_same_constraints(saved, checkpoint.path, self.parts.constraints)
             options = self.options.replace(autoreset=saved["options"]["autoreset"])
         parts = Parts.restored(saved, checkpoint.path, self.spec, options, not sync_targets)
         parts.replay.open()  # now, while a damaged file can still be refused

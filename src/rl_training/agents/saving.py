@@ -8,6 +8,7 @@ from typing import Any
 from rl_training.algorithms.registry import AlgorithmSpec, built_in, spec_of_stored
 from rl_training.backends.choice import Placement, device_problem
 from rl_training.backends.executor import Executor
+from rl_training.config.constraints import Constraints
 from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
 from rl_training.errors import CheckpointError, InputError
@@ -65,6 +66,15 @@ def require_same_shape(
                 f"{path} does not fit this agent: it has {name} {theirs}, and the agent has "
                 f"{ours}. rl_training.load(path) makes an agent that fits."
             )
+
+
+def require_same_constraints(saved: Tree, path: Path, ours: Constraints) -> None:
+    theirs = Constraints.restored(saved.get("constraints"))
+    if (theirs.limits, theirs.max_moves) != (ours.limits, ours.max_moves):
+        raise CheckpointError(
+            f"{path} has other limits or another max_action_change than this agent. "
+            "rl_training.load(path) makes an agent that fits."
+        )
 
 
 def saved_spec(checkpoint: Checkpoint) -> AlgorithmSpec:

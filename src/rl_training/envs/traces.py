@@ -10,6 +10,7 @@ import gymnasium
 import numpy as np
 
 from rl_training.config.constraints import ACTION_TRAVEL
+from rl_training.errors import InputError
 from rl_training.spaces.mixed_actions import ActionParts
 from rl_training.spaces.names import Names, command_names, names_key, reading_names
 from rl_training.spaces.nesting import part_at, parts_of
@@ -76,7 +77,9 @@ class Tracer:
     @contextlib.contextmanager
     def listening(self, env: gymnasium.Env) -> Iterator[None]:
         """For one episode of this bare environment."""
-        sizes = {at: math.prod(x.shape or ()) for at, x in parts_of(env.observation_space).items()}
+        parts = parts_of(env.observation_space).items()
+        sizes = {at: math.prod(part.shape) for at, part in parts if part.shape is not None}
+        self._obs, self._steps = [], []
         places = [at for at, n in sizes.items() if n <= _MOST_COLUMNS or not self.is_for_plots]
         own, step, reset = dict(vars(env)), env.step, env.reset
 
@@ -109,8 +112,10 @@ class Tracer:
         finally:
             for name in ("step", "reset"):
                 vars(env).update({name: own[name]}) if name in own else vars(env).pop(name)
-        if self._steps:
-            self.traces.append(self._trace(env, places))
+        # A wrapper may hide actions that no trace can hold. That must not stop a run.
+        with contextlib.suppress(*(InputError, ValueError) * self.is_for_plots):
+            if self._steps:
+                self.traces.append(self._trace(env, places))
 
     def _trace(self, env: gymnasium.Env, places: list[Any]) -> Trace:
         actions, rewards, terminated, truncated, measured = zip(*self._steps, strict=True)

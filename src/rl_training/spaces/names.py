@@ -1,16 +1,18 @@
 """The user's names for the numbers of an observation and of an action."""
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from gymnasium import Space, spaces
 
-from rl_training.errors import InputError
 from rl_training.spaces.mixed_actions import ActionParts
 from rl_training.spaces.nesting import Place, entry_names, parts_of
 
 Names = dict[str, list[str]]  # under `obs`, or `obs.<key>` for each part, and under `actions`
+
+_log = logging.getLogger(__name__)
 
 
 def names_key(array: str, place: Place = ()) -> str:
@@ -18,29 +20,29 @@ def names_key(array: str, place: Place = ()) -> str:
 
 
 def _given(metadata: Mapping[str, Any], key: str, space: Space) -> list[str]:
-    names = metadata[key]
+    """Others are left out. They may be of a space beneath a wrapper, or name its choices."""
+    names = metadata.get(key)
     size = sum(math.prod(part.shape or ()) for part in parts_of(space).values())
     is_text = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
-    if not is_text or not len(names) == len(set(names)) == size:
-        raise InputError(
-            f"The environment's metadata[{key!r}] must be a list of {size} different names, one "
-            f"for each number of {space}. It is {names!r}."
-        )
-    return list(names)
+    if names and is_text and len(names) == len(set(names)) == size:
+        return list(names)
+    if names is not None:
+        _log.info("metadata[%r] is not used, because it is not %d different names.", key, size)
+    return []
 
 
 def declared_names(metadata: Mapping[str, Any], observations: Space, actions: Space) -> Names:
     """From an environment's `observation_names` and `action_names`, or its actions' keys."""
     names: Names = {}
-    if "observation_names" in metadata:
-        left = _given(metadata, "observation_names", observations)
+    if left := _given(metadata, "observation_names", observations):
         for place, part in parts_of(observations).items():
             size = math.prod(part.shape or ())
             names[names_key("obs", place)], left = left[:size], left[size:]
-    if "action_names" in metadata:
-        names["actions"] = _given(metadata, "action_names", actions)
+    if given := _given(metadata, "action_names", actions):
+        names["actions"] = given
     elif isinstance(actions, spaces.Dict):
-        names["actions"] = ActionParts.of(actions).names()
+        sizes = ((at, math.prod(part.shape or ())) for at, part in parts_of(actions).items())
+        names["actions"] = [name for at, size in sizes for name in entry_names(at, size, "action")]
     return names
 
 
