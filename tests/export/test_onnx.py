@@ -106,7 +106,7 @@ def test_each_part_of_an_observation_is_an_input(cli, small, algo, kwargs, actio
 
 def test_a_policy_that_disagrees_is_not_written(cli, monkeypatch):
     SACAgent(3, 1, hidden_sizes=[4], buffer_capacity=9).save("agent")
-    monkeypatch.setattr(graph, "_decoded", lambda actions, outputs: outputs + 0.01)
+    monkeypatch.setattr(graph, "_decoded", lambda actions, parts, outputs: [outputs + 0.01])
     outcome = cli("export", "--checkpoint", "agent")
     assert (outcome.status, "differs from predict" in outcome.err) == (1, True)
     assert not Path("policy.onnx").exists()

@@ -107,9 +107,13 @@ def _limits(limits: Any) -> Any:
 
 def _changes(value: Any) -> Any:
     """An array of any shape becomes a list of its numbers."""
-    if isinstance(value := _plain(value), list):
+    if isinstance(value := _plain(value), dict):
+        return {name: _changes(part) for name, part in value.items()}
+    if isinstance(value, list):
         parts = map(_changes, value)
         return [x for part in parts for x in (part if isinstance(part, list) else [part])]
+    if isinstance(value, int | float) and not value > 0:
+        raise ValueError("is out of range. A move must be above 0")
     return value
 
 

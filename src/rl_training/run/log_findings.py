@@ -24,7 +24,9 @@ def _first_steps(chunks: Iterable[Chunk], observations: Observations, actions: A
         rows, both = len(chunk.rewards), (chunk.obs, chunk.next_obs)
         obs, next_obs = (observations.encode_batch(nested(x), "obs") for x in both)
         chosen, ended = actions.encode_batch(chunk.actions, rows, "actions"), chunk.truncated
-        parts.append((obs, chosen, chunk.rewards.astype(np.float32), next_obs, chunk.terminated, ended))
+        parts.append(
+            (obs, chosen, chunk.rewards.astype(np.float32), next_obs, chunk.terminated, ended)
+        )
         if sum(len(part[0]) for part in parts) >= MOST_STEPS:
             break
     obs, chosen, *rest, cut = (np.concatenate(x)[:MOST_STEPS] for x in zip(*parts, strict=True))
