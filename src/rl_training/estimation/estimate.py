@@ -13,11 +13,16 @@ from rl_training.agents.agent import Agent
 from rl_training.compiler.torch_state import torch_threads
 from rl_training.errors import InputError
 from rl_training.estimation.controller import habits_of
-from rl_training.estimation.logs import Logs, history_for, logs_in_replay
+from rl_training.estimation.logs import (
+    FEWEST_STEPS,
+    MOST_COLUMNS,
+    Logs,
+    can_study,
+    history_for,
+    logs_in_replay,
+)
 from rl_training.estimation.models import MODELS, Models, Outcome
 from rl_training.policy.policy import Policy
-
-FEWEST_STEPS, MOST_FEATURES = 400, 64
 
 _SIMULATED_STEPS = 50_000  # for each of the two, over all models
 _COVERED = 0.95  # the least share of the policy's steps
@@ -120,11 +125,9 @@ def _compared(logs: Logs, policy: Policy) -> Estimate:
 
 def estimate(agent: Agent, policy: Policy) -> Estimate:
     """The logs are those in the agent's replay. The policy may be that of another checkpoint."""
-    layout = agent.observations.layout
-    if layout.images or layout.features > MOST_FEATURES:
-        return Estimate(
-            "unknown", f"No estimate is made from images or over {MOST_FEATURES} features."
-        )
+    if not can_study(agent.observations.layout, agent.actions):
+        reason = f"No estimate is made with images, or over {MOST_COLUMNS} features or actions."
+        return Estimate("unknown", reason)
     if agent.settings.action_repeat > 1:
         return Estimate("unknown", "With action_repeat, replay lacks the steps between decisions.")
     with torch_threads(1):

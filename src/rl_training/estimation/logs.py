@@ -1,5 +1,6 @@
 """Logged steps as tensors in the learner's units, with the traces of their past."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +14,9 @@ from rl_training.replay.origins import LOGS
 from rl_training.spaces.actions import Actions
 from rl_training.spaces.layout import ObsLayout
 
-MOST_STEPS = 50_000  # that are studied. Of more, evenly spread pieces are
-LONGEST_PIECE = 500  # steps. A longer episode counts as several
+FEWEST_STEPS, MOST_STEPS = 400, 50_000  # that are studied
+MOST_COLUMNS = 64  # of features, and of actions
+_LONGEST_PIECE = 500  # steps. A longer episode counts as several
 MEMORY = 32  # steps that the traces reach back
 
 
@@ -37,6 +39,10 @@ class Logs(NamedTuple):
         return self.starts.diff(append=torch.tensor([len(self.rewards)]))
 
 
+def can_study(obs: ObsLayout, actions: Actions) -> bool:
+    return not obs.images and max(obs.features, actions.size) <= MOST_COLUMNS
+
+
 def history_for(features: int, actions: Actions) -> History:
     return History(MEMORY, ObsLayout(features), actions)
 
@@ -46,31 +52,22 @@ def action_columns(actions: Actions, chosen: Tensor) -> Tensor:
     return chosen if actions.continuous else (chosen == torch.arange(actions.size)).to(chosen)
 
 
-def spread_pieces(episodes: list[np.ndarray]) -> list[np.ndarray]:
-    """From the rows of each episode, those of the pieces that are studied."""
-    pieces = [x for rows in episodes for x in np.array_split(rows, -(-len(rows) // LONGEST_PIECE))]
+def _pieces(episodes: list[np.ndarray]) -> list[np.ndarray]:
+    """From the rows of each episode, those of evenly spread pieces, up to `MOST_STEPS`."""
+    pieces = [x for rows in episodes for x in np.array_split(rows, -(-len(rows) // _LONGEST_PIECE))]
     return pieces[:: max(1, -(-sum(map(len, pieces)) // MOST_STEPS))]
 
 
-def logs_of(
-    obs: np.ndarray,
-    chosen: np.ndarray,
-    rest: list[np.ndarray],
-    starts: np.ndarray,
-    actions: Actions,
-) -> Logs:
-    """`rest` are the rewards, the next observations and where episodes terminated."""
+def logs_of(columns: Iterable[np.ndarray], starts: np.ndarray, actions: Actions) -> Logs:
+    """`columns` are the first five of `Logs`, with the features alone for `seen`."""
+    obs, chosen, rewards, next_obs, terminated = map(torch.from_numpy, columns)
     history, firsts = history_for(obs.shape[1], actions), torch.from_numpy(starts)
-    present, taken = torch.from_numpy(obs), torch.from_numpy(chosen)
-    logs = Logs(
-        torch.zeros(len(obs), history.layout.size), taken, *map(torch.from_numpy, rest), firsts
-    )  # type: ignore[call-arg]
-    logs.obs[:] = present
+    seen, begun = torch.zeros(len(obs), history.layout.size), torch.tensor(True)
+    logs = Logs(seen, chosen, rewards, next_obs, terminated, firsts)
+    logs.obs[:] = obs
     for time in range(1, int((lengths := logs.lengths).max())):
-        rows, begun = firsts[lengths > time] + time, torch.tensor(True)
-        logs.seen[rows] = history.advanced(
-            logs.seen[rows - 1], taken[rows - 1], present[rows], begun
-        )
+        rows = firsts[lengths > time] + time
+        seen[rows] = history.advanced(seen[rows - 1], chosen[rows - 1], obs[rows], begun)
     return logs
 
 
@@ -92,16 +89,14 @@ def logs_in_replay(agent: Agent) -> Logs | None:
         return None
     fields, ends = replay.fields, np.cumsum([len(rows) for rows in episodes])
     rows, last = np.concatenate(episodes), ends - 1
-    # A row's own `next_obs` is n steps on, except at the end of an episode.
-    next_obs, terminated = np.roll(fields.obs[rows, :features], -1, 0), np.zeros(len(rows), bool)
-    next_obs[last], terminated[last] = (
-        fields.next_obs[rows[last], :features],
-        fields.terminated[rows[last]],
-    )
+    obs, terminated = fields.obs[rows, :features], np.zeros(len(rows), bool)
+    next_obs = np.roll(obs, -1, 0)  # a row's own is n steps on, except at the end of an episode
+    next_obs[last] = fields.next_obs[rows[last], :features]
+    terminated[last] = fields.terminated[rows[last]]
     chosen = fields.actions[rows]
     if max_moves := agent.parts.constraints.max_moves:
         chosen = np.concatenate([_commands(x, max_moves) for x in np.split(chosen, ends[:-1])])
-    pieces = spread_pieces(np.split(np.arange(len(rows)), ends[:-1]))
+    pieces = _pieces(np.split(np.arange(len(rows)), ends[:-1]))
     kept, starts = np.concatenate(pieces), np.cumsum([0, *map(len, pieces[:-1])])
-    rest = [replay.origins.rewards[rows[kept]], next_obs[kept], terminated[kept]]
-    return logs_of(fields.obs[rows[kept], :features], chosen[kept], rest, starts, agent.actions)
+    columns = obs, chosen, replay.origins.rewards[rows], next_obs, terminated
+    return logs_of((column[kept] for column in columns), starts, agent.actions)

@@ -8,14 +8,14 @@ from rl_training.compiler.torch_state import torch_threads
 from rl_training.config.train import TrainConfig
 from rl_training.datasets.dataset import Chunk
 from rl_training.estimation.controller import Habits, action_noise, habits_of
-from rl_training.estimation.estimate import FEWEST_STEPS, MOST_FEATURES
-from rl_training.estimation.logs import MEMORY, MOST_STEPS, Logs, logs_of
+from rl_training.estimation.logs import FEWEST_STEPS, MEMORY, MOST_STEPS, Logs, can_study, logs_of
 from rl_training.run.findings import Finding
 from rl_training.spaces.actions import Actions
 from rl_training.spaces.nesting import nested
 from rl_training.spaces.observations import Observations
 
 _LITTLE_NOISE = 0.01  # of the logged actions' variance
+_LONGEST_PIECE = 2_000  # steps. The pieces' traces are computed side by side
 
 
 def _first_steps(chunks: Iterable[Chunk], observations: Observations, actions: Actions) -> Logs:
@@ -23,16 +23,18 @@ def _first_steps(chunks: Iterable[Chunk], observations: Observations, actions: A
     for chunk in chunks:
         rows, both = len(chunk.rewards), (chunk.obs, chunk.next_obs)
         obs, next_obs = (observations.encode_batch(nested(x), "obs") for x in both)
-        chosen, ended = actions.encode_batch(chunk.actions, rows, "actions"), chunk.truncated
+        chosen, ended = (
+            actions.encode_batch(chunk.actions, rows, "actions"),
+            chunk.truncated | chunk.terminated,
+        )
         parts.append(
             (obs, chosen, chunk.rewards.astype(np.float32), next_obs, chunk.terminated, ended)
         )
         if sum(len(part[0]) for part in parts) >= MOST_STEPS:
             break
-    obs, chosen, *rest, cut = (np.concatenate(x)[:MOST_STEPS] for x in zip(*parts, strict=True))
-    return logs_of(
-        obs, chosen, rest, np.append(0, np.flatnonzero((rest[-1] | cut)[:-1]) + 1), actions
-    )
+    *columns, ended = (np.concatenate(x)[:MOST_STEPS] for x in zip(*parts, strict=True))
+    starts = np.union1d(np.flatnonzero(ended[:-1]) + 1, np.arange(0, len(ended), _LONGEST_PIECE))
+    return logs_of(columns, starts, actions)
 
 
 def _history(habits: Habits) -> Finding:
@@ -57,7 +59,7 @@ def findings_in_logs(
 ) -> list[Finding]:
     """`config` has the recipe for logs. The keys that the user has `given` are not decided."""
     (observations, actions), keys = spaces, config.algo_kwargs
-    if observations.layout.images or observations.layout.features > MOST_FEATURES:
+    if not can_study(observations.layout, actions):
         return []
     with torch_threads(1):
         if len((logs := _first_steps(chunks, observations, actions)).rewards) < FEWEST_STEPS:
