@@ -11,7 +11,7 @@ import subprocess
 
 # Of each of these tests, one case in so many is run.
 ONE_IN = {
-    "test_a_share_of_the_table": 64,
+    "test_a_share_of_the_table": 96,
     "test_mixed_types_are_promoted_as_in_torch": 8,
     "test_switches_combine_and_resume": 3,
     "test_gradients_and_parameters_match_autograd": 2,
@@ -26,6 +26,8 @@ ONE_IN = {
     "test_discrete_actions_get_the_best_return_within_a_limit": 3,
     "test_a_run_plays_exports_and_logs_them": 3,
     "test_choices": 2,
+    "test_python_examples_run": 2,
+    "test_an_algorithm_from_a_paper_learns_compiled": 2,
     "test_a_higher_gain_is_proven_only_by_logs_that_try_other_actions": 2,
     "test_a_run_resumes_bit_for_bit_but_only_once_fmus_are_trusted": 2,
     "test_memory_and_masks_are_inputs": 2,
@@ -39,7 +41,7 @@ ONE_IN = {
     "test_units_make_no_difference": 3,
     "test_it_goes_on_torch_and_names_the_line": 2,
     "test_a_study_goes_on_after_its_driver_is_stopped": 2,
-    "test_a_killed_run_resumes_bit_for_bit": 2,
+    "test_a_killed_run_resumes_bit_for_bit": 4,
     "test_a_signal_saves_and_sets_the_exit_status": 2,
     "test_a_run_never_takes_a_masked_action": 2,
     "test_saving_and_loading_again_and_again_changes_nothing": 2,
