@@ -18,7 +18,7 @@ from rl_training.export.probes import ROWS, Exported, Feed, checked, random_feed
 from rl_training.policy.policy import Policy
 from rl_training.storage.atomic import replacing
 
-TOLERANCE = 1e-3  # of an action's range, or of another output's scale
+TOLERANCE = 1e-3  # of half an action's range, or of another output's scale
 
 _REFUSAL = "A reading is NaN, infinite or outside its space, or the mask allows no action"
 
@@ -84,5 +84,5 @@ def export(policy: Policy, output: Path, masked: bool) -> tuple[PolicyGraph, flo
         for number, node in enumerate(lookups[-len(graph.action_names) :]):
             node.name = _REFUSAL + " " * number  # no two may have one name
         new.write_bytes(model.SerializeToString())
-        difference = checked(policy, graph, _loaded(graph, new), TOLERANCE)
+        difference = checked(policy, graph, _loaded(graph, new), TOLERANCE, span=0.5)
     return graph, difference

@@ -97,11 +97,13 @@ def _ranges(graph: PolicyGraph) -> np.ndarray:
     return ranges
 
 
-def _largest_difference(policy: Policy, graph: PolicyGraph, exported: Exported) -> float:
+def _largest_difference(
+    policy: Policy, graph: PolicyGraph, exported: Exported, span: float
+) -> float:
     """Rounding may break a near tie the other way. That row then has another past, and is left."""
     policy, repeat = dataclasses.replace(policy), policy.past.repeat  # with no past
     has_values = not (policy.actions.continuous or policy.wrappers.stages.skips or repeat > 1)
-    rng, ranges, rows = np.random.default_rng(0), _ranges(graph), np.arange(ROWS)
+    rng, ranges, rows = np.random.default_rng(0), span * _ranges(graph), np.arange(ROWS)
     carried, alike, differences = Feed(), np.ones(ROWS, bool), [0.0]
     for _ in range(ROUNDS + repeat - 1):
         feed, mask = random_feed(policy, graph, rng)
@@ -135,9 +137,14 @@ def _largest_difference(policy: Policy, graph: PolicyGraph, exported: Exported) 
     return float(np.max(differences))
 
 
-def checked(policy: Policy, graph: PolicyGraph, exported: Exported, tolerance: float) -> float:
-    """The largest difference from `predict`, as a share of an output's range or scale."""
-    if not (difference := _largest_difference(policy, graph, exported)) <= tolerance:
+def checked(
+    policy: Policy, graph: PolicyGraph, exported: Exported, tolerance: float, span: float = 1.0
+) -> float:
+    """The largest difference from `predict`, as a share of an output's scale.
+
+    An action's scale is `span` times its range.
+    """
+    if not (difference := _largest_difference(policy, graph, exported, span)) <= tolerance:
         raise TrainingError(
             f"The exported policy differs from predict by {difference:.2g} of an output's scale, "
             "so it was not written."
