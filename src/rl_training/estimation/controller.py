@@ -38,8 +38,7 @@ def _past_helps(errors: list[Tensor], share: float) -> bool:
 
 def habits_of(logs: Logs, actions: Actions) -> Habits:
     traces, taken = logs.seen[:, logs.obs.shape[1] :], action_columns(actions, logs.actions)
-    outcomes = torch.cat([logs.next_obs - logs.obs, logs.rewards[:, None]], dim=1)
-    of_outcomes = _errors(outcomes, torch.cat([logs.obs, taken], dim=1), traces)
+    of_outcomes = _errors(logs.outcomes, torch.cat([logs.obs, taken], dim=1), traces)
     # An action at a bound hides what the controller asked for. An episode's first has no past.
     rows = (taken.abs() < _SATURATED).all(1).index_fill(0, logs.starts, False)
     rows |= 10 * rows.sum() < len(rows)

@@ -35,6 +35,11 @@ class Logs(NamedTuple):
         return self.seen[:, : self.next_obs.shape[1]]
 
     @property
+    def outcomes(self) -> Tensor:
+        """What a step did: the change of each feature, and then the reward."""
+        return torch.cat([self.next_obs - self.obs, self.rewards[:, None]], dim=1)
+
+    @property
     def lengths(self) -> Tensor:
         return self.starts.diff(append=torch.tensor([len(self.rewards)]))
 

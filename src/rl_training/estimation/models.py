@@ -46,7 +46,7 @@ class Models:
             f(torch.cat([logs.obs, logs.next_obs]), 0) for f in (torch.amin, torch.amax)
         )
 
-        outcomes = torch.cat([logs.next_obs - logs.obs, logs.rewards[:, None]], dim=1)
+        outcomes = logs.outcomes
         self._controller, chances = None, counts[:, self._groups]
         self._plant = Ensemble(self._inputs(seen, logs.actions), outcomes, chances, rng)
         self._usual_pools = self._pools(chances)

@@ -13,11 +13,15 @@ _LINEAR_PENALTY = 1e-3
 _LEAST_VARIANCE = 1e-3  # along any axis of standardised columns, for whitening
 
 
+def _spread(columns: Tensor) -> Tensor:
+    """The deviation of each column, or infinity for one that does not vary."""
+    spread = columns.std(0)
+    return spread.where(spread > CONSTANT * columns.abs().amax(0), math.inf)
+
+
 def standardized(columns: Tensor) -> Tensor:
     """One that does not vary becomes 0."""
-    spread = columns.std(0)
-    varies = spread > CONSTANT * columns.abs().amax(0)
-    return ((columns - columns.mean(0)) / spread.where(varies, math.inf)).clamp(-_LIMIT, _LIMIT)
+    return ((columns - columns.mean(0)) / _spread(columns)).clamp(-_LIMIT, _LIMIT)
 
 
 class Whitening:
@@ -27,8 +31,7 @@ class Whitening:
 
     def __init__(self, columns: Tensor) -> None:
         columns = columns.double()
-        self._mean, spread = columns.mean(0), columns.std(0)
-        spread = spread.where(spread > CONSTANT * columns.abs().amax(0), math.inf)
+        self._mean, spread = columns.mean(0), _spread(columns)
         scaled = (columns - self._mean) / spread
         variances, axes = torch.linalg.eigh(scaled.T @ scaled / len(scaled))
         self._matrix = axes * (variances + _LEAST_VARIANCE).rsqrt() @ axes.T / spread[:, None]

@@ -73,18 +73,23 @@ def _evaluations(config: TrainConfig) -> int:
     return sum(-(-steps // config.eval_interval) for steps in phases)
 
 
+def _evaluation_lines(job: Job) -> list[dict[str, float]]:
+    return [metrics for _, metrics in job.folder.read_metrics() if "eval_return_mean" in metrics]
+
+
 def _breach(job: Job) -> str:
     """The limits that its last evaluation broke."""
-    lines = [metrics for _, metrics in job.folder.read_metrics() if "eval_return_mean" in metrics]
+    lines = _evaluation_lines(job)
     return breaches(job.config.limits, lines[-1] if lines else {})
 
 
 def _curve(job: Job) -> list[float]:
     """`best_metric` at each evaluation. A run that stops at its goal keeps its score to the end."""
-    lines = [metrics for _, metrics in job.folder.read_metrics() if "eval_return_mean" in metrics]
+    lines = _evaluation_lines(job)
     scores = [score for score in map(job.config.merit, lines) if score is not None]
     goal = job.config.stop_return
-    if scores and goal is not None and lines[-1]["eval_return_mean"] >= goal and not _breach(job):
+    reached = scores and goal is not None and lines[-1]["eval_return_mean"] >= goal
+    if reached and job.config.keeps_limits(lines[-1]):
         scores += scores[-1:] * (_evaluations(job.config) - len(scores))
     return scores
 
