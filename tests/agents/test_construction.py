@@ -16,7 +16,7 @@ def test_td3_agents_arguments_keep_their_order_and_defaults():
         *[("update_start_size", 256), ("action_low", None), ("action_high", None)],
         *[("noise_std", 0.1), ("policy_delay", 2), ("target_noise_std", 0.2)],
         *[("target_noise_clip", 0.5), ("device", None), ("seed", None), ("backend", "auto")],
-        *[("threads", None), ("autoreset", "next_step")],
+        *[("precision", "auto"), ("threads", None), ("autoreset", "next_step")],
     ]
 
 

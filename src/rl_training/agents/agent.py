@@ -97,6 +97,11 @@ class Agent:
         return self.executor.placement.backend
 
     @property
+    def precision(self) -> str:
+        """`float32`, or `bfloat16` if the large products of its updates take that."""
+        return self.executor.precision
+
+    @property
     def episodes(self) -> Episodes:
         return self.parts.episodes
 
@@ -547,6 +552,7 @@ class Agent:
             saving.require_same_shape(saved, checkpoint.path, self.spec, self.settings, spaces)
             saving.require_same_constraints(saved, checkpoint.path, self.parts.constraints)
             options = self.options.replace(autoreset=saved["options"]["autoreset"])
+            options = saving.with_saved_precision(options, saved)
         parts = Parts.restored(saved, checkpoint.path, self.spec, options, not sync_targets)
         parts.replay.open()  # now, while a damaged file can still be refused
         if sync_targets:
@@ -560,7 +566,8 @@ class Agent:
     def _copy_parts(self, settings: Settings) -> Parts:
         """Copied piece by piece, the modules and the kernels would stop sharing their buffers."""
         state = self.state() | {"settings": settings.active()}
-        parts = Parts.restored(state, Path("a copy"), self.spec, self.options, exact=False)
+        options = saving.with_saved_precision(self.options, state)
+        parts = Parts.restored(state, Path("a copy"), self.spec, options, exact=False)
         parts.replay.open()  # before this agent adds to it
         return parts
 

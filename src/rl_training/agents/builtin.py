@@ -24,7 +24,7 @@ from rl_training.spaces.values import as_numbers
 from rl_training.storage.file import Checkpoint
 
 Shape = int | Sequence[int] | gymnasium.Space
-_OPTIONS = ("seed", "device", "backend", "threads", "autoreset")
+_OPTIONS = ("seed", "device", "backend", "precision", "threads", "autoreset")
 _CLASSES: dict[type, type[Agent]] = {}  # by their algorithms' settings
 Initialiser = TypeVar("Initialiser", bound=Callable[..., None])
 
@@ -69,13 +69,15 @@ class _DiscreteAgent(_NamedAgent):
         seed: int | None = None,
         device: Any = None,
         backend: str = "auto",
+        precision: str = "auto",
         threads: int | None = None,
         autoreset: str = "next_step",
         **settings: Any,
     ) -> None:
         own = self._spec.settings(**settings)
         actions = DiscreteActions(positive_count(num_actions, "num_actions"))
-        self._create(own, state_shape, actions, seed, device, backend, threads, autoreset)
+        options = seed, device, backend, precision, threads, autoreset
+        self._create(own, state_shape, actions, *options)
 
 
 class _ContinuousAgent(_NamedAgent):
@@ -89,13 +91,15 @@ class _ContinuousAgent(_NamedAgent):
         seed: int | None = None,
         device: Any = None,
         backend: str = "auto",
+        precision: str = "auto",
         threads: int | None = None,
         autoreset: str = "next_step",
         **settings: Any,
     ) -> None:
         own = self._spec.settings(**settings)
         actions = _box(action_dim, action_low, action_high)
-        self._create(own, state_dim, actions, seed, device, backend, threads, autoreset)
+        options = seed, device, backend, precision, threads, autoreset
+        self._create(own, state_dim, actions, *options)
 
 
 class DQNAgent(_DiscreteAgent, algo="dqn"):
@@ -203,6 +207,7 @@ class TD3Agent(_NamedAgent, algo="td3"):
         *,
         seed: int | None = None,
         backend: str = "auto",
+        precision: str = "auto",
         threads: int | None = None,
         autoreset: str = "next_step",
         **settings: Any,
@@ -210,7 +215,8 @@ class TD3Agent(_NamedAgent, algo="td3"):
         given = locals()
         own = _td3_settings({name: given[name] for name in _TD3_ARGUMENTS}, self._named, settings)
         actions = _box(action_dim, action_low, action_high)
-        self._create(own, state_dim, actions, seed, device, backend, threads, autoreset)
+        options = seed, device, backend, precision, threads, autoreset
+        self._create(own, state_dim, actions, *options)
 
 
 def _box(action_dim: int, low: Any, high: Any) -> BoxActions:
@@ -250,6 +256,6 @@ def agent_with(parts: Parts) -> Agent:
 
 
 def restored_agent(checkpoint: Checkpoint, **choices: Any) -> Agent:
-    """The saved agent. It runs as it did, but for the `choices` of device, backend and threads."""
+    """The saved agent. It runs as it did, but for the `choices` that `load` takes."""
     spec, options = saved_spec(checkpoint), saved_options(checkpoint, choices)
     return agent_with(Parts.restored(checkpoint.tree["agent"], checkpoint.path, spec, options))

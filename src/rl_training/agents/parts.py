@@ -134,7 +134,7 @@ class Parts:
     def state(self, with_experience: bool = True) -> Tree:
         counts = self.clock.counts
         core = {
-            "surroundings": saving.surroundings(self.executor.placement),
+            "surroundings": saving.surroundings(self.executor),
             **{name: counts[index] for name, index in _COUNTS.items()},
             "warned_of_support": self.warned_of_support,
             "masked": self.masked,

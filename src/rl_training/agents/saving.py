@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from rl_training.algorithms.registry import AlgorithmSpec, built_in, spec_of_stored
-from rl_training.backends.choice import Placement, device_problem
+from rl_training.backends.choice import device_problem
 from rl_training.backends.executor import Executor
+from rl_training.compiler.targets.target import BFLOAT16, FLOAT32, target_for
 from rl_training.config.constraints import Constraints
 from rl_training.config.settings import Settings
-from rl_training.config.train import AgentOptions
+from rl_training.config.train import AgentOptions, may_compile
 from rl_training.errors import CheckpointError, InputError
 from rl_training.machine import cpu_name, versions
 from rl_training.spaces.observations import space_in
@@ -28,16 +29,16 @@ def writable(path: FilePath) -> Path:
     return path
 
 
-def surroundings(placement: Placement) -> dict[str, Any]:
+def surroundings(executor: Executor) -> dict[str, Any]:
     """All that must be the same for a run to go on bit for bit."""
-    where = dataclasses.asdict(placement)
+    where = dataclasses.asdict(executor.placement) | {"precision": executor.precision}
     del where["reason"]
     return {"cpu": cpu_name(), **where, **versions()}
 
 
 def changes_since(saved: Tree, executor: Executor) -> str:
     """Why training will not go on bit for bit, if it will not."""
-    now = surroundings(executor.placement)
+    now = surroundings(executor)
     if executor.is_all_compiled():  # no sum is split among threads
         del now["threads"]
     changes = [f"{k} {saved.get(k)} is now {x}" for k, x in now.items() if saved.get(k) != x]
@@ -83,13 +84,26 @@ def saved_spec(checkpoint: Checkpoint) -> AlgorithmSpec:
         return spec_of_stored(saved["algo"], saved["learner"], saved["settings"])
 
 
+def with_saved_precision(options: AgentOptions, saved: Tree) -> AgentOptions:
+    """`auto` becomes the precision that the agent was trained in, where it can go on in that."""
+    if options.precision != "auto":
+        return options
+    then = saved["core"]["surroundings"]
+    # Emulation is slower than float32, so it is kept only where it makes the same run.
+    is_here = not target_for(BFLOAT16).emulates or then["cpu"] == cpu_name()
+    can_keep = is_here and may_compile(options.backend, options.device)
+    return options.replace(precision=then["precision"] if can_keep else FLOAT32)
+
+
 def saved_options(checkpoint: Checkpoint, asked: dict[str, Any]) -> AgentOptions:
     """How the saved agent ran, as far as this machine allows, unless the caller asks otherwise."""
     with checkpoint_errors(checkpoint.path):
         saved = checkpoint.tree["agent"]
         # On torch, only the same thread count gives the same numbers, even with fewer cores now.
         used = saved["core"]["surroundings"]["threads"]
-        options = AgentOptions(**saved["options"] | {"threads": used})
+        options = AgentOptions(**saved["options"] | {"threads": used, "precision": "auto"})
     if asked.get("device") is None and device_problem(options.device):
         asked = asked | {"device": "auto"}
-    return options.replace(**{key: value for key, value in asked.items() if value is not None})
+    options = options.replace(**{key: value for key, value in asked.items() if value is not None})
+    with checkpoint_errors(checkpoint.path):
+        return with_saved_precision(options, saved)

@@ -35,7 +35,7 @@ _INCIDENTAL = {"seed", "output_dir", "log_interval", "checkpoint_interval", "ten
 _INCIDENTAL |= {"device", "backend", "threads", "restore_env", "subprocess_envs"}
 # A run from before these keys is like one that leaves them so.
 _UNUSED = {"best_metric": EVALUATION, "init_from": None, "dataset": None, "offline_updates": 0}
-_UNUSED |= {"max_action_change": None}
+_UNUSED |= {"max_action_change": None, "precision": "float32"}
 
 
 @dataclass

@@ -20,6 +20,7 @@ def load(
     eval_env: EnvFactory | None = None,
     device: str | None = None,
     backend: str | None = None,
+    precision: str | None = None,
     threads: int | str | None = None,
 ) -> Any:
     """Open what was saved, ready to continue bit for bit. No code in the file is run.
@@ -31,6 +32,7 @@ def load(
         eval_env: The same for its `eval_env`.
         device: In place of the saved one.
         backend: In place of the saved one.
+        precision: In place of the one that it was trained in.
         threads: In place of the saved count, or `"auto"`. On `fused`, results stay the same.
 
     Returns:
@@ -40,6 +42,7 @@ def load(
         >>> rl_training.load("runs/my-run", threads=4).learn(200_000)
     """
     choices: dict[str, Any] = {"device": device, "backend": backend, "threads": threads}
+    choices["precision"] = precision
     if not Path(path).is_dir() and "run" not in (checkpoint := read_checkpoint(Path(path))).tree:
         if env is not None or eval_env is not None:
             raise InputError(f"{path} holds a step-wise agent, which takes no environment.")

@@ -128,10 +128,12 @@ class ManagedAlgorithm:
         eval_env: EnvFactory | None = None,
         device: str | None = None,
         backend: str | None = None,
+        precision: str | None = None,
         threads: int | str | None = None,
     ) -> Self:
         """As `rl_training.load`, but it returns this class, and refuses another algorithm's run."""
-        choices = {"device": device, "backend": backend, "threads": threads}
+        choices: dict[str, Any] = {"device": device, "backend": backend, "threads": threads}
+        choices["precision"] = precision
         run = Run.load(Path(path), env=env, eval_env=eval_env, **choices)
         algo, by_auto = run.state.config.algo, run.state.progress.given_to_auto is not None
         if cls.algo_name not in ("", algo, AUTO):

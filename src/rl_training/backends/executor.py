@@ -19,7 +19,9 @@ from rl_training.backends.choice import on_chosen_device, place
 from rl_training.backends.eager import Seeded, TorchBackend
 from rl_training.backends.fused import FusedBackend
 from rl_training.backends.memory import require_room
+from rl_training.backends.precision import wanted_precision
 from rl_training.compiler.errors import RefusedError
+from rl_training.compiler.targets.target import BFLOAT16, EMULATED, FLOAT32, target_for
 from rl_training.compiler.torch_state import torch_threads
 from rl_training.compiler.trace.sources import is_users
 from rl_training.config.settings import Settings
@@ -41,11 +43,21 @@ ATTRIBUTES = "own_attributes"  # the key of a user's learner's attributes, in it
 _ADVICE = "Try a lower learning_rate, or scale the rewards and observations down."
 
 
+def _has_users_encoder(learner: Learner) -> bool:
+    modules = (module for part in learner.trainables.values() for module in part.online.modules())
+    return not all(module.built_in for module in modules if isinstance(module, Encoder))
+
+
 def _acts_with_users_code(learner: Learner) -> bool:
     """If so, `outputs` may draw random numbers, and one row may depend on another."""
-    modules = (module for part in learner.trainables.values() for module in part.online.modules())
-    encoders = (module for module in modules if isinstance(module, Encoder))
-    return not is_built_in(learner) or not all(one.built_in for one in encoders)
+    return not is_built_in(learner) or _has_users_encoder(learner)
+
+
+def _has_users_code(learner: Learner) -> bool:
+    """A subclass that defines no method has none."""
+    classes = (kind for kind in type(learner).__mro__ if is_users(kind.__module__))
+    members = (member for kind in classes for member in vars(kind).values())
+    return any(hasattr(member, "__get__") for member in members) or _has_users_encoder(learner)
 
 
 def _warn_once(given: set[str], what: str, cause: str) -> None:
@@ -81,6 +93,8 @@ class Executor:
         normalizer: Normalizer | None,
     ) -> None:
         self._scaling = None if normalizer is None else normalizer.scaling
+        if options.precision == BFLOAT16:
+            options = options.replace(device="cpu")
         self._options, self._action_size = options, action_size
         self._seed = seed % 2**32  # of torch's draws. Each update adds its number
         make = functools.partial(
@@ -97,11 +111,13 @@ class Executor:
         self._users_acting = self._watched = _acts_with_users_code(self.learner)
         self._acts_on_torch = False  # because `outputs` cannot be compiled
         self._warned: set[str] = set()
+        loss_module = getattr(self.learner.loss_fn, "__module__", None) or ""
+        is_ours = not (is_users(loss_module) or _has_users_code(self.learner))
+        self._wanted_precision = wanted_precision(options, self.learner, is_ours)
         self._choose_backend(None)
         parts = self.learner.trainables.values()
         parameters = [p for part in parts for p in part.online.parameters()]
         parameters += self.learner.own_parameters()
-        loss_module = getattr(self.learner.loss_fn, "__module__", None) or ""
         is_checked = self._watched or is_users(loss_module)
         require_room(self.learner, parameters, is_checked and self.placement.backend == "fused")
         self._host_stats = self.learner.stats.numpy() if device.type == "cpu" else None
@@ -119,6 +135,8 @@ class Executor:
 
         It is for new agents. A stored one opens, however it was trained.
         """
+        if target_for(self.precision).emulates:
+            warn(EMULATED)
         if self.keeper:
             for refusal in self.keeper.refusals:
                 raise refusal
@@ -140,11 +158,15 @@ class Executor:
         self.placement, self._refusal = place(self._options, self.learner, refusal), refusal
         self._backend: TorchBackend | FusedBackend
         self._backend = self._torch = TorchBackend(self.learner, self.placement.threads)
+        self.precision = FLOAT32
         if self.placement.backend == "fused":
             warning = functools.partial(_warn_once, self._warned, "Some updates run")
             on_torch = None if self._options.backend == "fused" else warning
             threads = self.placement.threads
-            self._backend = FusedBackend(self.learner, threads, self._watched, on_torch)
+            self.precision = self._wanted_precision
+            self._backend = FusedBackend(
+                self.learner, threads, self._watched, on_torch, self.precision
+            )
         self._acting = self._torch if self._acts_on_torch else self._backend
         self._forwards: dict[tuple[ActingArrays, bool, bool], tuple[Forward, Seeded]] = {}
         self._replay: AgentReplay | None = None
@@ -298,7 +320,8 @@ class Executor:
             self._update(self._seed + learner.updates)
         except RefusedError as refused:
             learner.updates -= self._options.backend == "fused"
-            self._fall_back(refused, "Updates run")
+            in_float32 = " in float32" * (self.precision == BFLOAT16)
+            self._fall_back(refused, f"Updates run{in_float32}")
             self._choose_backend(str(refused))
         if self.keeper:
             self._after_users_update()

@@ -9,6 +9,7 @@ from rl_training.backends.eager import Seeded
 from rl_training.compiler import CompiledFunction, Counter, Workspace, host_target
 from rl_training.compiler.explanation import explain
 from rl_training.compiler.program import BatchAxes
+from rl_training.compiler.targets.target import FLOAT32, target_for
 
 _WORDING = {  # the compiler's phrases, as the manual has them for a learner
     "the counter": "the update's number",
@@ -22,6 +23,7 @@ class FusedBackend:
 
     The learner is `watched` for changes if the user's code can reach it. Its loss always is.
     With `on_torch`, a rare branch of an update runs on torch instead, and that is told why.
+    `precision` is the updates'. Acting is always in float32, as an exported policy is.
     """
 
     fixed_shapes = True
@@ -32,7 +34,9 @@ class FusedBackend:
         threads: int,
         watched: bool = True,
         on_torch: Callable[[str], None] | None = None,
+        precision: str = FLOAT32,
     ) -> None:
+        self._update_target = target_for(precision)
         self._learner, self._workspace, self._watched = learner, Workspace(threads), watched
         self._on_torch, self._updates = on_torch, list[CompiledFunction]()
         self.nan_origins: list[str] = []
@@ -61,7 +65,7 @@ class FusedBackend:
     def update(self, batches: Batches) -> Seeded:
         update = self._compiled(batches.learn, batches.batch_axes, shared=True)
         update.on_torch, update.on_nan = self._on_torch, self.nan_origins.append
-        self._updates = [update]
+        update.target, self._updates = self._update_target, [update]
         return update.call
 
     def explain(self) -> str:

@@ -3,7 +3,6 @@
 Where they agree, the program's results stay, so a run is the same with the check as without it.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,13 +11,12 @@ import numpy as np
 from torch import Tensor
 
 from rl_training.compiler.errors import FaultError, UnsupportedError
-from rl_training.compiler.rounding import roughly
 from rl_training.compiler.trace import hooks
 from rl_training.compiler.trace.counter import tensors_in
 from rl_training.compiler.trace.recording import Recording, elements, put_back
 from rl_training.compiler.trace.sources import current_line
 
-Context = Callable[[], contextlib.AbstractContextManager[None]]
+Roughly = Callable[[int], dict[int, Tensor]]  # `rounding.roughly`, of an attempt's number
 
 _OF_CHANGE, _OF_VALUE, _LEAST = 1e-4, 2e-6, 1e-30  # differences that need no explanation
 _OF_CHANGE_IF_BRIEF = 0.1
@@ -135,7 +133,7 @@ def _tolerance(written: Written, of_change: float) -> np.ndarray:
 
 
 def _unexplained(
-    recording: Recording, recorded: Effects, expected: Effects, as_recorded: Context, brief: bool
+    recording: Recording, recorded: Effects, expected: Effects, roughly: Roughly, brief: bool
 ) -> list[Written]:
     """The storages that differ from what is expected by more than rounding can make them."""
     excess = {}
@@ -148,8 +146,7 @@ def _unexplained(
         if not excess or excess.keys() - recorded.keys():
             break
         try:
-            with as_recorded():
-                rough = roughly(recording, attempt)
+            rough = roughly(attempt)
         except (RuntimeError, IndexError):
             continue
         for key, gap in list(excess.items()):
@@ -172,14 +169,14 @@ def run_checked(
     program: Callable[[], None],
     recording: Recording,
     on_torch: Callable[[], Effects | None],
-    as_recorded: Context,
+    roughly: Roughly,
     brief: bool,
 ) -> None:
     """Runs the program in place of the call that has just been recorded, or raises `DiffersError`.
 
-    `on_torch` gives what to expect, or None if the recorded call has to stand for that. Within
-    `as_recorded`, torch draws what it drew then. A `brief` check looks only for gross differences
-    from the recorded call, so that it seldom needs to run torch at all.
+    `on_torch` gives what to expect, or None if the recorded call has to stand for that. A `brief`
+    check looks only for gross differences from the recorded call, so that it seldom needs to run
+    torch at all.
     """
     recorded = _effects_of(recording)
     recording.roll_back()
@@ -194,7 +191,7 @@ def run_checked(
         what, where = f"fails compiled, but not on torch: {error}".rstrip("."), None
     else:
         with np.errstate(all="ignore"):
-            differing = _unexplained(recording, recorded, expected, as_recorded, brief)
+            differing = _unexplained(recording, recorded, expected, roughly, brief)
         if not differing:
             return
         what, where = _DIFFERS, differing[0].where

@@ -14,6 +14,7 @@ from rl_training.compiler.errors import RefusedError, UnsupportedError
 from rl_training.compiler.explanation import explain
 from rl_training.compiler.function import CompiledFunction
 from rl_training.compiler.loaded import Workspace
+from rl_training.compiler.targets.target import BFLOAT16, EMULATED, FLOAT32, target_for
 from rl_training.compiler.trace import hooks
 from rl_training.compiler.trace.recording import Recording
 from rl_training.errors import InputError, warn
@@ -58,8 +59,9 @@ class Compiled(Generic[Parameters, Returned]):
 
     __wrapped__: Callable[Parameters, Returned]
 
-    def __init__(self, function: Callable[Parameters, Returned]) -> None:
+    def __init__(self, function: Callable[Parameters, Returned], precision: str) -> None:
         functools.update_wrapper(self, function, updated=())
+        self._precision = precision
         self._cases: dict[tuple[Any, ...], _Case | None] = {}  # None runs on torch
         self._last: _Case | None = None
         self._last_form: list[Any] = []
@@ -72,7 +74,7 @@ class Compiled(Generic[Parameters, Returned]):
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return compile, (self.__wrapped__,)
+        return Compiled, (self.__wrapped__, self._precision)
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Returned:
         # Within another compiled function, it becomes part of that one.
@@ -142,6 +144,7 @@ class Compiled(Generic[Parameters, Returned]):
                 roots=[self.__wrapped__, arguments.values],
                 batch_axes=arguments.batch_axes,
                 workspace=_workspace_for,
+                target=target_for(self._precision),
                 wording={"reads self,": "needs an argument's value in Python,"},
                 on_torch=self._step_aside,
                 on_nan=lambda origin: self._say(f"{self._name()} has made a NaN: {origin}."),
@@ -184,7 +187,9 @@ class Compiled(Generic[Parameters, Returned]):
             return explain(self._name(), functions, list(self._said))
 
 
-def compile(function: Callable[Parameters, Returned]) -> Compiled[Parameters, Returned]:
+def compile(
+    function: Callable[Parameters, Returned], *, precision: str = FLOAT32
+) -> Compiled[Parameters, Returned]:
     """Compile a PyTorch function, such as a whole update, for this CPU.
 
     The function may use any modules, `backward`, `torch.optim` optimizers, schedulers and torch's
@@ -193,6 +198,7 @@ def compile(function: Callable[Parameters, Returned]) -> Compiled[Parameters, Re
 
     Args:
         function: It takes and returns tensors and numbers, or lists, tuples and dicts of them.
+        precision: `float32`, or `bfloat16` to round the factors of large products to that.
 
     Returns:
         A callable that does the same. Its `explain()` says what was compiled.
@@ -208,4 +214,8 @@ def compile(function: Callable[Parameters, Returned]) -> Compiled[Parameters, Re
     """
     if not callable(function):
         raise InputError(f"compile takes a function, but got {type(function).__name__}.")
-    return Compiled(function)
+    if precision not in (FLOAT32, BFLOAT16):
+        raise InputError(f"precision is {precision!r}, but must be float32 or bfloat16.")
+    if target_for(precision).emulates:
+        warn(EMULATED)
+    return Compiled(function, precision)

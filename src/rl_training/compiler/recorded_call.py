@@ -9,6 +9,7 @@ import torch
 from rl_training.compiler.arguments import Arguments
 from rl_training.compiler.check import DiffersError, Effects, run_checked, run_unrecorded
 from rl_training.compiler.errors import RefusedError, UnsupportedError
+from rl_training.compiler.rounding import roughly
 from rl_training.compiler.segments import Segments
 from rl_training.compiler.torch_state import seeded, torch_threads
 from rl_training.compiler.trace import gradients
@@ -108,9 +109,13 @@ class RecordedCall:
                 torch.set_rng_state(self._generator_state)
             segments.run(recording.uses.number, self._seed, statements=False)
 
+        def rough(attempt: int) -> dict[int, torch.Tensor]:
+            with self._as_recorded():
+                return roughly(recording, attempt, segments.in_bfloat16)
+
         try:
             with torch_threads(1):
-                run_checked(compiled, recording, unrecorded, self._as_recorded, brief)
+                run_checked(compiled, recording, unrecorded, rough, brief)
         except DiffersError:
             gradients.assign(last_grads)
             raise

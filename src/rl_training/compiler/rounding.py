@@ -15,6 +15,8 @@ from rl_training.compiler.rerun import Rerun
 from rl_training.compiler.trace.recording import Operation, Recording, Reference, elements
 
 _LOST = 2**6 - 1  # the bits of each number that are rounded away
+_LOST_IN_BFLOAT16 = 2**16 - 1
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward")
 _OF_LARGEST = 2e-6  # the error of a convolution's results
 _LARGEST_ROUNDED = 2**20  # elements of an input. One that is larger, such as a table, is only read
 _BITS = {torch.float32: np.int32, torch.float64: np.int64}
@@ -32,20 +34,21 @@ def _in_order(name: str, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
 
 
 class _RoughRerun(Rerun):
-    def __init__(self, recording: Recording, rng: np.random.Generator) -> None:
+    def __init__(self, recording: Recording, rng: np.random.Generator, in_bfloat16: bool) -> None:
         storages, backups = recording.storages, recording.backups.items()
         super().__init__(
             recording, {n: elements(x, storages[n].tensor.dtype).clone() for n, x in backups}
         )
-        self._rng = rng
+        self._rng, self._in_bfloat16 = rng, in_bfloat16
 
-    def _rounded(self, x: Tensor) -> Tensor:
+    def _rounded(self, x: Tensor, lost: int = _LOST) -> Tensor:
         """Up or down at random. Whole numbers stay as they are, and so do rounded ones."""
         if x.dtype not in _BITS or not x.numel():
             return x
         bits = x.contiguous().view(-1).numpy().view(_BITS[x.dtype])
-        rounded = bits + (np.frombuffer(self._rng.bytes(len(bits)), np.uint8) & _LOST)
-        rounded &= ~_LOST
+        kind = np.min_scalar_type(lost)
+        rounded = bits + (np.frombuffer(self._rng.bytes(len(bits) * kind.itemsize), kind) & lost)
+        rounded &= ~lost
         return torch.from_numpy(rounded).view(x.dtype).view(x.shape)
 
     def _blurred(self, x: Tensor) -> Tensor:
@@ -58,6 +61,8 @@ class _RoughRerun(Rerun):
 
     def operand(self, place: Reference, operation: Operation) -> Tensor:
         x, external = self.window(place), self.storages[place.storage].external
+        if self._in_bfloat16 and operation.name in _PRODUCTS and x.dtype == torch.float32:
+            return self._rounded(x, _LOST_IN_BFLOAT16)
         is_input = external and place not in operation.original.written
         return self._rounded(x) if is_input and x.numel() <= _LARGEST_ROUNDED else x
 
@@ -73,12 +78,12 @@ class _RoughRerun(Rerun):
         return self._rounded(x) if x.is_floating_point() else x.clone()
 
 
-def roughly(recording: Recording, seed: int) -> dict[int, Tensor]:
+def roughly(recording: Recording, seed: int, in_bfloat16: bool = False) -> dict[int, Tensor]:
     """What each external storage that is written then holds, by its number. None is changed.
 
     Raises what an operation raises, as it may where rounding has changed an index.
     """
-    rerun = _RoughRerun(recording, np.random.default_rng(seed))
+    rerun = _RoughRerun(recording, np.random.default_rng(seed), in_bfloat16)
     for operation in rerun.operations:
         rerun.run(operation)
     return {number: rerun.memory[number] for number in recording.backups}

@@ -75,7 +75,7 @@ class Segments:
     ) -> None:
         recording.uses.require_few_values()
         self._recording, self._options = recording, (target, workspace, axes, name)
-        operations = recording.operations
+        self.in_bfloat16, operations = bool(target.products), recording.operations
         while True:
             try:
                 self.segments = self._split(operations)

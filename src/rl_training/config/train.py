@@ -33,6 +33,7 @@ _OWN_MEASURES = {"return", "return_mean", "return_std", "length", "length_mean"}
 _OWN_MEASURES |= {"episodes", "success_rate", "raw_return_mean"}
 
 Backend = Annotated[Literal["auto", "fused", "torch"], IsName]
+Precision = Annotated[Literal["auto", "float32", "bfloat16"], IsName]
 Threads = Annotated[
     Annotated[int, Field(ge=1, le=1024), IsWhole] | None,
     BeforeValidator(lambda value: None if str(value).lower() == "auto" else value),
@@ -160,6 +161,17 @@ def _atari(value: Any) -> Any:
     return value
 
 
+def _check_precision(keys: "TrainConfig | AgentOptions") -> None:
+    if keys.precision == "bfloat16" and not may_compile(keys.backend, keys.device):
+        where = "backend: torch" if keys.backend == "torch" else f"device: {keys.device}"
+        problem = f"cannot be bfloat16 with {where}, because only the fused backend has it."
+        raise keys.error("precision", f"{problem} Use auto or float32.")
+
+
+def may_compile(backend: str, device: str) -> bool:
+    return backend != "torch" and device.partition(":")[0] in ("auto", "cpu")
+
+
 class TrainConfig(Section):
     """A run: the algorithm, the environment and the schedule around them.
 
@@ -185,6 +197,8 @@ class TrainConfig(Section):
     """`cpu`, `cuda` or another torch device. `auto` uses CUDA only for large networks."""
     backend: Backend = "auto"
     """`fused` (compiled, CPU only) or `torch`. `auto` uses `fused` if the code compiles."""
+    precision: Precision = "auto"
+    """Of large products in an update: `float32`, `bfloat16`, or `auto` for the faster one."""
     threads: Threads = None
     """CPU threads. By default, chosen from the size of the networks and the usable cores."""
     num_envs: Annotated[int, Field(ge=1, le=4096), IsWhole] = 1
@@ -276,6 +290,7 @@ class TrainConfig(Section):
 
     def _check(self) -> None:
         self._check_best_metric()
+        _check_precision(self)
         if self.offline_updates and self.dataset is None:
             raise self.error("offline_updates", "needs a dataset to learn from.")
         untold = self.dataset is not None and "offline_updates" not in self.model_fields_set
@@ -321,8 +336,12 @@ class AgentOptions(Section):
     seed: Count | None = None
     device: Device = "auto"
     backend: Backend = "auto"
+    precision: Precision = "auto"
     threads: Threads = None
     autoreset: Autoreset = "next_step"
+
+    def _check(self) -> None:
+        _check_precision(self)
 
     if TYPE_CHECKING:  # it takes values as users write them
 

@@ -234,9 +234,7 @@ class Plan:
 
     def agent(self) -> Agent:
         config, spec = self.config, get_algorithm_spec(self.config.algo)
-        options = AgentOptions(
-            seed=config.seed, device=config.device, backend=config.backend, threads=config.threads
-        )
+        options = AgentOptions(**config.model_dump(include=set(AgentOptions.model_fields)))
         settings = spec.settings(**config.algo_kwargs)
         spaces = self._environments.spaces
         agent = agent_with(Parts(spec, settings, options, *spaces, self._constraints))

@@ -135,11 +135,18 @@ def with_defaults(config: TrainConfig, defaults: Mapping[str, Any]) -> TrainConf
     return config.replace(algo_kwargs=own | keys)
 
 
+def with_precision_of(saved: TrainConfig, config: TrainConfig) -> TrainConfig:
+    """A run from before `precision` has float32, and `auto` asks for no other."""
+    is_left = (config.precision, saved.precision) == ("auto", "float32")
+    return config.replace(precision="float32") if is_left else config
+
+
 def require_same_run(
     folder: Path, saved: TrainConfig, progress: Progress, config: TrainConfig
 ) -> None:
     """Refuse `config` unless it asks for the saved run, which has made this `progress`."""
     given, planned = progress.given_to_auto, progress.planned_timesteps
+    config = with_precision_of(saved, config)
     if is_auto(config.algo) and given is not None:
         kind = get_algorithm_spec(saved.algo).settings  # it reads values as they may be written
         with contextlib.suppress(ConfigError):  # the differences say more

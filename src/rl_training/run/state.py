@@ -105,6 +105,9 @@ class RunState:
             conventions = Conventions(**saved["conventions"])
         if (threads := choices.get("threads")) is not None:
             config = config.replace(threads=threads)
+        if choices.get("precision") is not None:
+            where = {"device", "backend", "precision"}
+            config = config.replace(**agent.options.model_dump(include=where))
         environments = Environments(config, env, eval_env, cluster, conventions)
         environments.spaces = agent.observations, agent.actions
         with checkpoint_errors(checkpoint.path):
@@ -277,10 +280,10 @@ def require_trainable(config: TrainConfig) -> TrainConfig:
 
     The device and the memory are not checked, because the run may go to another machine.
     """
-    small = config.replace(device="cpu", backend="torch")
+    small = config.replace(device="cpu", backend="torch", precision="auto")
     if config.dataset is None:
         small = small.replace(algo_kwargs=config.algo_kwargs | {"buffer_capacity": _SMALL_REPLAY})
     with contextlib.closing(RunState.new(small)) as state:
         if config.dataset is None:
             return Plan(resolve(config), state.environments, config.algo_kwargs).config
-        return state.config.replace(device=config.device, backend=config.backend)
+        return state.config.replace(**config.model_dump(include={"device", "backend", "precision"}))

@@ -57,14 +57,16 @@ class Store:
             return
         hardware = {"cpu": cpu_name(), "cores": usable_cores(), "platform": platform.platform()}
         where = {**dataclasses.asdict(placement), "versions": versions(), "hardware": hardware}
+        where["precision"] = state.agent.precision
         if progress.given_to_auto is not None:
             where["auto"] = {"given": progress.given_to_auto, "findings": progress.findings}
             where["auto"]["before_findings"] = progress.before_findings
         self._folder.describe(state.config, where, state.environments.own.recorded)
         if before is None or before[0] != placement:
             _log.info(
-                "Backend: %s (%s). Device: %s. Threads: %d.",
+                "Backend: %s (%s). Device: %s. Threads: %d. Precision: %s.",
                 *(placement.backend, placement.reason, placement.device, placement.threads),
+                state.agent.precision,
             )
 
     def speed(self) -> float:

@@ -149,6 +149,15 @@ def _run_from_2(run: Tree, defaults: Tree) -> None:
             record["checks"] = np.zeros(0, np.uint32)
 
 
+def _without_precision(tree: Tree) -> None:
+    """A file of any format that names no precision was trained in float32."""
+    if agent := tree.get("agent"):
+        config = (tree.get("run") or {}).get("config", {})
+        for keys in (agent["core"]["surroundings"], agent["options"], config):
+            keys.setdefault("precision", "float32")
+
+
 def migrate(tree: Tree, version: int) -> None:
     for step in [_from_1, _from_2][version - 1 :]:
         step(tree)
+    _without_precision(tree)

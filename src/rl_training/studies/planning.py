@@ -127,7 +127,9 @@ def seeds_in(text: str) -> tuple[int, ...]:
 
 def seeded_jobs(variant: str, config: TrainConfig, seeds: tuple[int, ...], at: Path) -> list[Job]:
     """New seeds get the defaults of those that have begun, so that they can be compared."""
-    if (run := _first_run(at)) and run.config.algo == config.algo:
+    if run := _first_run(at):
+        config = spec.with_precision_of(run.config, config)
+    if run and run.config.algo == config.algo:
         config = spec.with_defaults(config, run.progress.defaults)
     return [Job(variant, config.replace(seed=s), RunFolder(at / f"seed{s}")) for s in seeds]
 

@@ -194,6 +194,8 @@ class Search:
     def _as_begun(self, config: TrainConfig) -> TrainConfig:
         """With the defaults that the search began with, so that all its trials can be compared."""
         version = self._study.user_attrs.get(_FORMAT, 2)
+        if version <= 2 and config.precision == "auto":
+            config = config.replace(precision="float32")
         return with_defaults(config, defaults_of(version, resolve(config).algo_kwargs))
 
     def run(self, scheduler: Scheduler) -> None:

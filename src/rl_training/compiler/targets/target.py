@@ -8,6 +8,10 @@ from llvmlite import binding
 
 from rl_training.errors import ConfigError
 
+FLOAT32, BFLOAT16 = "float32", "bfloat16"
+EMULATED = "This CPU has no bfloat16 instructions, so they are emulated. float32 is faster here."
+PAIRS, TILES = "avx512bf16", "amx-bf16"  # LLVM's names for the instructions that multiply bfloat16
+
 
 @functools.cache
 def _host_features() -> str:
@@ -24,6 +28,7 @@ class Target(NamedTuple):
     features: str
     lanes: int  # float32 numbers in a vector register
     registers: int  # vector registers
+    products: str = ""  # the instructions that large products take bfloat16 for, if they do
 
     @classmethod
     def of(cls, triple: str, cpu: str = "generic", features: str = "") -> "Target":
@@ -33,6 +38,19 @@ class Target(NamedTuple):
         if _present(features) & {"avx", "avx2"}:
             return cls(triple, cpu, features, 8, 16)
         return cls(triple, cpu, features, 4, 16 if triple.startswith("x86_64") else 32)
+
+    def in_bfloat16(self) -> "Target":
+        """The same CPU, for programs that round the factors of their large products."""
+        return self._replace(products=TILES if TILES in _present(self.features) else PAIRS)
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return not _present(self.features).isdisjoint((PAIRS, TILES))
+
+    @property
+    def emulates(self) -> bool:
+        """Whether the CPU lacks the instructions for its `products`."""
+        return bool(self.products) and self.products not in _present(self.features)
 
     def lacking_here(self) -> str:
         """What this process would need to run the code, if anything."""
@@ -68,3 +86,7 @@ def host_target() -> Target:
     if lacking := target.lacking_here():
         raise ConfigError(f"RL_TRAINING_CPU_FEATURES: this CPU has no {lacking}.")
     return target
+
+
+def target_for(precision: str) -> Target:
+    return host_target().in_bfloat16() if precision == BFLOAT16 else host_target()

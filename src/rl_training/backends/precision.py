@@ -1,0 +1,18 @@
+"""Whether an update's large products take their factors in bfloat16."""
+
+from rl_training.algorithms.learner import Learner
+from rl_training.compiler.targets.target import BFLOAT16, FLOAT32, host_target
+from rl_training.config.train import AgentOptions
+
+# Multiply-adds of one pass over the batch. Below this, rounding costs about what it saves.
+_WORK_FOR_BFLOAT16 = 4_000_000
+_MEASURED_CPUS: tuple[str, ...] = ()  # on which bfloat16 was faster, and learned as well
+
+
+def wanted_precision(options: AgentOptions, learner: Learner, is_ours: bool) -> str:
+    """`auto` keeps a user's code in float32, because nothing says that it learns as well."""
+    if options.precision != "auto":
+        return options.precision
+    target, work = host_target(), learner.settings.batch_size * learner.multiply_adds()
+    pays = target.cpu in _MEASURED_CPUS and target.has_bfloat16 and work >= _WORK_FOR_BFLOAT16
+    return BFLOAT16 if pays and is_ours else FLOAT32
