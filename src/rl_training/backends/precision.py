@@ -1,7 +1,7 @@
 """Whether an update's large products take their factors in bfloat16."""
 
 from rl_training.algorithms.learner import Learner
-from rl_training.compiler.targets.target import BFLOAT16, FLOAT32, host_target
+from rl_training.compiler.targets.target import BFLOAT16, FLOAT32, PAIRS, host_target
 from rl_training.config.train import AgentOptions
 
 # Multiply-adds of one pass over the batch. Below this, rounding costs about what it saves.
@@ -14,5 +14,5 @@ def wanted_precision(options: AgentOptions, learner: Learner, is_ours: bool) -> 
     if options.precision != "auto":
         return options.precision
     target, work = host_target(), learner.settings.batch_size * learner.multiply_adds()
-    pays = target.cpu in _MEASURED_CPUS and target.has_bfloat16 and work >= _WORK_FOR_BFLOAT16
+    pays = target.cpu in _MEASURED_CPUS and target.has(PAIRS) and work >= _WORK_FOR_BFLOAT16
     return BFLOAT16 if pays and is_ours else FLOAT32

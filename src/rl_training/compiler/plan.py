@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from rl_training.compiler.ir.graph import Graph, Memory
 from rl_training.compiler.ir.kernels import Access, Buffer
+from rl_training.compiler.passes.bfloat16 import round_products
 from rl_training.compiler.passes.fuse import fuse
 from rl_training.compiler.passes.lanes import find_lanes
 from rl_training.compiler.passes.loops import build_kernels
@@ -45,7 +46,8 @@ def hide(title: str, lines: Iterable[str]) -> None:
 
 
 def plan(graph: Graph, target: Target, threads: int = 1, show: Show = hide) -> Plan:
-    graph = pack(prune(graph), target)
+    graph = prune(graph)
+    graph = pack(round_products(graph, target) if target.products else graph, target)
     show("3-pack.txt", graph.lines())
     fusion = fuse(nodes := graph.needed(), find_lanes(nodes))
     show("4-fuse.txt", fusion.lines())

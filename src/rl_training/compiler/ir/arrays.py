@@ -299,7 +299,12 @@ def pad(x: Array, before: Sequence[int], after: Sequence[int], value: float = 0)
     return assemble(x, (*shape,), [piece(x, place((*shape,), x.shape, starts))], x.full(value))
 
 
-def contract(a: Array, b: Array, axes: int = 1) -> Array:
-    """The sum of a product over its last axes, which are dropped."""
+def contract(a: Array, b: Array, axes: int = 1, roundable: str | None = None) -> Array:
+    """The sum of a product over its last axes, which are dropped. See `ROUNDABLE`."""
     product = a * b
+    is_whole = all(x.kind == F32 and x.constant is None for x in (a, b))
+    if roundable and is_whole and 0 not in product.strides[-axes:]:
+        marked = elementwise(roundable, [a, b], F32)
+        if marked.source.size == marked.size and math.prod(marked.shape[-axes:]) > 1:
+            product = marked
     return product.sum(*range(-axes, 0)).reshape(*product.shape[:-axes])

@@ -14,6 +14,10 @@ RANGES: dict[str, tuple[float, float]] = {
     BOOL: (0, 1),
 }
 
+# Products of matrices and of convolutions, whose factors `passes/bfloat16.py` may round.
+ROUNDABLE = ("matmul", "convolve")
+PRODUCTS = ("mul", "dot")  # `dot` multiplies two pairs of bfloat16, and adds the two products
+
 POLYNOMIALS = ("exp", "expm1", "tanh", "log", "log1p", "erf", "sin", "cos")  # in float32
 FROM_LIBRARY = ("tan", "asin", "acos", "atan", "sinh", "cosh", "atan2", "pow")
 
@@ -22,4 +26,4 @@ def cost(name: str) -> int:
     """Roughly, the cycles that an operation takes on one vector."""
     if name in FROM_LIBRARY or name == "fmod":
         return 200
-    return 20 if name in POLYNOMIALS else {"div": 6, "sqrt": 8}.get(name, 1)
+    return 20 if name in POLYNOMIALS else {"div": 6, "sqrt": 8, "pair": 2}.get(name, 1)

@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
+from rl_training.compiler.ir.elements import PRODUCTS
+
 Shape = tuple[int, ...]
 Memory = int | str  # external memory: the number of a recording's storage, or a name
 AnyNode = TypeVar("AnyNode", bound="Node")
@@ -160,7 +162,7 @@ def is_external(node: Node) -> bool:
 def factors_of(node: Node) -> tuple[Node, ...] | None:
     """The two operands of a sum of products, such as a matrix product or a convolution."""
     if isinstance(node, Reduce) and node.name == "add" and isinstance(node.source, Map):
-        return node.source.arguments if node.source.name == "mul" else None
+        return node.source.arguments if node.source.name in PRODUCTS else None
     return None
 
 

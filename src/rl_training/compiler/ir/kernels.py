@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rl_training.compiler.ir.elements import BYTES
+from rl_training.compiler.ir.elements import BYTES, PRODUCTS
 from rl_training.compiler.ir.graph import Lanes, Memory
 from rl_training.compiler.ir.index import Atom, Index, Lookup, Part, Variable
 
@@ -88,7 +88,7 @@ class Fold(Expression):
     @property
     def factors(self) -> tuple[Expression, ...] | None:
         body = self.body
-        is_product = self.name == "add" and isinstance(body, Apply) and body.name == "mul"
+        is_product = self.name == "add" and isinstance(body, Apply) and body.name in PRODUCTS
         return body.arguments if is_product and isinstance(body, Apply) else None
 
 

@@ -19,7 +19,7 @@ _FEWEST_USES = 8  # of each element of a copy
 _LONG_SUM, _PARTIAL_SUM = 16_384, 1024
 
 
-def _on_common_axes(
+def on_common_axes(
     graph: ir.Graph, factors: tuple[ir.Node, ...], cuts: set[int]
 ) -> list[Array] | None:
     """The factors with one shape, whose axes begin at least at the given flat strides."""
@@ -73,7 +73,7 @@ def _with_packed_factor(
     graph: ir.Graph, node: ir.Reduce, laned: bool, target: Target
 ) -> ir.Node | None:
     lanes, factors = target.lanes, ir.factors_of(node)
-    arrays = factors and _on_common_axes(graph, factors, {node.length})
+    arrays = factors and on_common_axes(graph, factors, {node.length})
     if not factors or not arrays:
         return None
     shape = arrays[0].shape
@@ -85,7 +85,7 @@ def _with_packed_factor(
         if shape[kept - 1] > 2 * panel and shape[kept - 1] % panel:
             return _in_whole_panels(arrays, kept - 1, panel, target)
         if shape[kept - 1] > panel and shape[kept - 1] % panel == 0:
-            arrays = _on_common_axes(graph, factors, {node.length, node.length * panel}) or arrays
+            arrays = on_common_axes(graph, factors, {node.length, node.length * panel}) or arrays
             shape, kept = arrays[0].shape, kept + 1
         order = [*range(kept - 1), *range(kept, len(shape)), kept - 1]
         wanted = [bool(x.strides[kept - 1]) and not _distinct(x).repeats for x in arrays]
@@ -115,7 +115,7 @@ def _rewritten(
     graph: ir.Graph, node: ir.Reduce, old: ir.Reduce, layout: Layout, target: Target
 ) -> ir.Node:
     laned = layout[old.source] is not None
-    if layout[old]:
+    if layout[old] or (isinstance(node.source, ir.Map) and node.source.name == "dot"):
         return node
     if node.size == 1 and node.length >= _LONG_SUM and not laned:
         return _in_two_levels(graph, node)

@@ -35,10 +35,9 @@ class Job:
         """Accesses with the same owner have each element on the same thread. None is unknown."""
         if self.split is None:
             return "first"
-        sample, lanes = access.sample or Index(), access.buffer.lanes
-        whole = lanes is not None and (sample.variable, lanes.size) == (self.split, self.split.size)
-        if whole and self.split in self.vectors[:2]:
-            return self.split.size
+        samples = _samples_in_a_step(access, self.split, self.vectors)
+        if samples and samples % access.buffer.width == 0:
+            return tuple(first * samples for first, _ in self.shares)
         plain = access.sample is None and all(isinstance(a, Variable) for a, _ in access.row.terms)
         same_way = (self.split, self.split in self.vectors[:2], access.first, access.row)
         return same_way if plain and _is_apart(access, self.split) else None
@@ -49,6 +48,14 @@ class Job:
         yield f"stage {self.stage}, about {cycles:,.0f} cycles, on ({arguments})"
         yield f"  lanes {computed}, transposed to {stored}, split {self.split} {self.shares}"
         yield f"  {self.kernel.text}"
+
+
+def _samples_in_a_step(access: Access, variable: Variable, vectors: Vectors) -> int:
+    """0 unless the steps of the loop take the samples in order, each a run of its own."""
+    terms, offset = access.sample or Index()
+    if not terms or terms[0][0] != variable or Index(terms[1:], offset).largest >= terms[0][1]:
+        return 0
+    return terms[0][1] * (vectors.target.lanes if variable in vectors[:2] else 1)
 
 
 def _is_apart(access: Access, variable: Variable) -> bool:
@@ -77,6 +84,10 @@ def _split(kernel: Kernel, vectors: Vectors, threads: int) -> Variable | None:
             break
     if vectors.cycles < _FEWEST_CYCLES or not loops:
         return None
+    for variable, access in itertools.product(loops, () if kernel.fold else kernel.loads):
+        samples = _samples_in_a_step(access, variable, vectors)
+        if samples > access.buffer.width and variable.size % threads == 0:
+            return variable  # so that each thread pairs its own samples
 
     def rank(variable: Variable) -> tuple[float, int]:
         steps = vectors.steps(variable)

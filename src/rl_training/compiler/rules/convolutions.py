@@ -1,5 +1,6 @@
 """Convolutions, in any number of dimensions, as sums of products over overlapping windows."""
 
+import functools
 from typing import Any
 
 from rl_training.compiler.ir.arrays import Array, contract
@@ -8,6 +9,8 @@ from rl_training.compiler.ir.graph import Shape
 from rl_training.compiler.rules.table import Context, rule
 from rl_training.compiler.rules.windows import Geometry
 from rl_training.compiler.rules.winograd import Convolution, Problem, cheapest
+
+_FEWEST_ROUNDED = 32  # output channels
 
 
 def _arranged(x: Array, have: str, want: str, rank: int) -> Array:
@@ -26,7 +29,8 @@ def _arranged(x: Array, have: str, want: str, rank: int) -> Array:
 
 
 class _Direct:
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, roundable: str | None = None) -> None:
+        self._contract = functools.partial(contract, roundable=roundable)
         self._problem, self._geometry = problem, problem.geometry
         self._rank = len(problem.geometry.image)
 
@@ -44,14 +48,15 @@ class _Direct:
         return _arranged(self._grouped(y, 1), "bgoP", order, self._rank)
 
     def output(self, x: Array, weight: Array) -> Array:
-        sums = contract(self._image(x, "bgoPiK"), self._weight(weight, "bgoPiK"), 1 + self._rank)
+        factors = self._image(x, "bgoPiK"), self._weight(weight, "bgoPiK")
+        sums = self._contract(*factors, 1 + self._rank)
         return sums.reshape(*self._problem.output_shape)
 
     def weight(self, x: Array, y: Array) -> Array:
-        return contract(self._image(x, "goiKbP"), self._output(y, "goiKbP"), 1 + self._rank)
+        return self._contract(self._image(x, "goiKbP"), self._output(y, "goiKbP"), 1 + self._rank)
 
     def image(self, y: Array, weight: Array) -> Array:
-        patches = contract(self._output(y, "bgiPKo"), self._weight(weight, "bgiPKo"))
+        patches = self._contract(self._output(y, "bgiPKo"), self._weight(weight, "bgiPKo"))
         return self._geometry.overlay(patches).reshape(*self._problem.image_shape)
 
 
@@ -59,6 +64,8 @@ def _sums(cx: Context, image: Shape, weight: Array, output: Shape, *settings: An
     (outputs, inputs, *kernel), (groups, *rest) = weight.shape, settings
     geometry = Geometry.of(image[2:], output[2:], kernel, *rest)
     problem = Problem(image[0], groups, inputs, outputs // groups, geometry)
+    if cx.target.products and problem.outputs >= _FEWEST_ROUNDED and problem.batch % 32 == 0:
+        return _Direct(problem, "convolve")  # Winograd's transforms would magnify the rounding
     return cheapest(problem, _Direct, cx.target) if weight.kind in FLOATS else _Direct(problem)
 
 

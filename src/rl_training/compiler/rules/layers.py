@@ -13,7 +13,10 @@ Optional = Array | None
 
 @rule("mm", "bmm", "mv", "dot", "vdot")
 def _product(cx: Context, a: Array, b: Array) -> Array:
-    return contract(a.unsqueeze(-2), b.last(-2).unsqueeze(-3)) if b.ndim > 1 else contract(a, b)
+    if b.ndim == 1:
+        return contract(a, b)
+    roundable = "matmul" if cx.target.products else None
+    return contract(a.unsqueeze(-2), b.last(-2).unsqueeze(-3), 1, roundable)
 
 
 @rule("addmm", "baddbmm", "addmv")

@@ -1,7 +1,9 @@
 """The CPU that code is compiled for."""
 
+import ctypes
 import functools
 import os
+import sys
 from typing import NamedTuple
 
 from llvmlite import binding
@@ -18,8 +20,16 @@ def _host_features() -> str:
     return binding.get_host_cpu_features().flatten()
 
 
+@functools.cache
 def _present(features: str) -> set[str]:
     return {word[1:] for word in features.split(",") if word.startswith("+")}
+
+
+@functools.cache
+def _may_use_tiles() -> bool:
+    """Linux saves AMX's registers only for a process that has asked it to."""
+    request = 158, 0x1023, 18  # arch_prctl, ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, request)) == 0
 
 
 class Target(NamedTuple):
@@ -39,18 +49,17 @@ class Target(NamedTuple):
             return cls(triple, cpu, features, 8, 16)
         return cls(triple, cpu, features, 4, 16 if triple.startswith("x86_64") else 32)
 
+    def has(self, feature: str) -> bool:
+        return feature in _present(self.features)
+
     def in_bfloat16(self) -> "Target":
         """The same CPU, for programs that round the factors of their large products."""
-        return self._replace(products=TILES if TILES in _present(self.features) else PAIRS)
-
-    @property
-    def has_bfloat16(self) -> bool:
-        return not _present(self.features).isdisjoint((PAIRS, TILES))
+        return self._replace(products=TILES if self.has(TILES) and _may_use_tiles() else PAIRS)
 
     @property
     def emulates(self) -> bool:
         """Whether the CPU lacks the instructions for its `products`."""
-        return bool(self.products) and self.products not in _present(self.features)
+        return bool(self.products) and not self.has(self.products)
 
     def lacking_here(self) -> str:
         """What this process would need to run the code, if anything."""

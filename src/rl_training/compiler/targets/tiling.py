@@ -30,6 +30,7 @@ _LONGEST_PASS, _PASS = 200, 128  # vectors of a reduction, whose operands stay i
 _CACHE_WAYS, _CACHE_SPAN = 6, 1024  # lines that may share a set, and floats until sets repeat
 _CACHE_LINE, _PAGE = 16, 1024  # floats
 _SECOND_LEVEL = 2**17  # floats that stay in the second-level cache
+TILE_SIDE = 16  # of an AMX tile, in rows and in columns of 32 bits
 _LATENCY = 8  # sums in flight that keep the arithmetic units busy
 
 
@@ -68,6 +69,19 @@ def selector(access: Access, variable: Variable) -> tuple[Lookup, int, Access] |
     return None
 
 
+def in_whole_blocks(access: Access, variable: Variable) -> bool:
+    """Whether the loop runs over whole blocks of samples, which other loops choose."""
+    width, sample = access.buffer.width, access.sample or Index()
+    others = [term for term in sample.terms if term != (variable, 1)]
+    if len(others) == len(sample.terms) or not all(isinstance(a, Variable) for a, _ in others):
+        return False
+    return not any(n % width for n in (variable.size, sample.offset, *(f for _, f in others)))
+
+
+def largest_divisor(size: int, most: int = TILE_SIDE) -> int:
+    return max(n for n in range(1, most + 1) if size % n == 0)
+
+
 def pattern(access: Access, variable: Variable | None) -> Pattern:
     if variable is None or variable not in access.variables:
         return Pattern.UNIFORM
@@ -75,6 +89,8 @@ def pattern(access: Access, variable: Variable | None) -> Pattern:
     if sample is None and stride == 1:
         return Pattern.ADJACENT
     if sample and lanes and (sample.variable, lanes.size, stride) == (variable, variable.size, 0):
+        return Pattern.BLOCK
+    if stride == 0 and in_whole_blocks(access, variable):
         return Pattern.BLOCK
     return Pattern.SELECTED if selector(access, variable) else Pattern.SCATTERED
 
@@ -209,7 +225,20 @@ def _traffic(access: Access, vectors: Vectors, tile: dict[Variable, int], fold: 
 def choose_tile(
     kernel: Kernel, vectors: Vectors, steps: dict[Variable, int]
 ) -> dict[Variable, int]:
-    """How many steps of up to two loops are taken together, with their sums in registers."""
+    """How many steps of up to two loops are taken together, with their sums in registers.
+
+    Where windows overlap, the tile decides the order in which they are added. So there it is
+    chosen for all the steps, and only then cut to fit one thread's share.
+    """
+    if not any(store.accumulate for store in kernel.stores):
+        return _quickest_tile(kernel, vectors, steps)
+    tile = _quickest_tile(kernel, vectors, {v: vectors.steps(v) for v in steps})
+    return {v: largest_divisor(steps[v], size) for v, size in tile.items()}
+
+
+def _quickest_tile(
+    kernel: Kernel, vectors: Vectors, steps: dict[Variable, int]
+) -> dict[Variable, int]:
     fold, lanes, registers = kernel.fold, vectors.target.lanes, vectors.target.registers
     if fold is None:
         return {}

@@ -17,7 +17,7 @@ from rl_training.compiler.targets.llvm.builder import (
     type_of,
 )
 from rl_training.compiler.targets.target import Target
-from rl_training.compiler.targets.tiling import Pattern, pattern, selector
+from rl_training.compiler.targets.tiling import Pattern, in_whole_blocks, pattern, selector
 
 
 class Step(NamedTuple):
@@ -100,6 +100,13 @@ class Memory:
             if point.vector is not None and access.sample.variable == point.vector:
                 terms.append((point.steps[point.vector].base, stride))
                 shift += point.steps[point.vector].shift * stride
+            elif point.vector is not None and in_whole_blocks(access, point.vector):
+                shift += access.sample.offset // lanes * stride
+                for atom, factor in access.sample.terms:
+                    assert isinstance(atom, Variable)
+                    blocks = 1 if atom == point.vector else factor // lanes
+                    terms.append((point.steps[atom].base, blocks * stride))
+                    shift += point.steps[atom].shift * blocks * stride
             else:
                 sample = self.index(access.sample, point, I64)
                 terms += [(b.binary("udiv", sample, lanes), stride)]
@@ -135,15 +142,19 @@ class Memory:
             value = self._read(start, access, point)
         return b.binary("icmp ne", value, 0) if access.buffer.kind == BOOL else value
 
+    def address(self, access: Access, point: Point) -> Register:
+        """Of a scalar, or of the first of lanes that lie side by side."""
+        return self._pointer(self._arguments[access], access, point)
+
     def load_from(self, access: Access, point: Point) -> Register:
         """The vector that begins at a scalar. All its lanes must be within the buffer."""
-        pointer, kind = self._pointer(self._arguments[access], access, point), access.buffer.kind
+        pointer, kind = self.address(access, point), access.buffer.kind
         return self._loaded(access, _plain_load(pointer, kind, self._lanes), self._lanes, [pointer])
 
     def prefetch(self, access: Access, point: Point, ahead: int) -> None:
         """Into the second-level cache. The address need not be within the buffer."""
         b, kind = self._b, _in_memory(access.buffer.kind)
-        here = self._pointer(self._arguments[access], access, point)
+        here = self.address(access, point)
         there = b.pure(f"getelementptr {kind}, {here}, i64 {ahead}", POINTER, 0, here)
         read, locality, data = (constant(n, I32) for n in (0, 2, 1))
         b.in_order(b.call_text("prefetch.p0", "void", [there, read, locality, data]))

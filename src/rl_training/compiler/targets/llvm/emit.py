@@ -1,5 +1,6 @@
 """Writes a kernel in LLVM's language, as `void kernel(ptr arguments, i64 first)`."""
 
+import contextlib
 import itertools
 import math
 
@@ -7,7 +8,7 @@ from rl_training.compiler.ir.elements import BOOL, BYTES, FLOATS, I64, U8
 from rl_training.compiler.ir.index import Variable
 from rl_training.compiler.ir.kernels import Apply, Expression, Fold, Kernel, Literal, Load, Position
 from rl_training.compiler.targets import tiling
-from rl_training.compiler.targets.llvm import functions
+from rl_training.compiler.targets.llvm import amx, functions, pairs
 from rl_training.compiler.targets.llvm.addressing import Memory, Point, Step
 from rl_training.compiler.targets.llvm.builder import POINTER, Builder, Register, constant
 
@@ -34,12 +35,16 @@ class _Emitter:
         self._b, self._kernel, self._vectors, self._split = Builder(), kernel, vectors, split
         self._lanes, self._order = vectors.target.lanes, tiling.loop_order(kernel, vectors)
         self._steps = {v: count if v == split else vectors.steps(v) for v in self._order}
-        self._tile = tiling.choose_tile(kernel, vectors, self._steps)
         self._by_element = tiling.by_element(kernel, vectors)
         self._memory = Memory(self._b, kernel, vectors.target, _ARGUMENTS, self._value)
+        self._sums: amx.TileSums | None = None
+        if product := amx.product_of(kernel, vectors, self._steps):
+            self._sums = amx.TileSums(self._b, self._memory, product, vectors.target.emulates)
+        self._tile = product.tile if product else tiling.choose_tile(kernel, vectors, self._steps)
 
     def source(self) -> str:
-        self._outer(self._order, {})
+        with self._sums.unit.configured() if self._sums else contextlib.nullcontext():
+            self._outer(self._order, {})
         return f"; tile {self._tile}\n" + self._b.source("kernel", [_ARGUMENTS, _FIRST])
 
     def _outer(self, loops: list[Variable], steps: Steps) -> None:
@@ -67,10 +72,14 @@ class _Emitter:
         ]
         vector = None if self._vectors.across else self._vectors.computed
         points, fold = [Point(cell, vector) for cell in cells], self._kernel.fold
-        if fold is not None:
+        if self._sums:
+            self._sums.compute(steps)
+        elif fold is not None:
             for point, total in zip(points, self._fold(fold, cells), strict=True):
                 point.values[fold] = total
         for point in points:
+            if self._sums and fold:
+                point.values[fold] = self._sums.sum_of(point.steps)
             for access, expression, accumulate in self._kernel.stores:
                 value = self._value(expression, point)
                 if accumulate:
@@ -106,6 +115,8 @@ class _Emitter:
         if fold.factors and fold.kind in FLOATS:
             factors = [self._factor(factor, point) for factor in fold.factors]
             factors = [b.select(mask, x, 0) for x in factors] if mask else factors
+            if isinstance(body, Apply) and body.name == "dot":
+                return pairs.add_dot(b, factors[0], factors[1], total, self._vectors.target)
             return b.intrinsic("fmuladd", *factors, total)
         if isinstance(body, Apply) and body.name == "where":  # as a masked instruction
             condition, term, otherwise = body.arguments
@@ -150,8 +161,8 @@ class _Emitter:
                     self._combine(name, b.shuffle(x, y, low), b.shuffle(x, y, high))
                     for x, y in zip(group[::2], group[1::2], strict=True)
                 ]
-                pairs = zip(owners[::2], owners[1::2], strict=True)
-                owners, half = [[(x + y)[i] for i in low] for x, y in pairs], half // 2
+                both = zip(owners[::2], owners[1::2], strict=True)
+                owners, half = [[(x + y)[i] for i in low] for x, y in both], half // 2
             count = min(lanes, len(vectors) - start)
             totals += [b.extract(group[0], owners[0].index(number)) for number in range(count)]
         return totals
@@ -195,7 +206,10 @@ class _Emitter:
             else:
                 assert isinstance(x, Apply)
                 operands = [self._value(argument, point) for argument in x.arguments]
-                value = functions.apply(self._b, x.name, operands, x.kind)
+                if x.name == "pair":
+                    value = pairs.pair(self._b, operands[0], operands[1], self._vectors.target)
+                else:
+                    value = functions.apply(self._b, x.name, operands, x.kind)
             point.values[x] = value
         return point.values[x]
 
