@@ -65,6 +65,10 @@ def _first_and_last_layers(nodes: Sequence[ir.Node], layout: Layout) -> Iterator
     yield from weights.keys() - hidden
 
 
+def _half(x: Array, axis: int) -> Array:
+    return x.narrow(axis, 0, x.shape[axis] // 2)
+
+
 def _split(x: Array, axis: int, *sizes: int) -> Array:
     strides = [x.strides[axis] * inner for inner in ir.contiguous_strides(sizes)]
     shape = (*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
@@ -83,6 +87,17 @@ def _runs(x: Array) -> list[list[int]]:
     return runs[::-1]
 
 
+def _compact(x: Array, runs: list[list[int]]) -> Array:
+    """Each element once, with an axis for each run."""
+    steps = [math.gcd(*(x.strides[axis] for axis in run)) for run in runs]
+    spans = [sum(x.strides[axis] * (x.shape[axis] - 1) for axis in run) for run in runs]
+    return x.strided([span // step + 1 for span, step in zip(spans, steps, strict=True)], steps)
+
+
+def _distinct(x: Array) -> int:
+    return _compact(x, _runs(x)).size
+
+
 def _in_pairs(x: Array, distance: int, last: Sequence[int] | None) -> Array:
     """Each element with the one `distance` further on. The `last` axes end the copy's order.
 
@@ -91,23 +106,14 @@ def _in_pairs(x: Array, distance: int, last: Sequence[int] | None) -> Array:
     runs = _runs(x)
     for axis in last or ():
         runs.sort(key=lambda run: axis in run)
-    steps = [math.gcd(*(x.strides[axis] for axis in run)) for run in runs]
-    spans = [sum(x.strides[axis] * (x.shape[axis] - 1) for axis in run) for run in runs]
-    shape = [span // step + 1 for span, step in zip(spans, steps, strict=True)]
-    pairs = elementwise("pair", [x.strided(shape, steps, at) for at in (0, distance)], I32)
+    low = _compact(x, runs)
+    pairs = elementwise("pair", [low, low.strided(low.shape, low.strides, distance)], I32)
     pairs = pairs if last is None else pairs.packed()
     strides = [0] * x.ndim
-    for run, step, stride in zip(runs, steps, pairs.strides, strict=True):
+    for run, step, stride in zip(runs, low.strides, pairs.strides, strict=True):
         for axis in run:
             strides[axis] = x.strides[axis] // step * stride
     return pairs.strided(x.shape, strides)
-
-
-def _copied(x: Array, axis: int) -> int:
-    """How many pairs hold `x`, if the halves of this axis are joined."""
-    half = x.narrow(axis, 0, x.shape[axis] // 2)
-    ends = ([(half.strides[a], half.shape[a] - 1) for a in run] for run in _runs(half))
-    return math.prod(sum(s * n for s, n in run) // run[0][0] + 1 for run in ends)
 
 
 def _depth_axis(arrays: Sequence[Array], kept: int, target: Target) -> list[int]:
@@ -123,8 +129,8 @@ def _by_samples(arrays: list[Array], kept: int, layout: Layout, target: Target) 
     axes = [a for a in range(kept, len(shape)) if shape[a] % 2 == 0]
     if not (axes := [axis for axis in axes if all(x.strides[axis] for x in arrays)]):
         return []
-    axis = min(axes, key=lambda axis: sum(_copied(x, axis) for x in arrays))
-    halves = [x.narrow(axis, 0, shape[axis] // 2) for x in arrays]
+    axis = min(axes, key=lambda axis: sum(_distinct(_half(x, axis)) for x in arrays))
+    halves = [_half(x, axis) for x in arrays]
     last = _depth_axis(halves, kept, target)
     return [
         _in_pairs(x, x.strides[axis] * x.shape[axis], None if layout.get(x.source) else last)
@@ -153,10 +159,9 @@ def _over_samples(arrays: list[Array], kept: int, axis: int, target: Target) -> 
 
 
 def _is_large(arrays: Sequence[Array], node: ir.Reduce) -> bool:
-    distinct = [math.prod(n for n, s in zip(*x.window[:2], strict=True) if s) for x in arrays]
     products = node.source.size
     is_long = node.length >= _SHORTEST_SUM and products >= _FEWEST_PRODUCTS
-    return is_long and products >= _FEWEST_USES * max(distinct)
+    return is_long and products >= _FEWEST_USES * max(map(_distinct, arrays))
 
 
 def _rounded(graph: ir.Graph, node: ir.Reduce, layout: Layout, target: Target) -> ir.Node | None:

@@ -10,7 +10,7 @@ from rl_training.compiler.rules.table import Context, rule
 from rl_training.compiler.rules.windows import Geometry
 from rl_training.compiler.rules.winograd import Convolution, Problem, cheapest
 
-_FEWEST_ROUNDED = 32  # output channels
+_FEWEST_ROUNDED = 16  # output channels
 
 
 def _arranged(x: Array, have: str, want: str, rank: int) -> Array:
