@@ -31,6 +31,7 @@ ONE_IN = {
     "test_discrete_actions_get_the_best_return_within_a_limit": 3,
     "test_a_run_plays_exports_and_logs_them": 3,
     "test_choices": 2,
+    "test_bfloat16_learns_the_true_values": 2,
     "test_each_pair_of_a_layer_is_in_its_place": 3,
     "test_each_pair_of_a_convolution_is_in_its_place": 3,
     "test_python_examples_run": 2,

@@ -26,7 +26,7 @@ def critic_values(model, states):
     return learner.unscaled(q).detach().numpy().T
 
 
-def learned(algo, backend, env, steps, num_envs=1, **kwargs):
+def learned(algo, backend, env, steps, num_envs=1, precision="auto", **kwargs):
     settings = {"hidden_sizes": [32], "learning_rate": 4e-3, "learning_starts": 200, "gamma": 0.7}
     if algo == "td7":
         settings |= {"target_update_interval": 25, "batch_size": 64, "embedding_size": 8}
@@ -45,6 +45,7 @@ def learned(algo, backend, env, steps, num_envs=1, **kwargs):
         algo=algo,
         env=env,
         backend=backend,
+        precision=precision,
         device="cpu",
         num_envs=num_envs,
         total_timesteps=steps,

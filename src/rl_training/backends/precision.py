@@ -4,9 +4,9 @@ from rl_training.algorithms.learner import Learner
 from rl_training.compiler.targets.target import BFLOAT16, FLOAT32, PAIRS, host_target
 from rl_training.config.train import AgentOptions
 
-# Multiply-adds of one pass over the batch. Below this, rounding costs about what it saves.
-_WORK_FOR_BFLOAT16 = 4_000_000
-_MEASURED_CPUS: tuple[str, ...] = ()  # on which bfloat16 was faster, and learned as well
+# Where bfloat16 was measured to be faster and to learn as well. docs/performance.md has the runs.
+_WORK_FOR_BFLOAT16 = 40_000_000  # multiply-adds of one pass over the batch
+_MEASURED_CPUS: tuple[str, ...] = ()
 
 
 def wanted_precision(options: AgentOptions, learner: Learner, is_ours: bool) -> str:
