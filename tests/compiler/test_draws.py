@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rl_training.compiler import LoadedProgram, UnsupportedError, build, host_target, record
+from rl_training.compiler import LoadedProgram, build, host_target, record
 from rl_training.compiler.passes import draws
 from rl_training.compiler.torch_state import seeded
 
@@ -61,7 +61,7 @@ def test_it_draws_what_torch_does_with_no_help_from_torch(name):
     draw = (EXACT | TO_ROUNDING)[name]
     program, results = loaded(draw)
     if NATIVE:
-        program.for_loops()
+        assert not program.needs_python()
         program._fills = [None]  # so that asking torch would fail
     fused = "+fma" in host_target().features or host_target().neon  # as torch's sum of a product is
     exact = name in EXACT and (fused or name != "uniform in a range")
@@ -84,8 +84,7 @@ def test_with_no_seed_it_goes_on_from_the_global_generator():
 def assert_left_to_torch(draw):
     program, results = loaded(draw)
     assert_draws(program, results, draw)
-    with pytest.raises(UnsupportedError, match="cannot be called from a loop"):
-        program.for_loops()
+    assert program.needs_python()
 
 
 def test_a_draw_that_has_no_machine_code_is_left_to_torch():

@@ -1,11 +1,14 @@
 """Compiled methods against Python running the same lines."""
 
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl_training.compiler.scalar.methods import compiled, counters, vector_in
+from rl_training.compiler.intrinsics import current, in_python, vector_in
+from rl_training.compiler.scalar.methods import compiled, compiled_with_test, counters
 
 
 class Part:
@@ -100,3 +103,76 @@ def listing(array):
 def test_what_it_cannot_compile_is_named():
     with pytest.raises(SyntaxError, match=r"\[array\[0\]\]"):
         compiled(listing, NINE)
+
+
+class Meter:
+    """Compiled code reads and sets its attributes, and calls Python."""
+
+    def __init__(self, period=None):
+        self.count, self.level, self.period, self.notes = 0, 0.5, period, []
+        self.flags, self.react, self.double = np.zeros(3, bool), self.note, compiled(twice)
+
+    @property
+    def share(self):
+        return current(self.count) / (self.period or 8)
+
+    @in_python
+    def note(self, *values):
+        self.notes.append(values)
+        self.react = max if len(self.notes) == 2 else self.react
+        return 1 / (9 - self.count)
+
+    def mark(self, at, value=True):
+        self.flags[at] = value
+
+    def run(self, steps: int) -> int:
+        for step in range(steps):
+            self.count += self.double(step)
+            self.level = float(current(self.react)(self.share, current(self.level), step > 0))
+            self.mark(step % 3)
+            if current(self.react) is max and self.flags.any() and not self.flags.all():
+                self.note(self.flags, None)
+        return current(self.count)
+
+
+def twice(number: int) -> int:
+    return 2 * number
+
+
+@pytest.mark.parametrize("period", [None, 0, 5])
+def test_attributes_and_calls_of_python_mean_what_they_do_there(period):
+    ours, pythons = Meter(period), Meter(period)
+    assert compiled(ours.run)(5) == pythons.run(5) == 20
+    assert (ours.level, repr(ours.notes)) == (pythons.level, repr(pythons.notes))
+    assert len(ours.notes) == 3
+
+
+def test_an_exception_ends_compiled_code_and_nothing_leaks():
+    meter = Meter()
+    run, meter.count = compiled(meter.run), 7
+    with pytest.raises(ZeroDivisionError):
+        run(5)
+    assert (meter.count, len(meter.notes)) == (9, 2)
+    meter.flags[:], before = True, (sys.getrefcount(max), sys.getallocatedblocks())
+    run(10_000)
+    assert sys.getrefcount(max) == before[0]
+    assert sys.getallocatedblocks() < before[1] + 100
+
+
+def test_it_can_tell_when_an_attribute_that_it_read_once_has_changed():
+    meter = Meter()
+    run, is_current = compiled_with_test(meter.run)
+    run(2)
+    assert is_current()
+    meter.period = 3
+    assert not is_current()
+
+
+def stale(meter) -> int:
+    meter.count += 1
+    return meter.count
+
+
+def test_an_attribute_that_it_sets_cannot_be_read_just_once():
+    with pytest.raises(TypeError, match="sets count"):
+        compiled(stale, Meter())

@@ -1,11 +1,8 @@
-"""A program is a value, which is loaded onto memory and called from Python or a compiled loop."""
+"""A program is a value, which is loaded onto memory and called."""
 
 import copy
 import ctypes
-import gc
-import math
 import pickle
-import sys
 
 import numpy as np
 import pytest
@@ -13,7 +10,6 @@ import torch
 
 from rl_training.compiler import (
     Counter,
-    FaultError,
     LoadedProgram,
     UnsupportedError,
     Workspace,
@@ -21,8 +17,7 @@ from rl_training.compiler import (
     host_target,
     record,
 )
-from rl_training.compiler.runtime import runner, threads
-from rl_training.compiler.scalar.methods import compiled
+from rl_training.compiler.runtime import runner
 from tests.compiler.compiling import check
 from tests.processes import python
 
@@ -49,23 +44,6 @@ class Descent:
     def loaded(self, threads=1):
         recording = self.recorded()
         return LoadedProgram(build(recording, host_target(), threads), recording.inputs())
-
-
-def steps(step, first: int, count: int) -> int:
-    """How many steps were taken."""
-    for number in range(count):
-        if not step(first + number, 100 + first + number):
-            return number
-    return count
-
-
-def loop_of(program):
-    try:
-        return compiled(steps, program.for_loops())
-    except UnsupportedError as error:
-        if "torch makes its draws" in str(error) and torch.__version__ < "2.6":
-            pytest.skip("this torch draws with MKL")
-        raise
 
 
 def test_one_program_loads_twice_onto_different_tensors():
@@ -126,70 +104,6 @@ def test_inputs_that_share_what_is_written_are_refused():
     program = build(record(lambda: x.add_(y.flip(0))), host_target())
     with pytest.raises(UnsupportedError, match="two tensors"):
         LoadedProgram(program, dict.fromkeys(program.inputs, x))
-
-
-@pytest.mark.parametrize(("count", "pythons_calls"), [(1, 0), (2, 4)])
-def test_a_compiled_loop_is_so_many_calls_from_python(count, pythons_calls, monkeypatch):
-    monkeypatch.setattr(threads, "usable_cores", lambda: 2)
-    called, looped = Descent(), Descent()
-    program, loop = called.loaded(), loop_of(looped.loaded(count))
-    for number in range(1, 65):
-        program.run(number, 100 + number)
-    gc.collect()  # the loop alone holds its program
-    seen = []
-    sys.setprofile(lambda frame, event, _: event == "call" and seen.append(frame.f_code.co_name))
-    try:
-        taken = loop(1, 64)
-    finally:
-        sys.setprofile(None)
-    assert (taken, seen.count("run"), bool(seen)) == (64, pythons_calls, bool(pythons_calls))
-    assert torch.equal(looped.weight, called.weight)
-    assert (called.x @ called.weight - called.y).square().mean() < called.y.square().mean()
-
-
-def test_a_fault_ends_a_loop_with_its_line():
-    descent = Descent()
-    loop = loop_of(descent.loaded())
-    descent.rows += 96
-    with pytest.raises(FaultError, match=r"out of range for size 96, at .*test_programs.py:\d+"):
-        loop(1, 5)
-    descent.rows -= 96
-    assert loop(1, 5) == 5
-
-
-class Sum:
-    def __init__(self, term):
-        self.count, self.term, self.total = 1, term, torch.zeros((), dtype=torch.float64)
-        recording = record(lambda: self.total.add_(self.term(self.count)), Counter(self, "count"))
-        self.program = LoadedProgram(build(recording, host_target()), recording.inputs())
-
-
-# Each formula, and the steps from a count of 1 for which it holds.
-FORMULAS = {
-    "powers": (lambda n: 1 - 0.9**n + n**2, 40),
-    "negative remainders": (lambda n: (7 - n) % 3 + (7 - n) // 3 + (n / 4) % -1.5, 40),
-    "rounding": (lambda n: math.floor(-n / 3) + math.ceil(n / 7) + abs(5 - n), 40),
-    "numpy": (lambda n: np.cos(n) * np.exp(-n / np.float64(9)), 40),
-    "a bool": (lambda n: n % 3 == 0, 40),
-    "a branch": (lambda n: min(1.0, n / 30), 29),
-    "a power that turns to a float": (lambda n: 10 ** -(n // 30), 29),
-    "a division by zero": (lambda n: 1 / (9 - n), 8),
-    "a huge integer": (lambda n: 2**n * 2**30 % 7, 22),
-}
-
-
-@pytest.mark.parametrize("name", FORMULAS)
-def test_a_loop_computes_the_counters_formulas_or_stops(name):
-    term, holds = FORMULAS[name]
-    summing = Sum(term)
-    assert loop_of(summing.program)(1, 40) == holds
-    assert float(summing.total) == pytest.approx(sum(map(term, range(1, holds + 1))), rel=1e-14)
-
-
-@pytest.mark.parametrize(("term", "name"), [(lambda n: n ^ 5, "xor"), (lambda n: 3**39 % n, 3**39)])
-def test_a_formula_that_needs_python_is_named(term, name):
-    with pytest.raises(UnsupportedError, match=rf"cannot be called from a loop.* meets {name}"):
-        Sum(term).program.for_loops()
 
 
 def test_a_worker_does_a_whole_program_that_the_submitter_has_only_opened():

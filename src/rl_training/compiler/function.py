@@ -14,7 +14,9 @@ from rl_training.compiler.nans import NanProbe
 from rl_training.compiler.program import BatchAxes
 from rl_training.compiler.recorded_call import RecordedCall
 from rl_training.compiler.runtime.pages import return_free_pages
+from rl_training.compiler.scalar.methods import counters
 from rl_training.compiler.segments import Segments
+from rl_training.compiler.shortcut import Shortcut, no_shortcut, shortcut_through
 from rl_training.compiler.targets.target import Target, host_target
 from rl_training.compiler.torch_state import seeded, torch_threads
 from rl_training.compiler.trace import gradients, masks
@@ -25,6 +27,8 @@ from rl_training.compiler.trace.recording import Recording
 from rl_training.compiler.trace.slots import SIMPLE, Place, Slot
 from rl_training.compiler.trace.watch import Change, Watch
 from rl_training.compiler.variants import Guards, OnTorch, Trace, Variant
+
+CALLS_BEFORE_A_SHORTCUT = 100  # with no recording among them. Making one takes a few milliseconds
 
 _MOST_VARIANTS = 32
 _MOST_CHANGES, _WITHIN_CALLS = 8, 1000  # from outside, of a value that the function reads
@@ -85,17 +89,26 @@ class CompiledFunction:
         self._changing: set[Place] = set()
         self._set: dict[Place, _Rate] = collections.defaultdict(lambda: _Rate(_MOST_CACHED))
         self._set_names: set[str] = set()
-        self._calls = 0
+        self._calls = counters(1)
+        self.shortcut: Shortcut = no_shortcut
+        self._calls_to_shortcut = CALLS_BEFORE_A_SHORTCUT
         self._owner, self._attribute = self.counter
         self._always: Callable[[], Any] | None = None  # a program that needs no checks or inputs
         self._outdated, self._recorded = _Rate(_MOST_CHANGES), _Rate(2 * _MOST_VARIANTS)
+
+    def __call__(self, seed: int | None) -> None:
+        """`call` for a caller that tries the `shortcut` first, which may be another afterwards."""
+        self.call(seed)
+        self._calls_to_shortcut -= 1
+        if not self._calls_to_shortcut:
+            self.shortcut = shortcut_through(self.variants, self.counter, self._calls)
 
     def call(self, seed: int | None = None) -> Any:
         """With no seed, it draws from torch's global generator. It may raise `RefusedError`."""
         if self._always is not None:
             return self._always()
         number = getattr(self._owner, self._attribute)
-        self._calls += 1
+        self._calls[0] += 1
         for variant in self.variants:
             if variant.guards.hold(number):
                 if conditions := variant.conditions:
@@ -118,11 +131,12 @@ class CompiledFunction:
                     return self.function()
         leaves = [x for one in self.variants if one.conditions for x in one.conditions.leaves]
         if gradients.adopt(leaves):
-            self._calls -= 1
+            self._calls[0] -= 1
             return self.call(seed)
         return self._record(seed, None)
 
     def _record(self, seed: int | None, expected: Variant | None) -> Any:
+        self.shortcut, self._calls_to_shortcut = no_shortcut, CALLS_BEFORE_A_SHORTCUT
         outdated = self._drop_outdated()
         recording = Recording(Uses(getattr(*self.counter)), calls_out=True)
         watch = Watch(recording, self.roots or [self.function], self.unwatched, self._changing)
@@ -171,7 +185,7 @@ class CompiledFunction:
         """The call has run there. So will each that takes the same way to that line."""
         uses, slots = call.recording.uses, call.watch.state.slots[: call.watch.met_before_refusal]
         may_be_rare = followed or not self.exact or not uses.are_mostly_true()
-        if not self.on_torch or not may_be_rare or self._recorded.is_too_high(self._calls):
+        if not self.on_torch or not may_be_rare or self._recorded.is_too_high(self._calls[0]):
             raise cause
         uses.require_few_values()
         simple = [slot for slot in slots if slot.write and isinstance(slot.value, SIMPLE)]
@@ -201,10 +215,10 @@ class CompiledFunction:
         for formula, value, line in call.recording.uses.guards:
             if formula.function is not type and not isinstance(value, bool) and not expected:
                 name, where = next(((x.__name__, line) for x in formula.sources()), (name, where))
-        if name and self._outdated.is_too_high(self._calls):
+        if name and self._outdated.is_too_high(self._calls[0]):
             what = f"reads {name}, which changes between calls. Keep it in a tensor"
             raise UnsupportedError(what, where)
-        if expected is None and self._recorded.is_too_high(self._calls):
+        if expected is None and self._recorded.is_too_high(self._calls[0]):
             raise UnsupportedError("the code takes too many different ways")
         for array in call.watch.state.arrays_written(call.recording):
             raise UnsupportedError(f"{READS}, through {array}", call.watch.use_of(array)[1])
@@ -213,7 +227,7 @@ class CompiledFunction:
         """A few times are fine: that is how a value is cached."""
         for place, (name, where, _) in changes.items():
             self._set_names.add(name)
-            if self._set[place].is_too_high(self._calls):
+            if self._set[place].is_too_high(self._calls[0]):
                 what = f"changes {name} in Python. Keep such state in a tensor, changed in place"
                 raise UnsupportedError(what, where)
         if changes:
@@ -248,6 +262,10 @@ class CompiledFunction:
                 self._always = segments.plain()
             self.variants = [variant, *self.variants[: _MOST_VARIANTS - 1]]
         return variant
+
+
+def shortcut_of(call: Callable[[int | None], Any]) -> Shortcut:
+    return call.shortcut if isinstance(call, CompiledFunction) else no_shortcut
 
 
 def _require_first_difference(variant: Variant, trace: Trace) -> None:

@@ -11,20 +11,17 @@ from torch import Tensor
 
 from rl_training.compiler.errors import FaultError, UnsupportedError
 from rl_training.compiler.passes.draws import WORDS
-from rl_training.compiler.passes.formulas import COUNTER, UNFIT, lower_formulas
 from rl_training.compiler.passes.lower import FAULT
 from rl_training.compiler.passes.memory import Slot
-from rl_training.compiler.plan import Call, Code, plan, render
+from rl_training.compiler.plan import Call, Code
 from rl_training.compiler.program import Program
 from rl_training.compiler.runtime.calling import built_in
 from rl_training.compiler.runtime.pages import zeroed_bytes
 from rl_training.compiler.runtime.runner import runner
 from rl_training.compiler.runtime.threads import ThreadPool
-from rl_training.compiler.scalar.methods import call_out, compiled, counters
+from rl_training.compiler.scalar.methods import compiled
 from rl_training.compiler.scalar.twister import Twister
 from rl_training.compiler.targets.llvm.loading import address
-
-_TEND_EVERY = 16  # steps of a loop on several threads, of which one goes through the pool's Python
 
 
 class Workspace:
@@ -77,23 +74,19 @@ class LoadedProgram:
         self.guards = [(formula.evaluator(), value) for formula, value, _ in program.guards]
         own: dict[Any, Tensor] = {name: draw.empty() for name, draw in program.draws.items()}
         own |= {n: torch.zeros((), dtype=dtype) for n, (_, dtype) in program.cells.items()}
-        own |= {name: torch.zeros(1, dtype=torch.int64) for name in (COUNTER, UNFIT)}
         own[FAULT] = torch.zeros(1, dtype=torch.int32)
         self._memory, self._tables = own, list[np.ndarray]()
         own |= {number: inputs[number].detach() for number in program.inputs}
         self._cells = [(f.evaluator(), own[n].numpy()) for n, (f, _) in program.cells.items()]
-        self._counter, self._unfit = own[COUNTER].numpy().data, own[UNFIT].numpy().data
         self._fault = own[FAULT].numpy().data
         self._fills = [draw.filler(own[name]) for name, draw in program.draws.items()]
-        self._run, self._run_untended = self._bind(program.code)
+        self._run = self._bind(program.code)
         self._twister: Twister | None = None
-        self._compute_cells: Callable[[], Any] | None = None
-        self._steps = counters(1)
         if program.drawing:
             code, (length, shuffles) = program.drawing
             self._twister = twister = Twister(length + 1, shuffles)
             self._memory[WORDS] = torch.from_numpy(twister.memory.view(np.int32))
-            self._seed, self._transform = compiled(twister.fill), self._bind(code)[0]
+            self._seed, self._transform = compiled(twister.fill), self._bind(code)
             if not self._draws_as_torch_does():
                 self._twister = None
 
@@ -113,15 +106,13 @@ class LoadedProgram:
         starts = {name: x.untyped_storage().data_ptr() for name, x in self._memory.items()}
         return starts | self._workspace.addresses(code.slots)
 
-    def _bind(self, code: Code) -> tuple[Callable[[], Any], Callable[[], Any] | None]:
-        """What runs the code and, if that tends a pool of threads in Python, what does not."""
+    def _bind(self, code: Code) -> Callable[[], Any]:
         starts = self._starts(code)
         tasks = [self._task(calls, starts) for calls in code.tasks]
         if len(tasks) == 1:
-            return built_in(runner().run, tasks, unlocked=True), None
-        pool = self._workspace.pool
-        stages = self._table(tasks), len(tasks) // self.program.threads
-        return functools.partial(pool.run, *stages), functools.partial(pool.submit, *stages)
+            return built_in(runner().run, tasks, unlocked=True)
+        stages = len(tasks) // self.program.threads
+        return functools.partial(self._workspace.pool.run, self._table(tasks), stages)
 
     def _draw(self, seed: int | None, by_torch: bool) -> None:
         if seed is None or by_torch:
@@ -144,8 +135,9 @@ class LoadedProgram:
             if x.numel()
         )
 
-    def _report(self) -> None:
-        raise FaultError(f"{self.program.faults[self._fault[0]]}.")
+    def fault(self) -> str:
+        """What the last run has met."""
+        return f"{self.program.faults[self._fault[0]]}."
 
     def draws(self) -> list[Tensor]:
         return [self._memory[name] for name in self.program.draws]
@@ -168,36 +160,16 @@ class LoadedProgram:
             self._draw(seed, self._twister is None)
         self._run()
         if self._fault[0]:
-            self._report()
+            raise FaultError(self.fault())
 
-    def for_loops(self) -> Callable[[int, int], bool]:
-        """`step(counter, seed)`, which is `run` for a function that `scalar.methods` compiles.
+    def needs_python(self) -> bool:
+        """Whether it has cells to compute, or draws that only torch can make."""
+        return bool(self._cells) or (bool(self._fills) and self._twister is None)
 
-        It does nothing and gives False if a guard fails, or if a formula of the counter gives
-        NaN or a number past 2 ** 53. Raises `UnsupportedError` if the program needs Python.
-        """
-        program = self.program
-        if self._fills and self._twister is None:
-            raise UnsupportedError("cannot be called from a loop, as torch makes its draws")
-        if (program.cells or program.guards) and not self._compute_cells:
-            graph = lower_formulas(program.cells, program.guards)
-            self._compute_cells, _ = self._bind(render(plan(graph, program.target)))
-        return self._step
-
-    def _step(self, counter: int, seed: int) -> bool:
-        if self._compute_cells is not None:
-            self._counter[0] = counter
-            call_out(self._compute_cells)
-            if self._unfit[0]:
-                return False
+    def step(self, seed: int) -> bool:
+        """`run` for compiled code, unless it `needs_python`. It gives False after a `fault`."""
         if self._twister is not None:
-            self._twister.fill(seed)
-            call_out(self._transform)
-        if self._run_untended is not None and self._steps[0] % _TEND_EVERY:
-            call_out(self._run_untended)
-        else:
-            call_out(self._run)
-        self._steps[0] += 1
-        if self._fault[0]:
-            call_out(self._report)  # through which the loop also keeps this object alive
-        return True
+            self._seed(seed)
+            self._transform()
+        self._run()
+        return not self._fault[0]

@@ -14,7 +14,7 @@ from rl_training.compiler.program import BatchAxes, build
 from rl_training.compiler.targets.target import Target
 from rl_training.compiler.torch_state import seeded, torch_threads
 from rl_training.compiler.trace import hooks
-from rl_training.compiler.trace.counter import Uses, map_leaves
+from rl_training.compiler.trace.counter import Formula, Uses, map_leaves
 from rl_training.compiler.trace.recording import (
     PYTHON,
     TORCH,
@@ -27,11 +27,19 @@ from rl_training.compiler.trace.recording import (
 _MOST_PAUSES = 200
 
 
+class Cell(NamedTuple):
+    """An input that is computed from the counter."""
+
+    formula: Formula
+    evaluate: Callable[[int], Any]
+    memory: Any
+
+
 class Segment(NamedTuple):
     """It is a program, or else one operation."""
 
     operations: list[Operation]
-    cells: list[tuple[Callable[[int], Any], Any]]  # to compute first, each with its memory
+    cells: list[Cell]  # to compute first
     program: LoadedProgram | None
     run: Callable[[int], None]  # takes the counter, and draws from torch's global generator
 
@@ -130,8 +138,8 @@ class Segments:
         cells, segments = recording.cells(), []
         for group, numbers in zip(groups, used, strict=True):
             due = [(cells.pop(n), storages[n].tensor.numpy()) for n in sorted(numbers & set(cells))]
-            evaluators = [(formula.evaluator(), cell) for formula, cell in due]
-            segments.append(Segment(group, evaluators, *self._runner(whole, group, numbers, axes)))
+            own = [Cell(formula, formula.evaluator(), memory) for formula, memory in due]
+            segments.append(Segment(group, own, *self._runner(whole, group, numbers, axes)))
         return segments
 
     def _runner(
@@ -161,6 +169,10 @@ class Segments:
         only = self.segments[0] if len(self.segments) == 1 else None
         return only.program.plain() if only and only.program and not only.cells else None
 
+    def are_all_compiled(self) -> bool:
+        programs = (segment.program for segment in self.segments)
+        return not self._torch_draws and all(x and not x.needs_python() for x in programs)
+
     def draws(self) -> Iterator[Tensor]:
         """Those of the last call's programs, in their order."""
         for segment in self.segments:
@@ -171,8 +183,8 @@ class Segments:
             with seeded(seed):
                 return self.run(counter, None, statements)
         for operations, cells, program, run in self.segments:
-            for formula, cell in cells:
-                cell[()] = formula(counter)
+            for _, evaluate, memory in cells:
+                memory[()] = evaluate(counter)
             if program is not None:
                 program.run(counter, seed)
             elif statements or operations[0].name != PYTHON:

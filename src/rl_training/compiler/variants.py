@@ -17,7 +17,7 @@ Trace = list[tuple[str, str | None]]  # each operation and its line: the same fo
 class Guards:
     def __init__(self, uses: Uses) -> None:
         self.guards = list({guard[:2]: guard for guard in uses.guards}.values())
-        self._sources = uses.sources
+        self.sources = uses.sources
         self._tests = [(formula.evaluator(), value) for formula, value, _ in self.guards]
 
     def __bool__(self) -> bool:
@@ -25,7 +25,7 @@ class Guards:
 
     def hold(self, counter: int) -> bool:
         """It also reads the numbers that the call starts from."""
-        for source in self._sources:
+        for source in self.sources:
             source.value = source.read()
         for formula, value in self._tests:  # noqa: SIM110 (a generator takes twice as long)
             if formula(counter) != value:
@@ -60,9 +60,12 @@ class Variant:
         try:
             self.segments.run(counter, seed)
         except FaultError as error:
-            origin = self.probe and self.probe.origin(self.segments.draws())
-            raise FaultError(f"{error} Before that, {origin}.") if origin else error from None
+            raise self.explained(error) from None
         return self.finish(counter)
+
+    def explained(self, error: FaultError) -> FaultError:
+        origin = self.probe and self.probe.origin(self.segments.draws())
+        return FaultError(f"{error} Before that, {origin}.") if origin else error
 
     def finish(self, counter: int) -> Any:
         if self.handover:

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from rl_training.compiler.scalar.methods import compiled, vector_in
+from rl_training.compiler.intrinsics import vector_in
+from rl_training.compiler.scalar.methods import compiled
 from rl_training.envs.info import InfoFields
 from rl_training.errors import InputError
 from rl_training.spaces.actions import Actions
@@ -39,7 +40,7 @@ class Steps:
         self.masked = False  # whether there has ever been an action mask
         self.stored = 0  # rows that the agent has taken in
         self._put_vector = compiled(self._put_if_vector) if observations.is_vector else None
-        self._copy_vector = compiled(self._copy_if_vector) if observations.is_vector else None
+        self._take_vector = compiled(self._copy_if_vector) if observations.is_vector else None
         self._resets: tuple[np.ndarray, np.ndarray | None, np.ndarray | None] | None = None
 
     def _mask(self, obs: Any, given: Any) -> Any:
@@ -47,7 +48,7 @@ class Steps:
         return obs[self.observations.mask_key] if given is None and self._mask_in_obs else given
 
     def put_obs(self, row: int, obs: Any, mask: Any, ended: bool, what: str) -> None:
-        if mask is None and not self.masked and self._copy_vector and self._copy_vector(row, obs):
+        if mask is None and not self.masked and self._take_vector and self._take_vector(row, obs):
             return
         encoded = self.observations.encode(obs, what)
         if mask is not None or self._mask_in_obs:
@@ -57,7 +58,8 @@ class Steps:
             self.allowed[row] = True
         self.obs[row] = encoded
 
-    def _copied(self, row: int, vector: np.ndarray) -> bool:
+    def copy_vector(self, row: int, vector: np.ndarray) -> bool:
+        """Into `obs`, if it fits and is finite. It is written to be compiled."""
         if len(vector) != len(self.obs[row]):
             return False
         for index in range(len(vector)):
@@ -69,7 +71,7 @@ class Steps:
 
     def _copy_if_vector(self, row: int, obs: object) -> bool:
         singles, doubles = vector_in(obs, np.float32), vector_in(obs, np.float64)
-        return self._copied(row, singles) or self._copied(row, doubles)
+        return self.copy_vector(row, singles) or self.copy_vector(row, doubles)
 
     def _mark(self, row: int, reward: float, terminated: bool, truncated: bool) -> None:
         self.rewards[row], self.taken[row] = reward, True
@@ -175,7 +177,7 @@ class Steps:
         return resets
 
     @functools.cached_property
-    def _put_vectors(self) -> Callable[..., int]:
+    def put_vectors(self) -> Callable[..., int]:
         return compiled(self._put_if_vectors)
 
     def put_batch(
@@ -194,7 +196,7 @@ class Steps:
         obs, rewards, terminated, truncated = step
         usual = masks is None and finals is None and not self.masked and self._put_vector
         if usual and type(obs) is np.ndarray and obs.shape == self.obs.shape:
-            count = self._put_vectors(obs.ravel(), rewards, terminated, truncated, waiting)
+            count = self.put_vectors(obs.ravel(), rewards, terminated, truncated, waiting)
             if count >= 0:
                 self._resets = (waiting.copy(), None, None) if count else None
                 return

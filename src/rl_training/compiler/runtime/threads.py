@@ -9,6 +9,7 @@ import weakref
 
 import numpy as np
 
+from rl_training.compiler.intrinsics import current, in_python
 from rl_training.compiler.ir.elements import I64
 from rl_training.compiler.runtime.calling import built_in
 from rl_training.compiler.runtime.runner import CLAIMED, POLL_LIMIT, ROW, SPINS, THREADS, runner
@@ -41,6 +42,7 @@ class _Worker:
             serve(self._queue.ctypes.data, number)
             self.asleep = True
 
+    @in_python
     def wake(self) -> None:
         self.asleep = False
         with contextlib.suppress(RuntimeError):  # it has been woken already
@@ -70,17 +72,19 @@ class ThreadPool:
         self._quickest = math.inf  # and the least on several, since that was measured
 
     def run(self, tasks: int, stages: int) -> None:
+        """It is written to be compiled."""
         for worker in self._workers:
-            if worker.asleep and not self._sleeping:
+            if current(worker.asleep) and not current(self._sleeping):
                 worker.wake()
-        began = time.perf_counter()
+        began = float(time.perf_counter())
         self.submit(tasks, stages)
-        now = time.perf_counter()
+        now = float(time.perf_counter())
         self._seconds += now - began
         self._runs += 1
-        if now >= self._review_at and self._runs >= _FEWEST_RUNS:
+        if now >= current(self._review_at) and current(self._runs) >= _FEWEST_RUNS:
             self._review(now)
 
+    @in_python
     def _review(self, now: float) -> None:
         """Decide whether the workers work for the next while. The results are the same anyway."""
         threads = [threading.current_thread(), *(worker.thread for worker in self._workers)]

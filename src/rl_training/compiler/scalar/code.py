@@ -1,4 +1,4 @@
-"""Writes the instructions of a function on scalars and strided arrays, for `methods.py`.
+"""Writes the instructions of a function on scalars and strided arrays, for `inliner.py`.
 
 Sizes, strides, addresses and the numbers in attributes are read from a table at each call, so
 objects of any size share one piece of machine code.
@@ -28,6 +28,7 @@ class Array:
     dtype: np.dtype
     shape: tuple[Register, ...]
     strides: tuple[Register, ...]  # in bytes. The last axis is contiguous
+    whole: np.ndarray | memoryview | None = None  # the object itself, unless this is a part
 
 
 def kind_of(value: Any) -> str:
@@ -75,13 +76,6 @@ class ScalarCode:
 
     def require(self, condition: Register) -> None:
         self.jump("out_of_range", unless=condition)
-
-    def call_out(self, function: Any) -> None:
-        self.kept.append(function)
-        api, given = ctypes.pythonapi, self.from_table(id(function), POINTER)
-        result = self.call(self.pointer_to(api.PyObject_CallNoArgs), POINTER, given)
-        self.jump("raised", unless=self.emit(f"icmp ne {result}, null", BOOL))
-        self.call(self.pointer_to(api.Py_DecRef), "void", result)
 
     # Numbers
 
@@ -143,11 +137,12 @@ class ScalarCode:
                 source.dtype,
                 tuple(self.from_table(size, I64) for size in source.shape),
                 (*strides, constant(source.itemsize, I64)),
+                given,
             )
         return self._arrays[id(given)]
 
     def vector_in(self, given: Register, dtype: np.dtype) -> Array:
-        """`methods.vector_in`, from the fields of NumPy's array struct, which its ABI fixes."""
+        """`intrinsics.vector_in`, from the fields of NumPy's array struct, which its ABI fixes."""
 
         def field(base: Register, offset: int, kind: str) -> Register:
             place = self.emit(f"getelementptr i8, {base}, i64 {offset}", POINTER)

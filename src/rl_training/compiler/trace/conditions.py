@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from rl_training.compiler.intrinsics import current, in_python
 from rl_training.compiler.runtime.identities import Identities
 from rl_training.compiler.trace import hooks, structs
 from rl_training.compiler.trace.counter import Symbolic
@@ -75,6 +76,8 @@ class Conditions:
             value = slot.read()
             if slot.key is None and slot.owner is not None and len(value) == len(slot.owner):
                 quick.members(slot.owner, value)
+            elif slot.key is None and slot.read() is value:  # as a function's defaults are
+                quick.result(slot.read, value)
             elif slot.key is None:
                 self._by_value.append(slot)
             elif isinstance(slot.key, Tensor):  # as in an optimizer's state. Its hash is slow
@@ -90,8 +93,17 @@ class Conditions:
         return quick.test()
 
     def hold(self) -> bool:
-        if self._are_untouched():
-            return not self._by_value or not any(map(Slot.changed, self._by_value))
+        """It is written to be compiled."""
+        if current(self._are_untouched)():
+            return not (current(self._by_value) and self._has_another_value())
+        return bool(self._hold_on_a_closer_look())
+
+    @in_python
+    def _has_another_value(self) -> bool:
+        return any(map(Slot.changed, self._by_value))
+
+    @in_python
+    def _hold_on_a_closer_look(self) -> bool:
         if any(leaf.grad is not grad for leaf, grad in self._grads):
             return False
         if any(module.training != mode for module, mode in self._modes.items()) or self.broken():

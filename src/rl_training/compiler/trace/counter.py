@@ -6,6 +6,7 @@ only where it has the same value.
 """
 
 import contextlib
+import itertools
 import math
 import operator
 import types
@@ -83,6 +84,17 @@ class Formula(NamedTuple):
             return lambda n: function(first(n), constant)
         (second,) = rest
         return lambda n: function(first(n), second(n))
+
+    def stream(self, counts: Iterator[int]) -> Iterator[Any]:
+        """Its present value, each time. `counts` gives the present counter in the same way."""
+        (function, operands), repeat = self, itertools.repeat
+        if isinstance(function, Source):
+            return map(getattr, repeat(function), repeat("value"))
+        if not operands:
+            return counts if function is operator.pos else map(function, counts)
+        return map(
+            function, *(x.stream(counts) if type(x) is Formula else repeat(x) for x in operands)
+        )
 
 
 class Guard(NamedTuple):
