@@ -51,6 +51,7 @@ nav:
       - migrating.md
   - Your task:
       - environments.md
+      - tensor-env.md
       - fmu.md
       - spaces.md
       - units.md

@@ -19,6 +19,7 @@ ONE_IN = {
     "test_it_steps_aside_with_one_message_that_names_the_line": 2,
     "test_mixed_types_are_promoted_as_in_torch": 8,
     "test_switches_combine_and_resume": 3,
+    "test_the_compiled_loop_is_pythons_bit_for_bit_and_resumes": 3,
     "test_gradients_and_parameters_match_autograd": 2,
     "test_values_and_gradients_match_autograd": 2,
     "test_a_run_stopped_again_and_again_is_the_same_run": 3,

@@ -12,6 +12,7 @@ from benchmarks.kills import trial
         ("c51", "CartPole-v1", "fused", 3),
         ("dqn", "CartPole-v1", "fused", 256),
         ("td3", "Pendulum-v1", "fused", 1),
+        ("dqn", "Tensor/CartPole-v1", "fused", 1),
     ],
     ids=str,
 )

@@ -12,6 +12,7 @@ from rl_training.agents.episodes import Episodes
 from rl_training.agents.locking import AgentLock, learning, reading, replacing, stepping
 from rl_training.agents.parts import Parts
 from rl_training.agents.saving import FilePath
+from rl_training.compiler.intrinsics import current, in_python
 from rl_training.config.fields import positive_count
 from rl_training.config.settings import Settings, fixed_setting
 from rl_training.envs.steps import Steps
@@ -67,7 +68,7 @@ class Agent:
         self.observations, self.actions = parts.observations, parts.actions
         self.scales, self.normalizer = parts.scales, parts.scales.normalizer
         self._counts, self._goals = parts.clock.counts, parts.goals
-        self._gradient_steps = range(parts.settings.gradient_steps)
+        self._gradient_steps = parts.settings.gradient_steps
         self.policy.mutex, self.lock.cut_short = self.lock.mutex, False
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -132,6 +133,7 @@ class Agent:
             raise InputError("use_goals_of would be ignored, because hindsight is false.")
         self._goals.judge_by(env)
 
+    @in_python
     def _require_goals(self) -> None:
         if self._goals is not None and not self._goals.has_judge:
             raise CallOrderError("Hindsight needs the environment. Call use_goals_of(env) first.")
@@ -140,7 +142,8 @@ class Agent:
         if self._goals is not None:
             raise InputError(f"Hindsight needs the state that an episode ends in. {remedy}")
 
-    # The way of every step, in a managed run and in the step-wise methods
+    # The way of every step, in a managed run and in the step-wise methods. A managed run compiles
+    # `begin`, `act` and `store` into its loop.
 
     def new_steps(self, rows: int) -> Steps:
         """Arrays for what `rows` environments return, as `begin` and `store` take them."""
@@ -156,12 +159,16 @@ class Agent:
         """Begin an episode in each row of `steps.first`."""
         if self._goals is not None:
             self._require_goals()
-        if steps.masked:
+        if current(steps.masked):
             self.parts.masked = True
         if not self._counts[STEPS]:
-            self.executor.follow_edits()
-            self.executor.learner.begin_first_episode()
+            self._begin_first_episode()
         self.parts.episodes.begin(steps)
+
+    @in_python
+    def _begin_first_episode(self) -> None:
+        self.executor.follow_edits()
+        self.executor.learner.begin_first_episode()
 
     def act(self, deterministic: bool = False, uniform: bool = False) -> np.ndarray:
         """Choose every row's next action, in the learner's units. The array is reused."""
@@ -171,10 +178,13 @@ class Agent:
             return episodes.actions
         if episodes.repeats:
             episodes.repeats.advance()
-        if deterministic or uniform:
-            if deterministic or episodes.arrays.memory.size:  # replay needs the memory anyway
+        if deterministic:
+            self.executor.act(episodes.arrays, None)
+            episodes.explorer.greedy()
+        elif uniform:
+            if episodes.has_memory:  # replay needs it anyway
                 self.executor.act(episodes.arrays, None)
-            episodes.explorer.greedy() if deterministic else episodes.explorer.uniform()
+            episodes.explorer.uniform()
         else:
             episodes.explore(self.executor, self._counts[STEPS])
         if episodes.windows is not None:
@@ -188,7 +198,7 @@ class Agent:
         episodes, counts, executor = self.parts.episodes, self._counts, self.executor
         if self._goals is not None:
             self._require_goals()
-        if steps.masked:
+        if current(steps.masked):
             self.replay.masked = True
         while start < stop:
             steps.stored = start = episodes.store(steps, start, stop)
@@ -197,17 +207,19 @@ class Agent:
                 if due > UPDATE | TARGET_COPY | EPISODE_END:
                     episodes.tend(due, executor.learner)
                 if due & UPDATE:
-                    if not self.scales.is_settled:
+                    if not current(self.scales.is_settled):
                         self.scales.settle(executor.learner, self.replay)
-                    for _ in self._gradient_steps:
+                    for _ in range(self._gradient_steps):
                         executor.update(self.replay, counts[STEPS] + counts[LEAD])
                 if due & TARGET_COPY:
                     executor.sync_targets()
                 if due & EPISODE_END:
-                    executor.end_episode(episodes.last_return.item())
-        if episodes.support is not None:
+                    executor.end_episode(float(episodes.last_return[0]))
+        watch = episodes.support
+        if watch and watch.has_advice() and not current(self.parts.warned_of_support):
             self._check_support(episodes)
 
+    @in_python
     def _check_support(self, episodes: Episodes) -> None:
         watch = None if self.parts.warned_of_support else episodes.support
         if watch and (advice := watch.advice()):

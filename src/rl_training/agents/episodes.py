@@ -23,6 +23,7 @@ from rl_training.agents.support import SupportWatch
 from rl_training.agents.tape import Tape
 from rl_training.algorithms.learner import Learner
 from rl_training.backends.executor import Executor
+from rl_training.compiler.intrinsics import current, in_python
 from rl_training.compiler.scalar.methods import compiled
 from rl_training.config.settings import Atoms
 from rl_training.envs.steps import Steps
@@ -77,7 +78,7 @@ class _Scores:
 
 
 class Episodes:
-    """A row for each environment. The methods that take a row are written to be compiled.
+    """A row for each environment. Its methods for a step are written to be compiled.
 
     `source` marks the first row's steps in replay. `obs` is what the network reads, and `present`
     is the part of it that the environment gave.
@@ -94,6 +95,7 @@ class Episodes:
         self.obs, self.allowed = self.arrays.obs, self.explorer.allowed
         self.present = self.obs[:, : self._history.features] if self._history else self.obs
         self.actions = self.explorer.actions  # those last chosen
+        self.has_memory = self.arrays.memory.size > 0
         self.tape: Tape | None = None
         self.windows = Windows(max_moves, self.actions) if max_moves else None
         self.costs = self.holds = None
@@ -134,15 +136,18 @@ class Episodes:
 
     def explore(self, executor: Executor, step: int) -> None:
         """Choose every row's action as training does."""
-        greedy, arrays = self.costs.is_greedy if self.costs else None, self.arrays
-        if greedy is None or not greedy.all():
-            executor.act(arrays, self.rng)
+        if self.costs is None or not self.costs.is_greedy.all():
+            executor.act(self.arrays, self.rng)
             self.explorer.explore(step)
-        if greedy is not None and greedy.any():
-            explored = self.actions[~greedy], arrays.next_memory[~greedy]
-            executor.act(arrays, None)
-            self.explorer.greedy()
-            self.actions[~greedy], arrays.next_memory[~greedy] = explored
+        if self.costs is not None and self.costs.is_greedy.any():
+            self._act_greedily(executor, self.costs.is_greedy)
+
+    @in_python
+    def _act_greedily(self, executor: Executor, rows: np.ndarray) -> None:
+        explored = self.actions[~rows], self.arrays.next_memory[~rows]
+        executor.act(self.arrays, None)
+        self.explorer.greedy()
+        self.actions[~rows], self.arrays.next_memory[~rows] = explored
 
     def begin_row(self, row: int, obs: np.ndarray) -> None:
         if self._history is not None:
@@ -250,6 +255,7 @@ class Episodes:
         reward = self._priced(reward, holds.info[row])
         self._arrive(row, reward, terminated, ended, holds.next_memory[row])
 
+    @in_python
     def tend(self, due: int, learner: Learner) -> None:
         """Do what `store_row` has found to be due, and cannot do compiled."""
         replay, scales, _, hindsight, *_ = self.experience
@@ -313,6 +319,7 @@ class Episodes:
         self._replay.open()
         self._replay.reserve((4 if self.holds else 2) * steps + int(self._queue.lengths.sum()))
 
+    @in_python
     def _prepare(self, steps: Steps) -> None:
         assert steps.rows == self.rows
         self.reserve(self.rows)
@@ -322,6 +329,7 @@ class Episodes:
             self._cut_rows: Callable[[], int] | None = None  # few loops need it
             self._steps, self._moves = steps, self._replay.moves
 
+    @in_python
     def cut(self, steps: Steps, rows: np.ndarray | bool = True) -> None:
         """End episodes as truncated at their last stored steps."""
         self._cutting[:] = rows
@@ -334,16 +342,16 @@ class Episodes:
 
     def begin(self, steps: Steps) -> None:
         """Begin an episode in each row of `steps.first`. An unfinished one counts as truncated."""
-        if steps is not self._steps:
+        if current(self._steps) is not steps:
             self._prepare(steps)
-        while not self._begin_rows():
+        while not current(self._begin_rows)():
             self.cut(steps, steps.first)
 
     def store(self, steps: Steps, start: int, stop: int) -> int:
         """Take in rows until the clock has something due, and return the next row."""
-        if steps is not self._steps or self._has_images:
+        if self._has_images or current(self._steps) is not steps:
             self._prepare(steps)
-        return self._store_rows(start, stop)
+        return int(current(self._store_rows)(start, stop))
 
     def _arrays(self) -> dict[str, np.ndarray]:
         arrays = {name: getattr(self, name) for name in ("running", "obs", "allowed", "actions")}

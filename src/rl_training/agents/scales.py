@@ -3,6 +3,7 @@
 import logging
 
 from rl_training.algorithms.learner import Learner
+from rl_training.compiler.intrinsics import in_python
 from rl_training.config.settings import Settings
 from rl_training.errors import TrainingError
 from rl_training.replay.replay import AgentReplay
@@ -65,6 +66,7 @@ class Scales:
                 if self.is_settled:
                     self._say_features_are_scaled()
 
+    @in_python
     def settle(self, learner: Learner, replay: AgentReplay) -> None:
         """Just before the first update."""
         self.review(learner, replay)

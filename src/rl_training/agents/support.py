@@ -23,7 +23,7 @@ def _outward(value: float) -> float:
 class SupportWatch:
     """Keeps the first episode with a discounted return more than half an atom outside the support.
 
-    `add` and `begin` are written to be compiled.
+    `add`, `begin` and `has_advice` are written to be compiled.
     """
 
     def __init__(self, atoms: Atoms, rows: int) -> None:
@@ -50,8 +50,11 @@ class SupportWatch:
     def begin(self, row: int) -> None:
         self._scan.lengths[row] = 0
 
+    def has_advice(self) -> bool:
+        return self._found[_LENGTH] > 0
+
     def advice(self) -> str | None:
-        if not self._found[_LENGTH]:
+        if not self.has_advice():
             return None
         rewards = self._scan.rewards[self._found[_ROW], : self._found[_LENGTH]].tolist()
         (lowest, highest), v_min, v_max = self._scan.extremes, self._v_min, self._v_max

@@ -21,6 +21,10 @@ from rl_training.backends.fused import FusedBackend
 from rl_training.backends.memory import require_room
 from rl_training.backends.precision import wanted_precision
 from rl_training.compiler.errors import RefusedError
+from rl_training.compiler.function import shortcut_of
+from rl_training.compiler.intrinsics import current, in_python
+from rl_training.compiler.scalar.methods import compiled
+from rl_training.compiler.shortcut import NO_SEED, Shortcut, no_shortcut
 from rl_training.compiler.targets.target import BFLOAT16, EMULATED, FLOAT32, target_for
 from rl_training.compiler.torch_state import torch_threads
 from rl_training.compiler.trace.sources import is_users
@@ -36,6 +40,8 @@ from rl_training.storage.tree import Tree, count
 
 # Reading the loss from a GPU waits for it. A NaN stays in the parameters, so it is still found.
 _DEVICE_CHECK_INTERVAL = 100
+COPIES_BEFORE_COMPILING = 200  # of the targets
+_SEED_BITS = 2**63 - 1
 _LONGEST_WINDOW = 10_000
 _MOST_FORWARDS = 8  # kept, each for one set of arrays
 _LARGEST_COPY_ON_ONE_THREAD = 30_000  # above about this, torch wakes its own threads
@@ -60,6 +66,10 @@ def _has_users_code(learner: Learner) -> bool:
     return any(hasattr(member, "__get__") for member in members) or _has_users_encoder(learner)
 
 
+def _overrides(learner: Learner, method: str) -> bool:
+    return getattr(getattr(learner, method), "__func__", None) is not getattr(Learner, method)
+
+
 def _warn_once(given: set[str], what: str, cause: str) -> None:
     if cause not in given:
         given.add(cause)
@@ -80,7 +90,11 @@ def _check_window(learner: Learner) -> None:
 
 
 class Executor:
-    """Runs a learner's acting and updates, and moves them to torch if they cannot be compiled."""
+    """Runs a learner's acting and updates, and moves them to torch if they cannot be compiled.
+
+    `act`, `update` and `sync_targets` are written to be compiled. Each tries a shortcut to its
+    program first, and leaves anything unusual to Python.
+    """
 
     def __init__(
         self,
@@ -115,17 +129,19 @@ class Executor:
         is_ours = not (is_users(loss_module) or _has_users_code(self.learner))
         self._wanted_precision = wanted_precision(options, self.learner, is_ours)
         self._choose_backend(None)
-        parts = self.learner.trainables.values()
+        self._trainables = parts = tuple(self.learner.trainables.values())
         parameters = [p for part in parts for p in part.online.parameters()]
         parameters += self.learner.own_parameters()
         is_checked = self._watched or is_users(loss_module)
         require_room(self.learner, parameters, is_checked and self.placement.backend == "fused")
-        self._host_stats = self.learner.stats.numpy() if device.type == "cpu" else None
+        self._host_stats = self.learner.stats.numpy().data if device.type == "cpu" else None
         self._beta_at = settings.beta_at if settings.prioritized else None
         self._rate_at = settings.lr_fraction_at if settings.lr_schedule == "linear" else None
         self._own_rates = None
         if self.keeper and schedules_own_rates(self.learner, self.keeper):
             self._own_rates = RateSchedule(self.learner, self.keeper)
+        has_own_noise = _overrides(self.learner, "acting_noise")
+        self._has_acting_noise = has_own_noise or self.learner.layer_noise_size > 0
         self._averages = settings.weight_averaging > 0
         self._is_small = sum(map(torch.numel, parameters)) < _LARGEST_COPY_ON_ONE_THREAD
         self._one_row = self.arrays_for(1)
@@ -171,6 +187,10 @@ class Executor:
         self._forwards: dict[tuple[ActingArrays, bool, bool], tuple[Forward, Seeded]] = {}
         self._replay: AgentReplay | None = None
         self._masked = False
+        self._exploring: ActingArrays | None = None  # those that `_outputs` explores with
+        self._copy: Seeded | None = None
+        self._copy_shortcut: Shortcut = no_shortcut
+        self._copies = 0
 
     def is_all_compiled(self) -> bool:
         return self.placement.backend == "fused" and not self._acts_on_torch
@@ -188,6 +208,7 @@ class Executor:
         for name, part in self.learner.trainables.items():
             part.adopt(other.learner.trainables[name])
 
+    @in_python
     def follow_edits(self) -> None:
         if self.lent:
             for part in self.learner.trainables.values():
@@ -213,6 +234,7 @@ class Executor:
 
     def _act_on_torch(self) -> None:
         self._acts_on_torch, self._acting, self._forwards = True, self._torch, {}
+        self._exploring = None
 
     def arrays_for(self, rows: int) -> ActingArrays:
         return ActingArrays(self.learner, self._action_size, rows)
@@ -224,26 +246,46 @@ class Executor:
 
         Nothing is compiled for arrays that are used only `once`.
         """
-        if self.lent:
+        if current(self.lent):
             self.follow_edits()
+        if rng is None or self._has_acting_noise or current(self._exploring) is not arrays:
+            self._prepare_outputs(arrays, rng, once)
+        seed = NO_SEED
+        if self._users_acting:
+            seed = self._seed if rng is None else rng.bit_generator.random_raw() & _SEED_BITS
+        if not current(self._outputs_shortcut)(seed):
+            self._compute_outputs(seed)
+        if not math.isfinite(arrays.first_outputs[0]):
+            self._refuse_outputs()
+
+    @in_python
+    def _prepare_outputs(
+        self, arrays: ActingArrays, rng: np.random.Generator | None, once: bool
+    ) -> None:
         noise = None if rng is None else self.learner.acting_noise(rng, arrays.rows)
         averaged = self._averages and rng is None and self.learner.updates > 0
         if (found := self._forwards.get((arrays, noise is None, averaged))) is None:
             found = self._forward_for(arrays, noise, averaged, once)
-        forward, call = found
-        seed = None
+        forward, self._outputs = found
+        self._outputs_shortcut = shortcut_of(self._outputs)
+        self._exploring = None if rng is None or once else arrays
         if noise is not None:
             forward.noise[...] = arrays.hold(noise) if arrays.hold else noise  # type: ignore[index]
-        if self._users_acting:
-            seed = self._seed if rng is None else int(rng.bit_generator.random_raw())
+
+    @in_python
+    def _compute_outputs(self, seed: int) -> None:
         try:
-            call(seed)
+            self._outputs(None if seed == NO_SEED else seed)
         except RefusedError as refused:  # this call has run on torch
             self._fall_back(refused, "Actions are chosen")
             self._act_on_torch()
-        if not math.isfinite(arrays.first_outputs[0]):
-            self.require_finite()
-            raise TrainingError("the network's output is not finite. Scale the observations down.")
+        finally:
+            self._outputs_shortcut = shortcut_of(self._outputs)
+
+    @in_python
+    def _refuse_outputs(self) -> None:
+        self.require_finite()
+        raise TrainingError("the network's output is not finite. Scale the observations down.")
 
     def _forward_for(
         self, arrays: ActingArrays, noise: np.ndarray | None, averaged: bool, once: bool
@@ -292,47 +334,71 @@ class Executor:
 
     # Learning
 
+    @in_python
     def _learn_from(self, replay: AgentReplay) -> None:
         learner = self.learner
         sizes = (learner.settings.batch_size, learner.noise_size, learner.layer_noise_size)
-        self._sampler = Sampler(replay, *sizes, learner.window_length)
-        batches = batches_for(learner, self._sampler, self._scaling, self._backend.fixed_shapes)
+        sampler = Sampler(replay, *sizes, learner.window_length)
+        batches = batches_for(learner, sampler, self._scaling, self._backend.fixed_shapes)
+        self._sample = compiled(sampler.sample)
+        if self._beta_at:
+            self._reprioritize = sampler.reprioritize
         self._gather = batches.gather if batches.gathers else None
         self._update, self._batches = self._backend.update(batches), batches
+        self._update_shortcut: Shortcut = no_shortcut
         self._replay, self._masked = replay, replay.masked
 
     def update(self, replay: AgentReplay, step: int) -> None:
         learner, beta_at = self.learner, self._beta_at
-        if self.lent:
+        if current(self.lent):
             self.follow_edits()
-        if replay is not self._replay or replay.masked != self._masked:
+        if current(self._replay) is not replay or current(replay.masked) != current(self._masked):
             self._learn_from(replay)
-        self._sampler.sample(beta_at(step) if beta_at else 1.0)
-        if self._gather:
-            self._gather()
-        if self._rate_at:
-            for part in learner.trainables.values():
-                part.scale_rate(self._rate_at(step))
-            if self._own_rates:
-                self._own_rates.lower(self._rate_at(step))
+        current(self._sample)(float(beta_at(step)) if beta_at else 1.0)
+        if current(self._gather):
+            current(self._gather)()  # type: ignore[misc]
+        if self._rate_at and self.keeper:
+            self._lower_users_rates(float(self._rate_at(step)))
+        elif self._rate_at:
+            for part in self._trainables:
+                part.scale_rate(float(self._rate_at(step)))
         learner.updates += 1
+        seed = self._seed + current(learner.updates)
+        if not current(self._update_shortcut)(seed):
+            self._make_update(seed)
+        elif self._own_rates:
+            self._after_users_update()
+        if self._host_stats is not None:
+            for index in range(len(self._host_stats)):
+                if not math.isfinite(self._host_stats[index]):
+                    self.losses()
+        elif current(learner.updates) % _DEVICE_CHECK_INTERVAL == 0:
+            self.losses()
+        if beta_at:
+            current(self._reprioritize)()
+
+    @in_python
+    def _lower_users_rates(self, fraction: float) -> None:
+        for part in self.learner.trainables.values():
+            part.scale_rate(fraction)
+        if self._own_rates:
+            self._own_rates.lower(fraction)
+
+    @in_python
+    def _make_update(self, seed: int) -> None:
         try:
-            self._update(self._seed + learner.updates)
+            self._update(seed)
         except RefusedError as refused:
-            learner.updates -= self._options.backend == "fused"
+            self.learner.updates -= self._options.backend == "fused"
             in_float32 = " in float32" * (self.precision == BFLOAT16)
             self._fall_back(refused, f"Updates run{in_float32}")
             self._choose_backend(str(refused))
+        finally:
+            self._update_shortcut = shortcut_of(self._update)
         if self.keeper:
             self._after_users_update()
-        if self._host_stats is not None:
-            if not math.isfinite(sum(self._host_stats.tolist())):
-                self.losses()
-        elif learner.updates % _DEVICE_CHECK_INTERVAL == 0:
-            self.losses()
-        if beta_at:
-            self._sampler.reprioritize()
 
+    @in_python
     def _after_users_update(self) -> None:
         if self._own_rates:
             self._own_rates.put_back()
@@ -348,11 +414,32 @@ class Executor:
             self.keeper.check()
 
     def sync_targets(self) -> None:
-        self.follow_edits()
-        with self._copying():
-            self.learner.sync_targets()
+        if current(self.lent):
+            self.follow_edits()
+        if not current(self._copy_shortcut)(NO_SEED):
+            self._copy_targets()
+
+    @in_python
+    def _copy_targets(self) -> None:
+        """Frequent copies are compiled, unless the learner has a way of its own to make them."""
+        self._copies += 1
+        is_due = self._copies == COPIES_BEFORE_COMPILING and not _overrides(
+            self.learner, "sync_targets"
+        )
+        if is_due and isinstance(self._backend, FusedBackend):
+            self._copy = self._backend.target_copy()
+        if self._copy is None:
+            with self._copying():
+                self.learner.sync_targets()
+        else:
+            try:
+                self._copy(None)
+            except RefusedError:  # torch has made this copy, and makes the same ones
+                self._copy = None
+            self._copy_shortcut = shortcut_of(self._copy) if self._copy else no_shortcut
         self._after_users_code()
 
+    @in_python
     def end_episode(self, total_reward: float) -> None:
         self.follow_edits()
         with self._copying():
@@ -362,6 +449,7 @@ class Executor:
     def _copying(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self._is_small else torch_threads(1)
 
+    @in_python
     def losses(self) -> dict[str, float]:
         """The last update's figures."""
         learner = self.learner

@@ -60,13 +60,16 @@ class FusedBackend:
         """A few rows would leave most lanes empty, so they have features in the lanes."""
         lanes = host_target().lanes
         many = [(x, axis) for x, axis in forward.batch_axes if 2 * x.shape[axis] > lanes]
-        return self._compiled(forward.outputs, many, shared=bool(many)).call
+        return self._compiled(forward.outputs, many, shared=bool(many))
 
     def update(self, batches: Batches) -> Seeded:
         update = self._compiled(batches.learn, batches.batch_axes, shared=True)
         update.on_torch, update.on_nan = self._on_torch, self.nan_origins.append
         update.target, self._updates = self._update_target, [update]
-        return update.call
+        return update
+
+    def target_copy(self) -> Seeded:
+        return self._compiled(self._learner.sync_targets, [], shared=False)
 
     def explain(self) -> str:
         return explain("The update", self._updates, [])

@@ -36,13 +36,23 @@ class Seeds:
 class EnvBatch(ABC):
     """A round is a `reset` if one is due, and then a step of every row."""
 
+    may_wait = True  # for the user's code or another process, so the agent's lock is not held
+
     def __init__(self, steps: Steps, measures: Measures) -> None:
         self.steps, self.measures = steps, measures  # an ended episode's stay until the next round
         self.stepped = 0  # rows of this round whose results are in `steps`
         self.reset_due = True
-        self.finished: list[tuple[int, float, int]] = []  # this round's rows, returns and lengths
+        # Of the episodes that this round has ended, in their rows.
+        self.last_returns, self.last_lengths = np.zeros(steps.rows), np.zeros(steps.rows, np.int64)
         # Whether training can have seen an observation, for records that have no checksums.
         self.is_known: Callable[[np.ndarray], bool] | None = None
+
+    def has_ended(self, row: int) -> bool:
+        """Whether this round's step has ended the row's episode. It is written to be compiled."""
+        return self.steps.ended[row] and self.steps.taken[row]
+
+    def ended_rows(self, start: int, stop: int) -> list[int]:
+        return (np.flatnonzero((self.steps.ended & self.steps.taken)[start:stop]) + start).tolist()
 
     @abstractmethod
     def open(self, make: Callable[[int], list[Any]], discard: Callable[[Any], None]) -> bool:

@@ -19,6 +19,7 @@ from rl_training.envs.layers import spaces_of as spaces_of
 from rl_training.envs.monitor import Monitor, VectorMonitor, monitored
 from rl_training.envs.scoring import Scoring
 from rl_training.envs.suites import FreshMinAtar, PlainGame, is_ale, is_atari, register_suite_of
+from rl_training.envs.tensor import TensorEnv
 from rl_training.envs.wrappers import Wrapper, look_up, wrap
 from rl_training.envs.wrapping import Surface, Wrapping, wrapping_of
 from rl_training.errors import ConfigError, InputError, missing_extra, suggest
@@ -107,7 +108,7 @@ class EnvMaker:
                 atari = atari.replace(fire_after_life_loss=False)
             factory = functools.partial(_registered, spec, config.env_kwargs, atari, copies)
         how = look_up(config.wrappers), self.is_task, self.conventions, self.without
-        return functools.partial(_wrapped, factory, *how)
+        return functools.partial(_wrapped, factory, *how, config.backend)
 
     def __call__(self) -> Any:
         return self.function()()
@@ -143,6 +144,7 @@ def _wrapped(
     is_task: bool,
     conventions: Conventions,
     without: tuple[type, ...],
+    backend: str,
 ) -> AnyEnv:
     try:
         env = factory()
@@ -156,6 +158,8 @@ def _wrapped(
             f"not a {type(env).__name__}."
         )
     spaces_of(bare := env)
+    if isinstance(env.unwrapped, TensorEnv) and backend != "auto":
+        env.unwrapped.backend = backend
     env = wrap(bare, wrappers, conventions, without)
     wrapping = wrapping_of(env, bare)
     env = monitored(env, bare, Scoring(env, bare, is_task, conventions))
@@ -217,7 +221,8 @@ def with_environment_resolved(config: TrainConfig, *, may_import: bool) -> Train
         raise config.error(
             "vectorized",
             f"cannot be used: a vector environment for {env_id} {cause}. Remove it, and num_envs "
-            "copies are stepped in turn, or side by side with subprocess_envs.",
+            "copies are stepped in turn, side by side with subprocess_envs, or as one batch if it "
+            "is a TensorEnv.",
         )
     if not config.vectorized and spec.entry_point is None:
         raise config.error("env_id", "is a vector environment alone. Set vectorized: true.")
@@ -241,8 +246,10 @@ def time_limit(env: AnyEnv) -> int | None:
         spec = env.unwrapped.spec
         owners = (env.unwrapped, spec, getattr(spec, "config", None))  # the last is EnvPool's
         return next(filter(None, (getattr(x, "max_episode_steps", None) for x in owners)), None)
+    own = env.unwrapped.max_episode_steps if isinstance(env.unwrapped, TensorEnv) else None
     while isinstance(env, gymnasium.Wrapper):
         if limit := vars(env).get("max_episode_steps") or vars(env).get("_max_episode_steps"):
-            return limit  # the second is TimeLimit's, which an environment without a spec hides
+            # The second is TimeLimit's, which an environment without a spec hides.
+            return min(limit, own or limit)
         env = env.env
-    return None
+    return own

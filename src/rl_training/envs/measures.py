@@ -11,6 +11,7 @@ from rl_training.envs.travel import Travel
 from rl_training.errors import InputError, warn
 from rl_training.spaces.actions import Actions
 from rl_training.spaces.values import rewards_of
+from rl_training.storage.tree import Tree, read_into
 
 SUCCESS, _SUCCESS_RATE = "is_success", "success_rate"
 # A key of `info`: how much the raw reward is above the one that the user's wrappers define.
@@ -96,6 +97,19 @@ class Measures:
             for (name, _, how), total, count in each
             if count or (how == "sum" and name != RAW_GAP)
         }
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        moves = {"last": self.travel.last, "begun": self.travel.begun} if self.travel else {}
+        return {"totals": self._totals, "counts": self._counts} | moves
+
+    def state(self) -> Tree:
+        """For episodes that are not replayed."""
+        return self._arrays() | {"any": self.any}
+
+    def restore(self, state: Tree) -> None:
+        self.any |= bool(state["any"])
+        for name, array in self._arrays().items():
+            read_into(array, state[name])
 
     def warn_of_unseen(self) -> None:
         """Once, after whole episodes. The key may be misspelt."""

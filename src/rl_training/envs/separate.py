@@ -49,11 +49,8 @@ class SeparateEnvs(EnvBatch):
         if arrived and self._remote:
             with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
                 arrived = all(list(pool.map(replay, missing[1:])))
-        self.finished[:] = [
-            (row, episode.score, episode.length)
-            for row, episode in enumerate(self._episodes)
-            if episode.ended and episode.length
-        ]
+        for row, episode in enumerate(self._episodes):
+            self.last_returns[row], self.last_lengths[row] = episode.score, episode.length
         return arrived
 
     def close(self) -> None:
@@ -102,7 +99,7 @@ class SeparateEnvs(EnvBatch):
                 ended = self._on_another_machine(episode, lambda: self._redo(row))  # noqa: B023
             if ended:
                 self.reset_due = True
-                self.finished.append((row, episode.score, episode.length))
+                self.last_returns[row], self.last_lengths[row] = episode.score, episode.length
             self.stepped = row = row + 1
 
     def _redo(self, row: int) -> bool:

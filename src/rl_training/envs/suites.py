@@ -1,4 +1,4 @@
-"""Families of environments that live in other packages, and what each needs to repeat."""
+"""Families of environments that are registered on first use, and what each needs to repeat."""
 
 import importlib
 import re
@@ -14,6 +14,7 @@ _SUITES = {  # by how their ids begin: the module that registers them, and the e
     "minatar/": ("minatar.gym", "minatar"),
     "popgym-": ("popgym", "popgym"),
     "dm_control/": ("shimmy.dm_control_compatibility", "dm-control"),
+    "tensor/": ("rl_training.envs.tensor_tasks", ""),
 }
 _ATARI_ID = re.compile(r"ale/.*|.*noframeskip.*", re.IGNORECASE)
 

@@ -84,10 +84,6 @@ class VectorEnvs(EnvBatch):
         self._arrived = False  # whether it is open, and there
         self.returns, self.lengths = np.zeros(steps.rows), np.zeros(steps.rows, np.int64)
         self._waiting = np.zeros(steps.rows, bool)  # rows whose episodes have ended
-        self._ended = np.zeros(steps.rows, [("row", "i8"), ("return", "f8"), ("length", "i8")])
-        self._ended_rows, self._ended_returns, self._ended_lengths = (
-            self._ended[name][:, None] for name in ("row", "return", "length")
-        )
         self._frozen = frozen
         self._monitor: VectorMonitor | None = None
         self._statistics: Statistics | None = None  # the wrappers', after the last round
@@ -243,7 +239,7 @@ class VectorEnvs(EnvBatch):
             raise bad_data("step", error) from None
         if finals is None:
             self._waiting[:] = steps.ended
-        self.finished[:] = self._ended[: self._count()].tolist()
+        self._count()
         if self._log is not None:
             self._log += actions.astype(self._dtype).tobytes()
             self._log = self._log if len(self._log) <= MAX_RECORDED_BYTES else None
@@ -268,20 +264,20 @@ class VectorEnvs(EnvBatch):
             return [one.get("final_obs") for one in info], masks
         return info.get("final_obs"), self._masks_in(info.get("final_info"))
 
-    def _count_rows(self) -> int:
-        """Add a round to the returns and lengths, and list the episodes that it has ended."""
-        steps, ended = self.steps, 0
+    def _count_rows(self) -> None:
+        """Add a round to the returns and lengths."""
+        steps = self.steps
         for row in range(steps.rows):
             if steps.taken[row]:
                 self.returns[row] += self._raw_rewards[row]
                 self.lengths[row] += 1
                 self._longest[0] = max(self._longest[0], self.lengths[row])
             if steps.ended[row]:
-                self._ended_rows[ended, 0], self._ended_lengths[ended, 0] = row, self.lengths[row]
-                self._ended_returns[ended, 0] = self.returns[row]
+                self.last_returns[row], self.last_lengths[row] = (
+                    self.returns[row],
+                    self.lengths[row],
+                )
                 self.returns[row] = self.lengths[row] = 0
-                ended += 1
-        return ended
 
     def running(self) -> np.ndarray:
         if self._seed is None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from rl_training.compiler.intrinsics import in_python
 from rl_training.compiler.scalar.methods import compiled
 from rl_training.config.groups import DiscreteExploration
 from rl_training.config.settings import Settings
@@ -16,7 +17,10 @@ _GREEDY, _EPSILON, _UNIFORM = range(3)
 
 
 class Explorer(ABC):
-    """Reads `outputs` and `allowed`, and writes `actions`, all in place."""
+    """Reads `outputs` and `allowed`, and writes `actions`, all in place.
+
+    `greedy`, `explore` and `uniform` are written to be compiled.
+    """
 
     repeats: Repeats | None = None
 
@@ -51,6 +55,7 @@ class _Discrete(Explorer):
     def _point(self, row: int, which: int) -> float:
         return self._rng.random() if self.repeats is None else self._points[row, which]
 
+    @in_python
     def _hold_points(self) -> None:
         self._points[:] = self._held("points", self._rng.random(self._points.shape, np.float32))
 
@@ -111,6 +116,7 @@ class Multinomial(_Discrete):
         super().__init__(outputs, rng)
         self._temperature = settings.temperature if isinstance(settings, DiscreteExploration) else 1
 
+    @in_python
     def explore(self, step: int) -> None:
         """The largest value after adding Gumbel noise is a draw from the values' softmax."""
         noise = self._held("gumbel", self._rng.gumbel(size=self.outputs.shape))
@@ -124,7 +130,7 @@ class GaussianNoise(Explorer):
         self._std = float(getattr(settings, "noise_std", 0.0))  # none if the policy draws its own
 
     def greedy(self) -> None:
-        self.actions[:] = self.outputs
+        np.copyto(self.actions, self.outputs)
 
     def _add_outputs(self) -> None:
         for row in range(len(self.actions)):
@@ -138,12 +144,18 @@ class GaussianNoise(Explorer):
 
     def explore(self, step: int) -> None:
         if not self._std:
-            return self.greedy()
+            self.greedy()
+            return
         self._rng.standard_normal(dtype=np.float32, out=self.actions)
         if self.repeats:
-            self.actions[:] = self._held("normal", self.actions)
+            self._hold_noise()
         self._add()
 
+    @in_python
+    def _hold_noise(self) -> None:
+        self.actions[:] = self._held("normal", self.actions)
+
+    @in_python
     def uniform(self) -> None:
         points = self._rng.random(self.actions.shape, np.float32)
         self.actions[:] = 2 * self._held("points", points) - 1

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from rl_training.compiler.intrinsics import in_python
 from rl_training.compiler.scalar.methods import compiled
 from rl_training.config.settings import Memory
 from rl_training.replay.priorities import Priorities
@@ -10,6 +11,7 @@ from rl_training.replay.sequences import Sequences
 from rl_training.replay.windows import Windows
 
 
+@in_python
 def fill_layer_noise(rng: np.random.Generator, out: np.ndarray) -> np.ndarray:
     """sign(x) * sqrt(|x|) of standard normal x, as in Fortunato et al. (2018)."""
     rng.standard_normal(dtype=np.float32, out=out)
@@ -84,6 +86,7 @@ class Sampler:
         self._rows.draw(filled, self.indices, self.weights, beta)
 
     def sample(self, beta: float = 1.0) -> None:
+        """It is written to be compiled."""
         self._draw(beta)
         if self._noisy:
             self._rng.standard_normal(dtype=np.float32, out=self.noise)

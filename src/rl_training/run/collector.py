@@ -1,49 +1,141 @@
-"""The inner loop of a managed run: the agent acts, the environments step, and the agent stores."""
+"""The inner loop of a managed run: the agent acts, the environments step, and the agent stores.
 
+It is written once. Python runs it at first, and then it is compiled, with all that it calls, by
+the rules in `compiler/scalar/methods.py`. The results are the same either way.
+"""
+
+import logging
 import time
+from collections.abc import Callable
 
-from rl_training.run.rollout import Listener, Rollout
+from rl_training.compiler.intrinsics import current, in_python, run_signal_handlers
+from rl_training.compiler.scalar.methods import compiled_with_test
+from rl_training.errors import describe, warn
+from rl_training.run.callbacks import Callbacks
+from rl_training.run.rollout import Rollout
 from rl_training.run.signals import StopRequest
 
+# Compiling takes as long as Python does for about so many rounds, and a short run is spared it.
+ROUNDS_BEFORE_COMPILING = 1_000
 
-def collect(
-    rollout: Rollout, until: int, deadline: float, stop: StopRequest, listener: Listener
-) -> None:
-    """Take at least one row, and go on to step `until`, the deadline or a request to pause.
+_log = logging.getLogger(__name__)
 
-    A round has a step of every environment, but a run can pause after any one row of it.
-    """
-    agent, envs, steps, now = rollout.agent, rollout.envs, rollout.steps, time.perf_counter
-    rows, finished, total = steps.rows, envs.finished, agent.total_steps
-    lock, mutex = agent.lock, agent.lock.mutex
-    random_steps = agent.settings.learning_starts * rollout.warms_up
-    while True:
-        if not rollout.chosen:
-            if envs.reset_due:
-                try:
-                    envs.reset(rollout.seeds)
-                finally:
-                    with mutex:
-                        agent.begin(steps)
-            with mutex:
-                agent.act(False, total < random_steps)
-            rollout.chosen, steps.stored, envs.stepped = True, 0, 0
-        start = steps.stored
-        end = rows if until - total >= rows else min(rows, start + until - total)
-        try:
-            if envs.stepped < end:
-                envs.step(agent.episodes.actions, end)
-        except BaseException:  # the rows before the one that failed are not lost
-            rollout.store(envs.stepped, None)
-            raise
-        if finished:
-            rollout.store(end if listener is None else min(end, finished[0][0] + 1), listener)
-        else:
-            with mutex:
-                agent.store(steps, start, end)
-            rollout.chosen = end < rows
+
+class Collector:
+    """A round has a step of every environment, but a run can pause after any one row of it."""
+
+    def __init__(self, rollout: Rollout, stop: StopRequest, notify: Callbacks) -> None:
+        self._rollout, self._stop, self._notify = rollout, stop, notify
+        self._lock = rollout.agent.lock
+        self._each_step = notify.listen_to("on_step")
+        self._each_episode = notify.listen_to("on_episode_end")
+        self._obstacle = "a callback has on_step" if self._each_step else None  # to compiling
+        self._rounds_left = ROUNDS_BEFORE_COMPILING
+        self._compiled: Callable[[int, float], int] | None = None
+        self._is_current: Callable[[], int] = bool
+        self._said = ""
+
+    def collect(self, until: int, deadline: float) -> None:
+        """Go on to step `until`, or less far for the deadline, a callback or a request to pause."""
+        rollout, lock, step = self._rollout, self._lock, self._rollout.agent.total_steps
+        with lock.mutex:
+            take_rounds = self._choose()
+            try:
+                has_ended = take_rounds(step + 1 if self._each_step else until, deadline)
+            except BaseException:
+                rollout.settle()
+                raise
         if lock.starving:
             lock.hand_over()
-        total = agent.total_steps
-        if total >= until or stop.pausing or now() >= deadline:
-            return
+        if has_ended:
+            self._notify("on_episode_end", rollout.last_episode())
+        if self._each_step and rollout.agent.total_steps > step:
+            self._notify("on_step", rollout.last_step())
+
+    def _choose(self) -> Callable[[int, float], int]:
+        if self._compiled is not None and self._is_current():
+            return self._compiled
+        if self._compiled is not None:
+            self._compiled, self._rounds_left = None, ROUNDS_BEFORE_COMPILING
+        if self._rounds_left <= 0 and self._obstacle is None:
+            try:
+                self._compiled, self._is_current = compiled_with_test(self._take_rounds)
+            except Exception as error:  # Python gives the same results
+                self._obstacle = f"it cannot be compiled: {describe(error)}"
+                warn(f"The loop stays in Python, which is slower, because {self._obstacle}.")
+        if (way := self._way()) != self._said:
+            self._said = way
+            _log.info("Loop: %s.", way)
+        return self._compiled or self._take_rounds
+
+    def _way(self) -> str:
+        if self._obstacle is not None:
+            return f"Python, because {self._obstacle}"
+        if reason := self._rollout.needs_python():
+            return f"compiled, but the environment runs in Python, because {reason}"
+        return "compiled, with the environment"
+
+    def _take_rounds(self, until: int, deadline: float) -> bool:
+        """Whether it has stopped for the end of an episode. The caller holds the agent's lock."""
+        rollout, agent = self._rollout, self._rollout.agent
+        envs, steps, executor = rollout.envs, rollout.steps, agent.executor
+        random_steps = agent.settings.learning_starts * rollout.warms_up
+        while True:
+            if not current(rollout.chosen):
+                if current(envs.reset_due):
+                    if envs.may_wait:
+                        self._reset_unlocked()
+                    else:
+                        envs.reset(rollout.seeds)
+                    agent.begin(steps)
+                    if current(agent.executor) is not executor:
+                        return False
+                agent.act(False, agent.total_steps < random_steps)
+                rollout.chosen, steps.stored, envs.stepped = True, 0, 0
+                self._rounds_left -= 1
+            end = min(steps.rows, current(steps.stored) + until - agent.total_steps)
+            if current(envs.stepped) < end:
+                if envs.may_wait:
+                    self._step_unlocked(end)
+                    if current(agent.executor) is not executor:
+                        return False
+                else:
+                    envs.step(agent.episodes.actions, end)
+            if self._each_episode:
+                if rollout.store(rollout.first_end(end)):
+                    return True
+            else:
+                rollout.store(end)
+            run_signal_handlers()
+            if agent.total_steps >= until or self._must_pause(deadline):
+                return False
+
+    def _must_pause(self, deadline: float) -> bool:
+        if current(self._stop.pausing) or current(self._lock.starving):
+            return True
+        return current(self._rounds_left) == 0 or float(time.perf_counter()) >= deadline
+
+    @in_python
+    def _reset_unlocked(self) -> None:
+        """An environment may take long, and other threads may use the agent meanwhile."""
+        rollout, mutex = self._rollout, self._lock.mutex
+        mutex.release()
+        try:
+            rollout.envs.reset(rollout.seeds)
+        except BaseException:  # the rows before the one that failed are not lost
+            mutex.acquire()
+            rollout.agent.begin(rollout.steps)
+            raise
+        mutex.acquire()
+
+    @in_python
+    def _step_unlocked(self, end: int) -> None:
+        rollout, mutex = self._rollout, self._lock.mutex
+        mutex.release()
+        try:
+            rollout.envs.step(rollout.agent.parts.episodes.actions, end)
+        except BaseException:
+            mutex.acquire()
+            rollout.store(rollout.envs.stepped)
+            raise
+        mutex.acquire()

@@ -16,6 +16,7 @@ from rl_training.envs.factory import AnyEnv, EnvFactory, EnvMaker, surface_of
 from rl_training.envs.identity import identity
 from rl_training.envs.layers import spaces_of
 from rl_training.envs.remote import RemoteEnv, SubprocessEnv
+from rl_training.envs.tensor_batch import why_not_batched
 from rl_training.envs.vector import autoreset_mode
 from rl_training.envs.wrapping import Surface, Wrapping
 from rl_training.errors import InputError
@@ -209,6 +210,15 @@ class Environments:
                 self.close(env)
             raise
         return envs
+
+    def why_not_batched(self) -> str | None:
+        """Why the training environments are not a `TensorEnv`'s copies in one batch."""
+        if self._remote is not None:
+            return "it is in another process"
+        if self.config.vectorized:
+            return "it is a vector environment"
+        self._spares = self._spares or [self._new_for_training()]
+        return why_not_batched(self._spares[-1])
 
     def for_training(self, count: int) -> list[AnyEnv]:
         def make() -> AnyEnv:

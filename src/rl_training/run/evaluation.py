@@ -200,8 +200,9 @@ class Evaluator:
             obs, allowed = steps.obs[:count], steps.allowed[:count]
             actions[:count], memory = policy.choose(obs, allowed, memory)
             envs.step(actions, steps.rows)
-            for row, total, _ in envs.finished:
-                if row < count and row not in ended:
+            for row in envs.ended_rows(0, count):
+                if row not in ended:
+                    total = envs.last_returns[row].item()
                     ended[row] = Played(total, length, True, self._measures.of(row))
             for row in range(count) if length == scored else ():
                 cut[row] = Played(envs.returns[row], length, False, self._measures.of(row))

@@ -1,6 +1,5 @@
 """The one training loop: offline updates and then steps, with pauses to report and to save."""
 
-import functools
 import math
 import time
 
@@ -9,7 +8,7 @@ from rl_training.config.constraints import breaches
 from rl_training.config.train import TrainConfig
 from rl_training.errors import warn
 from rl_training.run.callbacks import Callbacks, Metrics
-from rl_training.run.collector import collect
+from rl_training.run.collector import Collector
 from rl_training.run.evaluation import Request
 from rl_training.run.signals import StopRequest
 from rl_training.run.state import RunState
@@ -25,9 +24,7 @@ def train(state: RunState, total: int, store: Store, notify: Callbacks, stop: St
     agent, config, progress = state.agent, state.config, state.progress
     end = config.offline_updates + total
     patience = CHECKPOINT_SECONDS if config.checkpoint_interval is None else math.inf
-    each_step, listener = notify.listen_to("on_step"), None
-    if notify.listen_to("on_episode_end"):
-        listener = functools.partial(notify, "on_episode_end")
+    collector = Collector(state.rollout, stop, notify)
     notify("on_start", state.summary())
     _report_if_due(state, end, store, notify, stop)  # a run that stopped just before one owes it
     while state.position < end and not (stop.requested or progress.reached_goal):
@@ -37,10 +34,7 @@ def train(state: RunState, total: int, store: Store, notify: Callbacks, stop: St
         else:
             last = int(min(total, step + state.warm_up_left()))
             store.describe()
-            pause = step + 1 if each_step else _next_pause(state, step, last)
-            collect(state.rollout, pause, deadline, stop, listener)
-            if each_step and agent.total_steps > step:
-                notify("on_step", state.rollout.last_step())
+            collector.collect(_next_pause(state, step, last), deadline)
         stop.unpause()
         store.describe()
         _report_if_due(state, end, store, notify, stop)

@@ -1,66 +1,84 @@
 """The training environments with their unfinished episodes, which a resumed run replays."""
 
-import bisect
-from collections import deque
-from collections.abc import Callable
-
 from rl_training.agents.agent import Agent
+from rl_training.compiler.intrinsics import current
 from rl_training.config.train import TrainConfig
 from rl_training.envs.batch import EnvBatch, Seeds
 from rl_training.envs.episode import MAX_RECORDED_STEPS
-from rl_training.envs.measures import Measured, Measures, means
+from rl_training.envs.measures import Measures, means
 from rl_training.envs.separate import SeparateEnvs
 from rl_training.envs.statistics import Statistics, packed, unpacked
+from rl_training.envs.tensor_batch import STATE_KEY, TensorEnvs
 from rl_training.envs.vector import VectorEnvs
 from rl_training.envs.wrapping import changes_in, noted_changes
 from rl_training.errors import warn
 from rl_training.run.callbacks import Metrics
 from rl_training.run.environments import Environments
+from rl_training.run.tally import Tally
 from rl_training.storage.tree import Tree, count
-
-_RECENT_EPISODES = 20
-
-Listener = Callable[[Metrics], None] | None  # for the end of each episode
 
 
 class Rollout:
-    """What the collector works on, and all that it must keep between two calls."""
+    """What the collector works on, and all that it must keep between two calls.
+
+    `store` and `first_end` are written to be compiled.
+    """
 
     def __init__(self, config: TrainConfig, environments: Environments, agent: Agent) -> None:
-        self._environments, self.agent, self._restore_env = environments, agent, config.restore_env
-        self.steps = steps = agent.new_steps(config.num_envs)
-        self.envs: EnvBatch
-        if config.vectorized:
-            measures = Measures(config.measures, steps.rows, agent.actions)
-            rules = environments.conventions
-            self.envs = VectorEnvs(steps, agent.actions, config.restore_env, measures, rules)
-        else:
-            self.envs = SeparateEnvs(steps, agent.actions, config)
-        self.envs.is_known = agent.has_seen
-        self.seeds = Seeds(config.seed)
+        self._environments, self.agent, self._config = environments, agent, config
+        self.steps = agent.new_steps(config.num_envs)
+        self.envs = self._new_batch(of_tensors=False)
+        self.seeds, self._tally = Seeds(config.seed), Tally(config.limits, self.envs)
         self.chosen = False  # whether this round's actions have been chosen
-        self._finished, self._limits = 0, config.limits
-        self._breaches = dict.fromkeys(config.limits, 0)  # the episodes that were over each limit
-        self._recent: deque[tuple[float, int]] = deque(maxlen=_RECENT_EPISODES)
-        self._measured: deque[Measured] = deque(maxlen=_RECENT_EPISODES)  # of the same episodes
         self.warms_up = not config.starts_trained
+        self._uncounted = self.steps.rows  # the first row that is being stored, if any is
+        self._is_open = False
+        self._why_not_batched: str | None = None
+
+    def _new_batch(self, of_tensors: bool) -> EnvBatch:
+        config, steps, actions = self._config, self.steps, self.agent.actions
+        measures, rules = (
+            Measures(config.measures, steps.rows, actions),
+            self._environments.conventions,
+        )
+        envs: EnvBatch
+        if of_tensors:
+            envs = TensorEnvs(steps, actions, measures, config.restore_env)
+        elif config.vectorized:
+            envs = VectorEnvs(steps, actions, config.restore_env, measures, rules)
+        else:
+            envs = SeparateEnvs(steps, actions, config)
+        envs.is_known = self.agent.has_seen
+        return envs
+
+    def _fit_batch(self, of_tensors: bool) -> bool:
+        """Change to the other kind of batch if that is needed, and say whether it is."""
+        if of_tensors == isinstance(self.envs, TensorEnvs):
+            return False
+        self.envs = self._new_batch(of_tensors)
+        self._tally.follow(self.envs)
+        return True
 
     def open(self) -> None:
         """Make the environments that are missing, and bring each back to where it was."""
-        envs, steps, environments = self.envs, self.steps, self._environments
+        steps, environments, is_lost = self.steps, self._environments, False
         try:
-            arrived = envs.open(environments.for_training, environments.close)
+            if not self._is_open:  # only an environment itself shows which kind it is
+                self._why_not_batched = environments.why_not_batched()
+                has_episodes = self.chosen or bool(self.envs.running().any())
+                is_lost = self._fit_batch(self._why_not_batched is None) and has_episodes
+            envs, self._is_open = self.envs, True
+            arrived = envs.open(environments.for_training, environments.close) and not is_lost
             pending = range(steps.stored, envs.stepped if self.chosen else 0)
-            envs.finished[:] = [episode for episode in envs.finished if episode[0] in pending]
             if not arrived or not self._agent_is_in_step(pending):
                 self.agent.set_rows(steps.rows)
                 envs.abandon()
                 envs.open(environments.for_training, environments.close)
-                envs.finished[:], self.chosen = [], False
+                self.chosen = False
         except BaseException:
             self.close()
             raise
-        if not arrived and self._restore_env:
+        if not arrived and self._config.restore_env:
             warn(
                 "The environment could not be replayed to where it was, so unfinished episodes "
                 "count as truncated. Nothing is lost, but results will differ from an unbroken "
@@ -81,30 +99,42 @@ class Rollout:
     def close(self) -> None:
         """Let the environments go. `open` replays their episodes in new ones."""
         self.envs.close()
+        self._is_open = False
 
-    def store(self, end: int, listener: Listener) -> None:
-        """Store rows up to `end`, and count the episodes that ended in them."""
-        steps, finished, measures = self.steps, self.envs.finished, self.envs.measures
-        try:
-            with self.agent.lock.mutex:
-                self.agent.store(steps, steps.stored, end)
-        finally:
-            self.chosen = steps.stored < steps.rows
-            ended = finished[: bisect.bisect_left(finished, (steps.stored,))]
-            del finished[: len(ended)]
-            self._finished += len(ended)
-            for name, bound in self._limits.items():
-                self._breaches[name] += sum(measures.of(row)[name] > bound for row, _, _ in ended)
-            for row, total_reward, length in ended[-_RECENT_EPISODES:]:
-                self._recent.append((total_reward, length))
-                self._measured.append(measures.of(row))
-        if ended and measures.any and self._finished >= _RECENT_EPISODES:
-            measures.warn_of_unseen()
-        for row, total_reward, length in ended if listener else ():
-            assert listener is not None
-            metrics = {"episode_return": total_reward, "episode_length": length, "env_index": row}
-            metrics["total_steps"] = self.agent.total_steps
-            listener(metrics | means([measures.of(row)], "episode_", total_reward))
+    def needs_python(self) -> str | None:
+        """Why a compiled loop has to call Python to step the environments."""
+        envs = self.envs
+        return envs.needs_python() if isinstance(envs, TensorEnvs) else self._why_not_batched
+
+    def first_end(self, stop: int) -> int:
+        """The row after the next one that ends an episode, or `stop` if that is sooner."""
+        for row in range(current(self.steps.stored), stop):
+            if self.envs.has_ended(row):
+                return row + 1
+        return stop
+
+    def store(self, stop: int) -> bool:
+        """Store the rows up to `stop`, and say whether an episode has ended in them."""
+        self._uncounted = start = current(self.steps.stored)
+        self.agent.store(self.steps, start, stop)
+        return self._count_from(start)
+
+    def _count_from(self, start: int) -> bool:
+        stored = current(self.steps.stored)
+        self.chosen, self._uncounted = stored < self.steps.rows, self.steps.rows
+        return self._tally.add(start, stored)
+
+    def settle(self) -> None:
+        """After an exception, which may have come in the middle of `store`."""
+        if self._uncounted < self.steps.rows:
+            self._count_from(self._uncounted)
+
+    def last_episode(self) -> Metrics:
+        envs, row = self.envs, self.steps.stored - 1
+        total_reward, length = envs.last_returns[row].item(), envs.last_lengths[row].item()
+        metrics = {"episode_return": total_reward, "episode_length": length, "env_index": row}
+        metrics["total_steps"] = self.agent.total_steps
+        return metrics | means([envs.measures.of(row)], "episode_", total_reward)
 
     def last_step(self) -> Metrics:
         steps, row = self.steps, self.steps.stored - 1
@@ -120,13 +150,7 @@ class Rollout:
         self.envs.take_statistics([statistics] * len(self.envs.statistics()))
 
     def metrics(self) -> Metrics:
-        metrics: Metrics = {"episodes": self._finished}
-        if self._recent:
-            both = [sum(column) / len(column) for column in zip(*self._recent, strict=True)]
-            metrics["episode_return_mean"], metrics["episode_length_mean"] = both
-        if any(self._measured):
-            metrics |= means(self._measured, "episode_", metrics["episode_return_mean"])
-        return metrics | {f"episodes_over_{name}": n for name, n in self._breaches.items()}
+        return self._tally.metrics()
 
     def state(self, with_episodes: bool) -> Tree:
         in_round = self.chosen and with_episodes
@@ -136,24 +160,18 @@ class Rollout:
             "chosen": in_round,
             "turn": self.steps.stored if in_round else 0,
             "stepped": self.envs.stepped if in_round else 0,
-            "finished": self._finished,
-            "breaches": list(self._breaches.values()),
-            "recent": list(self._recent),
-            "measured": [list(episode.items()) for episode in self._measured],
+            **self._tally.state(),
             "statistics": packed(self.envs.statistics()),
             "episodes": self.envs.state() if with_episodes else None,
         }
 
     def restore(self, state: Tree) -> None:
+        self._fit_batch(STATE_KEY in (state["episodes"] or ()))
         self.seeds.rng.bit_generator.state = state["rng"]
-        self.seeds.next, self._finished = count(state["next_seed"]), count(state["finished"])
+        self.seeds.next = count(state["next_seed"])
         self.envs.stepped = stepped = count(state["stepped"], self.steps.rows)
         self.steps.stored, self.chosen = count(state["turn"], stepped), bool(state["chosen"])
-        counts = map(count, state.get("breaches", ()))
-        self._breaches = dict(zip(self._limits, counts, strict=True))
-        self._recent.extend((float(total), count(steps)) for total, steps in state["recent"])
-        for pairs in state["measured"]:
-            self._measured.append({str(name): float(value) for name, value in pairs})
+        self._tally.restore(state)
         self.envs.take_statistics(unpacked(state["statistics"], len(self.envs.statistics())))
         if state["episodes"] is not None:
             self.envs.restore(state["episodes"])
