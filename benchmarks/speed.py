@@ -52,7 +52,7 @@ def prepare(
     """
     workload, ours = WORKLOADS[name], Contender("managed", name, caches / "ours")
     contenders, cold = {OURS: ours}, {OURS: measure(ours, options.seconds)}
-    if options.stepwise and not workload.own_loss:
+    if options.stepwise and not (workload.own_loss or workload.subclass or workload.tensor):
         contenders[STEPWISE] = replace(ours, library="stepwise")
     if workload.beside:
         label = f"{OURS} on {workload.beside}"

@@ -35,7 +35,9 @@ class Workload:
     sequence_length: int = 0  # above 0, the second layer is an LSTM and a sample is a sequence
     burn_in: int = 0
     own_loss: bool = False  # whether the loss is a Huber loss from outside the package
+    subclass: bool = False  # whether the learner is a subclass from outside, which adds nothing
     num_envs: int = 1  # above 1, the copies of the id's own vector environment
+    tensor: bool = False  # whether we step the id's TensorEnv, as rejax steps its JAX version
     beside: str | None = None  # another workload, which ours also runs in turn with this one
 
     @property
@@ -169,6 +171,11 @@ WORKLOADS["V"] = replace(
     batch_size=256,
     train_frequency=256,
 )
+WORKLOADS["S"] = replace(WORKLOADS["U"], title="empty subclass", own_loss=False, subclass=True)
+for _name in "AV":
+    WORKLOADS[f"{_name}T"] = replace(
+        WORKLOADS[_name], title=f"{_name} as a TensorEnv", peers=("rejax",), tensor=True
+    )
 # The network chooses every action, and every step is stored.
 WORKLOADS["N"] = replace(
     WORKLOADS["A"], title="no updates", peers=("bare",), train_frequency=10**12

@@ -1,3 +1,4 @@
+import dataclasses
 import importlib
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 
 from benchmarks import workloads
 from benchmarks.workloads import Watch, Workload
-from rl_training import ManagedAlgorithm
+from rl_training import Callback, ManagedAlgorithm
 from rl_training.envs import register_wrapper
 from rl_training.experiment.registry import get_algorithm_spec, register_algorithm
 
@@ -21,6 +22,11 @@ def registered_algo(workload: Workload) -> str:
     if workload.own_loss:
         register_algorithm(get_algorithm_spec(workload.algo).derive("huber", loss_fn=huber_loss))
         return "huber"
+    if workload.subclass:
+        spec = get_algorithm_spec(workload.algo)
+        learner = type("Empty", (spec.learner_class(),), {"__module__": __name__})
+        register_algorithm(dataclasses.replace(spec, name="subclass", learner=learner))
+        return "subclass"
     if workload.algo in workloads.EXAMPLES:
         sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
         importlib.import_module(workload.algo)
@@ -52,17 +58,34 @@ def settings_for(workload: Workload) -> dict[str, Any]:
     return settings
 
 
+def environment_for(workload: Workload) -> dict[str, Any]:
+    if workload.tensor:
+        return {"env_id": f"Tensor/{workload.env_id}", "num_envs": workload.num_envs}
+    vector = {"vectorized": True, "num_envs": workload.num_envs} if workload.num_envs > 1 else {}
+    return {"env_id": workload.env_id, **vector}
+
+
+class _Counting(Callback):
+    """A compiled environment cannot be wrapped, so each line of metrics reports its steps."""
+
+    def __init__(self, stopwatch: Any) -> None:
+        self._stopwatch, self._steps = stopwatch, 0
+
+    def on_log(self, model: Any, metrics: dict[str, float]) -> None:
+        before, self._steps = self._steps, int(metrics["total_steps"])
+        self._stopwatch.count(self._steps - before)
+
+
 def train(workload: Workload, watch: Watch, threads: int, backend: str = "auto") -> None:
     register_wrapper("Stopwatch", watch)
     ManagedAlgorithm(
         algo=registered_algo(workload),
-        env_id=workload.env_id,
-        wrappers=["Stopwatch"],
-        **({"vectorized": True, "num_envs": workload.num_envs} if workload.num_envs > 1 else {}),
+        **environment_for(workload),
+        wrappers=[] if workload.tensor else ["Stopwatch"],
         device="cpu",
         backend=backend,
         threads=threads or None,
         total_timesteps=10**9,
         eval_interval=0,
         algo_kwargs=settings_for(workload),
-    ).learn()
+    ).learn(callbacks=_Counting(watch) if workload.tensor else None)
