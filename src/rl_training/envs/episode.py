@@ -57,6 +57,7 @@ class Episode:
         self._steps, self._actions, self._row = steps, actions, row
         self._record, self._atari, self._keeps_info = record, atari, steps.info.size > 0
         self.obs, self.allowed = steps.obs[row], steps.allowed[row]
+        self._bytes = self.obs.data  # which `crc32` takes sooner than an array
         self.seed = 0
         self.log: bytearray | None = bytearray()  # the learner's actions, as float32
         self.checks: array.array[int] | None = None  # a checksum of each observation, if known
@@ -148,7 +149,7 @@ class Episode:
         elif self.log is not None:
             self.log.extend(action)
             if self.checks is not None:
-                self.checks.append(crc32(self.obs))
+                self.checks.append(crc32(self._bytes))
         if self._atari is not None:
             if self._atari.clip_rewards:
                 self._steps.rewards[self._row] = (reward > 0) - (reward < 0)

@@ -47,6 +47,8 @@ class _Monitor:
         self._scoring, self._taps, self._changed = scoring, scoring.taps, changed
         self._running, self._mask, self._warned = running, mask, False
         self._always_notes = bool(scoring.differs or running or mask)
+        # A user's wrapper has one beneath it, and usually passes the reward on as it is.
+        self._only_tap = self._taps[0] if len(self._taps) == 1 and not self._always_notes else None
         self._frozen: list[WrapperStatistics] = []
         self._given: Statistics = {}
         self.scored_reward = self.raw_gap = None  # of the last step, as `Scoring.of_step` has them
@@ -111,7 +113,14 @@ class Monitor(_Monitor, gymnasium.Wrapper):
         return self._noted(result, 2, {FIRST_STATISTICS: self._first})
 
     def step(self, action: Any) -> Any:
-        result = self._step(action)
+        if (tap := self._only_tap) is None or self._frozen:
+            result = self._step(action)
+        else:
+            tap.total = 0.0
+            result = self.env.step(action)
+            if type(reward := result[1]) is float and reward == tap.total and not self._changed:
+                return result
+            self.scored_reward, self.raw_gap = self._scoring.of_step(reward)
         if not (self._always_notes or self._changed or self.raw_gap is not None):
             return result
         notes = {SCORED_REWARD: self.scored_reward} if self._scoring.differs else {}

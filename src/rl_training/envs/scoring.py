@@ -12,7 +12,7 @@ import numpy as np
 from rl_training.config.conventions import Conventions
 from rl_training.envs.layers import LEARNING_AIDS, OF_REWARDS, is_learning_aid, is_opaque, layers_of
 from rl_training.envs.probing import is_users_wrapper
-from rl_training.envs.taps import RewardTap, as_reward
+from rl_training.envs.taps import Tap, as_reward
 
 
 def _is_aid(layer: Any, given_as_task: bool) -> bool:
@@ -41,20 +41,20 @@ class Scoring:
             aids = [_was_left_out(x, at < configured, is_task) for at, x in enumerate(layers)]
         # The tap whose rewards count, or None for the outermost layer's. Opaque layers above it
         # count instead in the steps where they change the reward: each has a pair of taps.
-        self._scored: RewardTap | None = None
-        self._doubtful: list[tuple[RewardTap, RewardTap]] = []
-        self._raw: RewardTap | None = None  # beneath every wrapper that defines the task
+        self._scored: Tap | None = None
+        self._doubtful: list[tuple[Tap, Tap]] = []
+        self._raw: Tap | None = None  # beneath every wrapper that defines the task
         deepest = max((at for at, is_aid in enumerate(aids) if is_aid), default=-1)
         for layer, is_aid in zip(layers[: deepest + 1], aids, strict=False):
             if is_aid or not conventions.scores_task_rewards:
                 continue
             if isinstance(layer, OF_REWARDS):
-                self._scored = RewardTap.on(layer) if layer is not env else None
+                self._scored = Tap.on_rewards(layer) if layer is not env else None
                 break
             if is_opaque(layer):
-                self._doubtful.insert(0, (RewardTap.on(layer), RewardTap.on(layer.env)))
+                self._doubtful.insert(0, (Tap.on_rewards(layer), Tap.on_rewards(layer.env)))
         else:
-            self._scored = RewardTap.on(layers[deepest].env) if deepest >= 0 else None
+            self._scored = Tap.on_rewards(layers[deepest].env) if deepest >= 0 else None
         defining = [
             at
             for at, layer in enumerate(layers)
@@ -63,7 +63,7 @@ class Scoring:
             and (isinstance(layer, OF_REWARDS) or (at < configured and is_opaque(layer)))
         ]
         if defining and conventions.scores_task_rewards:
-            self._raw = RewardTap.on(layers[max(defining[-1], deepest)].env)
+            self._raw = Tap.on_rewards(layers[max(defining[-1], deepest)].env)
         doubtful = (tap for pair in self._doubtful for tap in pair)
         self.taps = [tap for tap in (self._scored, self._raw, *doubtful) if tap is not None]
         self.differs = self._scored is not None  # it may not be the reward that the agent gets

@@ -16,24 +16,6 @@ def as_reward(reward: Any) -> Any:
     return float(reward) if isinstance(reward, _NUMBERS) else np.asarray(reward, float)
 
 
-class RewardTap:
-    """Sums the rewards that `env` gives."""
-
-    def __init__(self, env: Any) -> None:
-        self._step, env.step = env.step, self
-        self.total: Any = 0.0
-
-    @classmethod
-    def on(cls, env: Any) -> "RewardTap":
-        return env.step if isinstance(env.step, cls) else cls(env)
-
-    def __call__(self, action: Any) -> Any:
-        result = self._step(action)
-        reward = result[1]
-        self.total = self.total + (reward if type(reward) is float else as_reward(reward))
-        return result
-
-
 def _fingerprint(value: Any) -> Any:
     """It is equal for equal values, and does not change if they are changed in place."""
     if (kind := type(value)) is ndarray:
@@ -47,41 +29,69 @@ def _fingerprint(value: Any) -> Any:
     return _fingerprint(np.asarray(value))
 
 
+class Tap:
+    """Sums the rewards that `env` gives. If it is `watched`, it notes what passes through too."""
+
+    def __init__(self, env: Any) -> None:
+        self._step, env.step = env.step, self.step
+        self.total: Any = 0.0
+        self.sums = self.watched = False
+        self.steps = 0
+        self.command: Any = None
+        self.reading: Any = None
+
+    @classmethod
+    def on(cls, env: Any) -> "Tap":
+        found = getattr(env.step, "__self__", None)
+        return found if isinstance(found, cls) else cls(env)
+
+    @classmethod
+    def on_rewards(cls, env: Any) -> "Tap":
+        (tap := cls.on(env)).sums = True
+        return tap
+
+    def step(self, action: Any) -> Any:
+        """The usual types are taken here, because a call would take as long as all the rest."""
+        if self.watched:
+            self.steps += 1
+            self.command = action if type(action) is int else _fingerprint(action)
+        result = self._step(action)
+        if self.watched:
+            obs = result[0]
+            self.reading = obs.tobytes() if type(obs) is ndarray and obs.ndim else _fingerprint(obs)
+        if self.sums:
+            reward = result[1]
+            self.total = self.total + (reward if type(reward) is float else as_reward(reward))
+        return result
+
+
 class Watch:
     """Notes in `changed` the name of a wrapper that does not pass on a reading or a command."""
 
     def __init__(self, layer: Any, changed: set[str]) -> None:
-        self._name, self._changed = type(layer).__name__, changed
+        self._name, self._changed, self._beneath = type(layer).__name__, changed, Tap.on(layer.env)
         self._outer_step, self._outer_reset = layer.step, layer.reset
-        self._inner_step, self._inner_reset = layer.env.step, layer.env.reset
-        layer.step, layer.reset = self._step, self._reset
-        layer.env.step, layer.env.reset = self._step_beneath, self._reset_beneath
-        self._steps = 0  # beneath it, in its own last step
-        self._command: Any = None
-        self._reading: Any = None
-
-    def _step_beneath(self, action: Any) -> Any:
-        self._steps += 1
-        self._command = action if type(action) is int else _fingerprint(action)
-        result = self._inner_step(action)
-        self._reading = _fingerprint(result[0])
-        return result
+        self._inner_reset, self._beneath.watched = layer.env.reset, True
+        layer.step, layer.reset, layer.env.reset = self._step, self._reset, self._reset_beneath
 
     def _reset_beneath(self, **arguments: Any) -> Any:
         result = self._inner_reset(**arguments)
-        self._reading = _fingerprint(result[0])
+        self._beneath.reading = _fingerprint(result[0])
         return result
 
     def _step(self, action: Any) -> Any:
-        self._steps = 0
+        beneath = self._beneath
+        beneath.steps = 0
         given = action if type(action) is int else _fingerprint(action)
         result = self._outer_step(action)
-        if self._steps != 1 or given != self._command or _fingerprint(result[0]) != self._reading:
+        obs = result[0]
+        reading = obs.tobytes() if type(obs) is ndarray and obs.ndim else _fingerprint(obs)
+        if beneath.steps != 1 or given != beneath.command or reading != beneath.reading:
             self._changed.add(self._name)
         return result
 
     def _reset(self, **arguments: Any) -> Any:
         result = self._outer_reset(**arguments)
-        if _fingerprint(result[0]) != self._reading:
+        if _fingerprint(result[0]) != self._beneath.reading:
             self._changed.add(self._name)
         return result

@@ -47,6 +47,7 @@ class RunState:
         self.rollout = Rollout(config, environments, agent)
         self.evaluator = Evaluator(config, environments)
         self.location: Location | None = None
+        self._run_metrics = run_metrics(config)
         self._replay = agent.replay  # `load` and `reset` give the agent another
         self._policy: tuple[Policy, Policy] | None = None  # the agent's, and that with wrappers
 
@@ -144,7 +145,7 @@ class RunState:
 
     def counters(self) -> Metrics:
         """A stored run's learner may have a stat with the name of a metric, which is left out."""
-        agent, taken = self.agent, run_metrics(self.config)
+        agent, taken = self.agent, self._run_metrics
         stats = agent.executor.losses() if agent.updates else {}
         return {
             "total_steps": agent.total_steps,

@@ -22,6 +22,14 @@ class Reference(NamedTuple):
     pointer: Register
 
 
+def namespace_with(owner: Any, name: str) -> dict[str, Any] | None:
+    """The owner's dict, if the attribute is simply an item of it, which takes half the time."""
+    kind, namespace = type(owner), getattr(owner, "__dict__", None)
+    hooks = (getattr(kind, x) is getattr(object, x) for x in ("__getattribute__", "__setattr__"))
+    is_plain = type(namespace) is dict and name in namespace and not hasattr(kind, name)
+    return namespace if is_plain and all(hooks) else None
+
+
 class Objects:
     def __init__(self, code: ScalarCode) -> None:
         self._code = code
@@ -74,14 +82,16 @@ class Objects:
         return self._known[id(value)]
 
     def get(self, owner: Any, name: str) -> Reference:
-        operands = map(self.pointer, (owner, sys.intern(name)))
-        found = self._api("PyObject_GetAttr", POINTER, *operands)
+        plain = namespace_with(owner, name)
+        operands = map(self.pointer, (plain or owner, sys.intern(name)))
+        found = self._api("PyObject_GetItem" if plain else "PyObject_GetAttr", POINTER, *operands)
         self._unless_raised(f"icmp ne {found}, null")
         return Reference(found)
 
     def set(self, owner: Any, name: str, value: Any) -> None:
-        operands = map(self.pointer, (owner, sys.intern(name), boxed := self._boxed(value)))
-        status = self._api("PyObject_SetAttr", I32, *operands)
+        plain, boxed = namespace_with(owner, name), self._boxed(value)
+        operands = map(self.pointer, (plain or owner, sys.intern(name), boxed))
+        status = self._api("PyDict_SetItem" if plain else "PyObject_SetAttr", I32, *operands)
         self.release(boxed)
         self._unless_raised(f"icmp eq {status}, 0")
 

@@ -9,7 +9,7 @@ import numpy as np
 from rl_training.compiler.ir.elements import I64
 from rl_training.compiler.runtime.identities import Identities
 from rl_training.compiler.scalar.code import ScalarCode
-from rl_training.compiler.scalar.objects import Objects
+from rl_training.compiler.scalar.objects import Objects, namespace_with
 from rl_training.compiler.targets.llvm.builder import POINTER, Register
 
 
@@ -69,7 +69,8 @@ class Unit:
 
     def read(self, owner: Any, name: str) -> Any:
         value = getattr(owner, name)
-        if getattr(owner, name) is value:  # a method is bound anew each time
+        is_fixed = isinstance(owner, types.ModuleType | tuple)
+        if not is_fixed and getattr(owner, name) is value:  # a method is bound anew each time
             self._read[id(owner), name] = owner, value
             self._require_apart((id(owner), name))
         return value
@@ -83,5 +84,8 @@ class Unit:
         """Whether each attribute that was read once still holds the same object."""
         identities = Identities()
         for (_, name), (owner, value) in self._read.items():
-            identities.attribute(owner, name, value)
+            if namespace := namespace_with(owner, name):
+                identities.item(namespace, name, value)
+            else:
+                identities.attribute(owner, name, value)
         return identities.test()
