@@ -1,7 +1,6 @@
 """A long run of V or VT: what it learns, its memory, and its resume after Ctrl-C and SIGKILL."""
 
 import argparse
-import contextlib
 import multiprocessing
 import os
 import signal
@@ -51,11 +50,13 @@ def train(name: str, folder: Path, seed: int, report: Report | None = None) -> P
 
 
 def go_on(name: str, folder: Path, seed: int) -> None:
-    with contextlib.suppress(KeyboardInterrupt):
+    try:
         if folder.exists():
             rl_training.load(next(folder.iterdir())).learn()
         else:
             train(name, folder, seed)
+    except KeyboardInterrupt:
+        os._exit(1)  # at once, because unloading torch is no part of the answer to Ctrl-C
 
 
 def stopped(name: str, folder: Path, seed: int, line: int, number: int) -> float:
@@ -95,7 +96,7 @@ def main() -> None:
             stopped(name, broken, seed, 20, signal.SIGKILL)
             go_on(name, broken, seed)
             print(
-                f"It had saved and exited {seconds:.2f} seconds after Ctrl-C. Resumed bit for bit: "
+                f"It had saved and stopped {seconds:.2f} seconds after Ctrl-C. Resumed bit for bit: "
                 f"{outcome(whole) == outcome(next(broken.iterdir()))}.",
                 flush=True,
             )

@@ -1,5 +1,6 @@
 """Compiled methods against Python running the same lines."""
 
+import operator
 import sys
 
 import numpy as np
@@ -176,3 +177,21 @@ def stale(meter) -> int:
 def test_an_attribute_that_it_sets_cannot_be_read_just_once():
     with pytest.raises(TypeError, match="sets count"):
         compiled(stale, Meter())
+
+
+def root(values):
+    if not np.size(values):
+        return None
+    return np.sqrt(values, values)
+
+
+def fill(out, size: int) -> None:
+    operator.setitem(out, ..., root(np.full((size, 2), 4.0)))
+
+
+def test_objects_pass_through_compiled_functions_and_are_released():
+    run, before = compiled(fill, out := np.zeros((3, 2))), sys.getallocatedblocks()
+    for _ in range(1000):
+        run(3)
+    assert (out == 2).all()
+    assert sys.getallocatedblocks() < before + 100

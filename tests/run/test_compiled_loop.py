@@ -74,6 +74,7 @@ CASES = {algo: (algo, {}, {}) for algo in ALGORITHMS if algo not in ("iql", "td3
     "schedules": ("dqn", {"lr_schedule": "linear", "epsilon_schedule": "exponential"}, {}),
     "holds": ("dqn", {"history": 2, "action_repeat": 2, "noise_repeat": 3}, {"num_envs": 1}),
     "recurrent": ("dqn", {"recurrent": "gru", "sequence_length": 3, "burn_in": 1}, {}),
+    "held noise": ("sac", {"noise_repeat": 3}, {}),
     "masks": ("dqn", {}, {"env": lambda: walk(masked=True)}),
     "limits": ("td3", {"noise_repeat": 3, "normalize_obs": True}, TRAVEL),
     "user's": ("noisier", {"lr_schedule": "linear", "gradient_steps": 2}, {}),
@@ -139,9 +140,14 @@ def test_replay_and_callbacks_get_each_step_of_each_copy(small, compiling):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch may draw with MKL")
-def test_no_python_runs_between_two_lines(small, compiling):
-    fields = {"env_id": "Tensor/CartPole-v1", "eval_interval": 0, "log_interval": 300}
-    model, seen = small("dqn", {"normalize_reward": False}, **fields), []
+@pytest.mark.parametrize(
+    ("algo", "keys"),
+    [("dqn", {"noise_repeat": 3}), ("rainbow", {}), ("sac", {"noise_repeat": 3}), ("td3", {})],
+)
+def test_no_python_runs_between_two_lines(small, compiling, algo, keys):
+    env_id = "Tensor/Pendulum-v1" if is_continuous(algo) else "Tensor/CartPole-v1"
+    fields = {"env_id": env_id, "env_kwargs": {"max_episode_steps": 9}, "log_interval": 300}
+    model, seen = small(algo, keys | {"normalize_reward": False}, eval_interval=0, **fields), []
 
     def note(frame, event, argument):
         if event == "call" and frame.f_back.f_code.co_name == "collect":

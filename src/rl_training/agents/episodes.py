@@ -1,6 +1,5 @@
 """The episodes that are running, and the way from their steps into replay."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -115,8 +114,9 @@ class Episodes:
         self.repeats = None
         if settings.noise_repeat > 1:
             ages = self.holds.ages if self.holds else None
-            self.repeats = self.explorer.repeats = Repeats(settings.noise_repeat, rows, rng, ages)
-            self.arrays.hold = functools.partial(self.repeats.hold, "learner")
+            self.repeats = Repeats(settings.noise_repeat, rows, rng, ages)
+            self.explorer.repeat_with(self.repeats)
+            self.arrays.hold = self.repeats.holding("learner")
 
         self.support = self.returns = self._scores = None
         self.last_return = np.zeros(1)

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import math
+import operator
+from typing import Any
 
 import numpy as np
 import torch
@@ -140,8 +142,10 @@ class Executor:
         self._own_rates = None
         if self.keeper and schedules_own_rates(self.learner, self.keeper):
             self._own_rates = RateSchedule(self.learner, self.keeper)
-        has_own_noise = _overrides(self.learner, "acting_noise")
-        self._has_acting_noise = has_own_noise or self.learner.layer_noise_size > 0
+        # It may give noise in some steps and none in others.
+        self._has_users_noise = is_users(
+            getattr(self.learner.acting_noise, "__module__", None) or ""
+        )
         self._averages = settings.weight_averaging > 0
         self._is_small = sum(map(torch.numel, parameters)) < _LARGEST_COPY_ON_ONE_THREAD
         self._one_row = self.arrays_for(1)
@@ -248,8 +252,10 @@ class Executor:
         """
         if current(self.lent):
             self.follow_edits()
-        if rng is None or self._has_acting_noise or current(self._exploring) is not arrays:
+        if rng is None or self._has_users_noise or current(self._exploring) is not arrays:
             self._prepare_outputs(arrays, rng, once)
+        elif current(self._noise) is not None:
+            self._put_noise(arrays, self.learner.acting_noise(rng, arrays.rows))
         seed = NO_SEED
         if self._users_acting:
             seed = self._seed if rng is None else rng.bit_generator.random_raw() & _SEED_BITS
@@ -269,8 +275,14 @@ class Executor:
         forward, self._outputs = found
         self._outputs_shortcut = shortcut_of(self._outputs)
         self._exploring = None if rng is None or once else arrays
+        self._noise: Any = forward.noise
         if noise is not None:
-            forward.noise[...] = arrays.hold(noise) if arrays.hold else noise  # type: ignore[index]
+            self._put_noise(arrays, noise)
+
+    def _put_noise(self, arrays: ActingArrays, noise: np.ndarray | None) -> None:
+        operator.setitem(current(self._noise), ..., noise)
+        if arrays.hold:
+            arrays.hold(current(self._noise))
 
     @in_python
     def _compute_outputs(self, seed: int) -> None:
@@ -422,10 +434,8 @@ class Executor:
     @in_python
     def _copy_targets(self) -> None:
         """Frequent copies are compiled, unless the learner has a way of its own to make them."""
-        self._copies += 1
-        is_due = self._copies == COPIES_BEFORE_COMPILING and not _overrides(
-            self.learner, "sync_targets"
-        )
+        is_own, self._copies = _overrides(self.learner, "sync_targets"), self._copies + 1
+        is_due = self._copies == COPIES_BEFORE_COMPILING and not is_own
         if is_due and isinstance(self._backend, FusedBackend):
             self._copy = self._backend.target_copy()
         if self._copy is None:
@@ -437,7 +447,8 @@ class Executor:
             except RefusedError:  # torch has made this copy, and makes the same ones
                 self._copy = None
             self._copy_shortcut = shortcut_of(self._copy) if self._copy else no_shortcut
-        self._after_users_code()
+        if is_own:
+            self._after_users_code()
 
     @in_python
     def end_episode(self, total_reward: float) -> None:

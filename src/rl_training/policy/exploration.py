@@ -23,6 +23,7 @@ class Explorer(ABC):
     """
 
     repeats: Repeats | None = None
+    _noise_name = "normal"  # under which checkpoints have the noise that is held
 
     def __init__(self, outputs: np.ndarray, continuous: bool, rng: np.random.Generator) -> None:
         rows, size = outputs.shape
@@ -43,8 +44,9 @@ class Explorer(ABC):
     def metrics(self, step: int) -> dict[str, float]:
         return {}
 
-    def _held(self, purpose: str, draws: np.ndarray) -> np.ndarray:
-        return draws if self.repeats is None else self.repeats.hold(purpose, draws)
+    def repeat_with(self, repeats: Repeats) -> None:
+        self.repeats = repeats
+        self._hold_points, self._hold_noise = map(repeats.holding, ("points", self._noise_name))
 
 
 class _Discrete(Explorer):
@@ -55,9 +57,9 @@ class _Discrete(Explorer):
     def _point(self, row: int, which: int) -> float:
         return self._rng.random() if self.repeats is None else self._points[row, which]
 
-    @in_python
-    def _hold_points(self) -> None:
-        self._points[:] = self._held("points", self._rng.random(self._points.shape, np.float32))
+    def _draw_points(self) -> None:
+        self._rng.random(dtype=np.float32, out=self._points)
+        self._hold_points(self._points)
 
     def _choose_rows(self, mode: int, epsilon: float) -> None:
         for row in range(len(self.actions)):
@@ -83,7 +85,7 @@ class _Discrete(Explorer):
 
     def uniform(self) -> None:
         if self.repeats:
-            self._hold_points()
+            self._draw_points()
         self._choose(_UNIFORM, 0.0)
 
 
@@ -104,7 +106,7 @@ class EpsilonGreedy(_Discrete):
 
     def explore(self, step: int) -> None:
         if self.repeats:
-            self._hold_points()
+            self._draw_points()
         self._choose(_EPSILON, self.epsilon(step))
 
     def metrics(self, step: int) -> dict[str, float]:
@@ -112,14 +114,20 @@ class EpsilonGreedy(_Discrete):
 
 
 class Multinomial(_Discrete):
+    _noise_name = "gumbel"
+
     def __init__(self, settings: Settings, outputs: np.ndarray, rng: np.random.Generator) -> None:
         super().__init__(outputs, rng)
         self._temperature = settings.temperature if isinstance(settings, DiscreteExploration) else 1
+        self._noise = np.zeros_like(outputs)
 
     @in_python
     def explore(self, step: int) -> None:
         """The largest value after adding Gumbel noise is a draw from the values' softmax."""
-        noise = self._held("gumbel", self._rng.gumbel(size=self.outputs.shape))
+        noise = self._rng.gumbel(size=self.outputs.shape)
+        if self.repeats:
+            self._noise[:] = noise
+            noise = self._hold_noise(self._noise)
         self.outputs += self._temperature * noise
         self.greedy()
 
@@ -130,7 +138,7 @@ class GaussianNoise(Explorer):
         self._std = float(getattr(settings, "noise_std", 0.0))  # none if the policy draws its own
 
     def greedy(self) -> None:
-        np.copyto(self.actions, self.outputs)
+        np.positive(self.outputs, self.actions)  # a copy, with no Python in it
 
     def _add_outputs(self) -> None:
         for row in range(len(self.actions)):
@@ -148,17 +156,14 @@ class GaussianNoise(Explorer):
             return
         self._rng.standard_normal(dtype=np.float32, out=self.actions)
         if self.repeats:
-            self._hold_noise()
+            self._hold_noise(self.actions)
         self._add()
 
-    @in_python
-    def _hold_noise(self) -> None:
-        self.actions[:] = self._held("normal", self.actions)
-
-    @in_python
     def uniform(self) -> None:
-        points = self._rng.random(self.actions.shape, np.float32)
-        self.actions[:] = 2 * self._held("points", points) - 1
+        self._rng.random(dtype=np.float32, out=self.actions)
+        if self.repeats:
+            self._hold_points(self.actions)
+        np.subtract(np.multiply(self.actions, 2), 1, self.actions)
 
 
 _EXPLORERS: dict[str, Callable[..., Explorer]] = {

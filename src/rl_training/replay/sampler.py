@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from rl_training.compiler.intrinsics import in_python
 from rl_training.compiler.scalar.methods import compiled
 from rl_training.config.settings import Memory
 from rl_training.replay.priorities import Priorities
@@ -11,11 +10,13 @@ from rl_training.replay.sequences import Sequences
 from rl_training.replay.windows import Windows
 
 
-@in_python
 def fill_layer_noise(rng: np.random.Generator, out: np.ndarray) -> np.ndarray:
-    """sign(x) * sqrt(|x|) of standard normal x, as in Fortunato et al. (2018)."""
-    rng.standard_normal(dtype=np.float32, out=out)
-    return np.copysign(np.sqrt(np.abs(out)), out, out=out)
+    """sign(x) * sqrt(|x|) of standard normal x, as in Fortunato et al. (2018).
+
+    It is written to be compiled.
+    """
+    rng.standard_normal(None, np.float32, out)
+    return np.copysign(np.sqrt(np.abs(out)), out, out)
 
 
 class Uniform:

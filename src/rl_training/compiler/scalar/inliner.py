@@ -17,7 +17,7 @@ from rl_training.compiler.ir.elements import BOOL, F64, I64
 from rl_training.compiler.scalar.code import Array, kind_of
 from rl_training.compiler.scalar.objects import Reference
 from rl_training.compiler.scalar.unit import Unit, native_of
-from rl_training.compiler.targets.llvm.builder import Register
+from rl_training.compiler.targets.llvm.builder import POINTER, Register
 
 _ARITHMETIC = {"Add": "add", "Sub": "sub", "Mult": "mul", "Div": "div", "Pow": "pow"}
 _ARITHMETIC |= {"FloorDiv": "udiv", "Mod": "urem", "BitAnd": "and", "BitOr": "or"}
@@ -25,6 +25,7 @@ _ARITHMETIC |= {"BitXor": "xor", "LShift": "shl", "RShift": "ashr"}
 _COMPARISONS = {"Eq": "eq", "NotEq": "ne", "Lt": "lt", "LtE": "le", "Gt": "gt", "GtE": "ge"}
 _DRAWS = {"random": ("next_double", F64), "random_raw": ("next_uint64", I64)}
 _KINDS: dict[Any, str] = {int: I64, float: F64, bool: BOOL}
+_OBJECT = "returned object"  # the name of a variable
 
 
 class _Variable(NamedTuple):
@@ -37,6 +38,7 @@ class _Method:
     """One of an array's or a generator's, before it is called."""
 
     call: Callable[..., Any]
+    with_keywords: Any = None  # what Python calls in that case
 
 
 @functools.cache
@@ -50,6 +52,11 @@ def _definition(function: Callable[..., Any]) -> ast.FunctionDef:
 def _assigned(function: Callable[..., Any]) -> set[str]:
     names = (node for node in ast.walk(_definition(function)) if isinstance(node, ast.Name))
     return {name.id for name in names if isinstance(name.ctx, ast.Store)}
+
+
+def _is_object(value: Any) -> bool:
+    """One that is known only when the code runs."""
+    return isinstance(value, Reference) or (isinstance(value, Register) and value.kind == POINTER)
 
 
 class Inliner(ast.NodeVisitor):
@@ -71,11 +78,20 @@ class Inliner(ast.NodeVisitor):
         for parameter, value in zip(definition.args.args, arguments, strict=True):
             if isinstance(value, bool) and parameter.arg not in _assigned(function):
                 self._locals[parameter.arg] = value
+            elif isinstance(value, Reference):
+                self._locals[parameter.arg] = value.pointer
             else:
                 self._set(parameter.arg, value)
+        self._returns_object = False
+        self._set(_OBJECT, Register("null", POINTER))
         self._run(definition.body)
         unit.code.begin(self._end)
         self.result = self._get("return") if "return" in self._locals else None
+        if self._returns_object:
+            if self.result is not None:
+                raise TypeError(f"{definition.name} returns both objects and other values.")
+            self.result = self._objects.or_none(self._get(_OBJECT))
+        self._objects.release(*arguments)
 
     def generic_visit(self, node: ast.AST) -> None:
         raise SyntaxError(f"This cannot be compiled: {ast.unparse(node)}")
@@ -167,8 +183,14 @@ class Inliner(ast.NodeVisitor):
             code.store(part, value)
 
     def visit_Return(self, node: ast.Return) -> bool:
-        if node.value is not None:
-            self._set("return", self.visit(node.value))
+        value = None if node.value is None else self.visit(node.value)
+        if isinstance(value, Register) and value.kind == POINTER:
+            value = self._objects.keep(value)
+        if isinstance(value, Reference):
+            self._returns_object = True
+            self._set(_OBJECT, value.pointer)
+        elif node.value is not None:
+            self._set("return", value)
         self._code.jump(self._end)
         return True
 
@@ -252,7 +274,7 @@ class Inliner(ast.NodeVisitor):
             name, kind = _DRAWS[node.attr]
             bits = (owner.bit_generator if isinstance(owner, np.random.Generator) else owner).ctypes
             draw, state = code.pointer_to(getattr(bits, name)), code.pointer_to(bits.state)
-            return _Method(lambda: code.call(draw, kind, state))
+            return _Method(lambda: code.call(draw, kind, state), getattr(owner, node.attr))
         if isinstance(member := getattr(type(owner), node.attr, None), property):
             return self._call(member.fget, [owner])
         return self._from_table(self._unit.read(owner, node.attr))
@@ -292,7 +314,7 @@ class Inliner(ast.NodeVisitor):
         (operator,), (other,) = node.ops, node.comparators
         left, right = self.visit(node.left), self.visit(other)
         if isinstance(operator, ast.Is | ast.IsNot):
-            if isinstance(left, Reference) or isinstance(right, Reference):
+            if _is_object(left) or _is_object(right):
                 name = "eq" if isinstance(operator, ast.Is) else "ne"
                 return self._objects.compare(name, left, right)
             return (left is right) == isinstance(operator, ast.Is)
@@ -327,6 +349,7 @@ class Inliner(ast.NodeVisitor):
         values = list(map(self.visit, node.args))
         if node.keywords:
             options = {str(one.arg): self._object(one.value) for one in node.keywords}
+            function = function.with_keywords if isinstance(function, _Method) else function
             return self._objects.call(functools.partial(function, **options), values)
         if isinstance(function, _Method):
             return function.call(*values)

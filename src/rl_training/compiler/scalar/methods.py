@@ -9,7 +9,7 @@ written as plain loops and compiled. They mean the same when Python runs them, w
 - Numbers are int64 or float64, and a variable keeps the type of its first value.
 - Indices are not negative, and `//` and `%` are unsigned. Only vectors are copied whole.
 - Python runs a function that is marked `in_python` or is from another package, and any other
-  callable. Its result can be tested, or be given to `int` or `float`.
+  callable. Its result can be tested, passed on, returned, or given to `int` or `float`.
 """
 
 import inspect

@@ -58,7 +58,30 @@ class Objects:
             if isinstance(value, Reference):
                 self._api("Py_DecRef", "void", value.pointer)
 
+    def keep(self, pointer: Register) -> Reference:
+        self._api("Py_IncRef", "void", pointer)
+        return Reference(pointer)
+
+    def or_none(self, pointer: Register) -> Reference:
+        """From a reference or a null."""
+        code, none = self._code, self.pointer(None)
+        is_null = code.emit(f"icmp eq {pointer}, null", BOOL)
+        self.keep(code.emit(f"select {is_null}, {none}, ptr null", POINTER))
+        return Reference(code.emit(f"select {is_null}, {none}, {pointer}", POINTER))
+
+    def _made_from(self, name: str, boxed: list[Any], arguments: str) -> Reference:
+        """By a function of a variable number of objects, which go where `arguments` has {}."""
+        operands = arguments.format(", ".join(str(self.pointer(value)) for value in boxed))
+        first, callee = operands.partition(" ")[0], self._function(name).name
+        result = self._code.emit(f"call ptr ({first}, ...) {callee}({operands})", POINTER)
+        self.release(*boxed)
+        self._unless_raised(f"icmp ne {result}, null")
+        return Reference(result)
+
     def _boxed(self, value: Any) -> Any:
+        if type(value) is tuple and value:
+            items = list(map(self._boxed, value))
+            return self._made_from("PyTuple_Pack", items, f"i64 {len(items)}, {{}}")
         if not isinstance(value, Register) or value.kind not in _BOXES:
             return value
         pointer = self._api(_BOXES[value.kind], POINTER, value)
@@ -97,12 +120,7 @@ class Objects:
 
     def call(self, function: Any, arguments: Sequence[Any]) -> Reference:
         boxed = [function, *map(self._boxed, arguments)]
-        operands = ", ".join(str(self.pointer(value)) for value in boxed)
-        callee = self._function("PyObject_CallFunctionObjArgs").name
-        result = self._code.emit(f"call ptr (ptr, ...) {callee}({operands}, ptr null)", POINTER)
-        self.release(*boxed)
-        self._unless_raised(f"icmp ne {result}, null")
-        return Reference(result)
+        return self._made_from("PyObject_CallFunctionObjArgs", boxed, "{}, ptr null")
 
     def number(self, value: Reference, kind: str) -> Register:
         if kind == BOOL:
