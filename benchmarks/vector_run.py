@@ -96,8 +96,8 @@ def main() -> None:
             stopped(name, broken, seed, 20, signal.SIGKILL)
             go_on(name, broken, seed)
             print(
-                f"It had saved and stopped {seconds:.2f} seconds after Ctrl-C. Resumed bit for bit: "
-                f"{outcome(whole) == outcome(next(broken.iterdir()))}.",
+                f"It had saved and stopped {seconds:.2f} seconds after Ctrl-C. "
+                f"Resumed bit for bit: {outcome(whole) == outcome(next(broken.iterdir()))}.",
                 flush=True,
             )
 

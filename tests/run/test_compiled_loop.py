@@ -17,12 +17,12 @@ from rl_training.algorithms import DQNLearner, DQNSettings
 from rl_training.backends import executor
 from rl_training.compiler import function
 from rl_training.envs import TensorEnv
-from rl_training.errors import TrainingWarning
+from rl_training.errors import TrainingError, TrainingWarning
 from rl_training.experiment.registry import AlgorithmSpec, register_algorithm
 from rl_training.run import collector
 from tests.helpers import ALGORITHMS, is_continuous, metric_lines, stored, stored_arrays
 from tests.run.test_resume import At
-from tests.tasks import Drift, Sampler
+from tests.tasks import MIXED, Costly, Drift, Sampler
 
 _NEVER = 10**9
 
@@ -80,6 +80,8 @@ CASES = {algo: (algo, {}, {}) for algo in ALGORITHMS if algo not in ("iql", "td3
     "user's": ("noisier", {"lr_schedule": "linear", "gradient_steps": 2}, {}),
     "torch": ("dqn", {}, {"backend": "torch"}),
     "gymnasium": ("dqn", {}, {"env": Drift}),
+    "one environment": ("dqn", {}, {"env": Drift, "num_envs": 1}),
+    "one with info": ("td3", {}, {"env": lambda: Costly(MIXED), "num_envs": 1} | TRAVEL),
     "images": ("dqn", {}, {"env": lambda: Sampler(spaces.Box(0, 255, (6, 6, 2), "uint8"))}),
     "vector": ("dqn", {}, {"env": lambda: gym.make_vec("CartPole-v1", 3)}),
 }
@@ -202,6 +204,30 @@ def test_another_thread_gets_its_turn_and_its_signal_ends_the_loop(small, compil
     thread.join()
     folder = model._run.state.location.folder.path
     assert rl_training.load(folder).total_steps == model.total_steps >= 300
+
+
+class Hanging(Drift):
+    def step(self, action):
+        while self.all_steps == 50:
+            signal.raise_signal(signal.SIGINT)
+        return super().step(action)
+
+
+@pytest.mark.parametrize(
+    ("env", "error", "message"),
+    [
+        (lambda: Drift(fault="raise", fault_at=51), TrainingError, r"51.*burned out \(.*tasks.py"),
+        (lambda: Drift(fault="nan_obs", fault_at=51), TrainingError, "51.*step gave bad data"),
+        (Hanging, KeyboardInterrupt, None),
+    ],
+)
+def test_a_fault_in_the_compiled_loop_loses_no_step(small, compiling, env, error, message):
+    model = small(env=env, eval_interval=0)
+    with pytest.raises(error, match=message):
+        model.learn()
+    result = rl_training.load(model.save("stopped"), env=Drift).learn()
+    assert model.total_steps == 50
+    assert outcome(result)[0] == outcome(small(env=Drift, eval_interval=0).learn())[0]
 
 
 def test_an_environment_may_replace_the_networks_under_the_loop(small, compiling):

@@ -16,8 +16,12 @@ class Commands:
     def __init__(self, actions: Actions, chosen: np.ndarray, out: np.ndarray) -> None:
         self._actions, self._chosen, self._out = actions, chosen, out.reshape(len(out), -1)
         self.fill: Callable[[], Any] = self._decode
-        if isinstance(actions, DiscreteActions) and out.ndim == 1 and out.dtype == np.int64:
-            self.fill = compiled(self._count_from, int(actions.describe()["start"]))
+        if (
+            isinstance(actions, DiscreteActions)
+            and actions.start is not None
+            and out.dtype == np.int64
+        ):
+            self.fill = compiled(self._count_from, actions.start)
         elif isinstance(actions, BoxActions) and out.dtype in (np.float32, np.float64):
             bounds = actions.half_range, actions.center, actions.low, actions.high
             self._half_range, self._center, self._low, self._high = map(np.ravel, bounds)

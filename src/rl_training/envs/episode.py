@@ -12,6 +12,7 @@ from zlib import crc32
 
 import numpy as np
 
+from rl_training.compiler.intrinsics import current, in_python
 from rl_training.config.train import AtariSettings
 from rl_training.envs import monitor
 from rl_training.envs.faults import RAISED, EnvironmentFault, EnvironmentLost, bad_data, fault_in
@@ -21,6 +22,7 @@ from rl_training.envs.steps import Steps
 from rl_training.errors import InputError
 from rl_training.spaces.actions import Actions
 from rl_training.spaces.observations import MASK_KEY
+from rl_training.spaces.plain_actions import DiscreteActions
 from rl_training.spaces.values import one_reward
 
 # Past this, an episode is not recorded, so that memory stays flat when episodes never end.
@@ -29,6 +31,8 @@ MAX_RECORDED_STEPS = 200_000
 LIFE_LOST = "life_lost"  # a key of `info` in Atari games
 
 _OBSERVATION = "The observation"
+_extend: Any = bytearray.extend
+_append: Any = array.array.append
 
 
 class Episode:
@@ -56,6 +60,10 @@ class Episode:
         self.env: Any = None
         self._steps, self._actions, self._row = steps, actions, row
         self._record, self._atari, self._keeps_info = record, atari, steps.info.size > 0
+        is_special = self._keeps_info or self._add_move is not None or atari is not None
+        self._may_be_plain = steps.observations.is_vector and not is_special
+        self._decode = actions.decode
+        self._first_choice = actions.start if type(actions) is DiscreteActions else None
         self.obs, self.allowed = steps.obs[row], steps.allowed[row]
         self._bytes = self.obs.data  # which `crc32` takes sooner than an array
         self.seed = 0
@@ -122,9 +130,35 @@ class Episode:
     def step(self, action: Any) -> bool:
         """Whether the episode has ended. After a fault, the record is as it was."""
         try:
-            self.last = result = self.env.step(self._actions.decode(action))
+            result = self.send(action)
         except RAISED as error:
             raise fault_in("step", error) from error
+        return self.take(result, action)
+
+    def send(self, action: Any) -> Any:
+        """The first half of `step`. Both are written to be compiled."""
+        if self._first_choice is not None:
+            return current(self.env.step)(int(action[0]) + self._first_choice)
+        return current(self.env.step)(current(self._decode)(action))
+
+    def take(self, result: Any, action: Any) -> bool:
+        steps, self.last = self._steps, result
+        if self._may_be_plain and not current(steps.masked) and steps.put_plain(self._row, result):
+            reward, self.ended = float(result[1]), bool(result[2] or result[3])
+        else:
+            reward = float(self._put(result, action))
+        self.length += 1
+        self.total_reward += reward
+        if current(self.length) > MAX_RECORDED_STEPS:
+            self.log = self.checks = None
+        elif current(self.log) is not None:
+            _extend(current(self.log), action)
+            if current(self.checks) is not None:
+                _append(current(self.checks), crc32(self._bytes))
+        return current(self.ended)
+
+    @in_python
+    def _put(self, result: Any, action: Any) -> float:
         try:
             obs, reward, terminated, truncated, info = result
         except (TypeError, ValueError):
@@ -142,21 +176,13 @@ class Episode:
             raise bad_data("step", error) from None
         if self._add_move is not None:
             self._add_move(self._row, action)
-        self.length += 1
-        self.total_reward += reward
-        if self.length > MAX_RECORDED_STEPS:
-            self.log = self.checks = None
-        elif self.log is not None:
-            self.log.extend(action)
-            if self.checks is not None:
-                self.checks.append(crc32(self._bytes))
         if self._atari is not None:
             if self._atari.clip_rewards:
                 self._steps.rewards[self._row] = (reward > 0) - (reward < 0)
             if self._atari.terminal_on_life_loss and info.get(LIFE_LOST):
                 self._steps.terminated[self._row] = True
-        self.ended = ended = bool(terminated or truncated)
-        return ended
+        self.ended = bool(terminated or truncated)
+        return reward
 
     def replay(self, is_known: Callable[[np.ndarray], bool] | None = None) -> bool:
         """Bring a new `env` to the recorded point, and say whether it arrived there.

@@ -47,8 +47,6 @@ class _Monitor:
         self._scoring, self._taps, self._changed = scoring, scoring.taps, changed
         self._running, self._mask, self._warned = running, mask, False
         self._always_notes = bool(scoring.differs or running or mask)
-        # A user's wrapper has one beneath it, and usually passes the reward on as it is.
-        self._only_tap = self._taps[0] if len(self._taps) == 1 and not self._always_notes else None
         self._frozen: list[WrapperStatistics] = []
         self._given: Statistics = {}
         self.scored_reward = self.raw_gap = None  # of the last step, as `Scoring.of_step` has them
@@ -109,24 +107,32 @@ class Monitor(_Monitor, gymnasium.Wrapper):
         return (*result[:-1], info)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        result = super().reset(seed=seed, options=options)
-        return self._noted(result, 2, {FIRST_STATISTICS: self._first})
+        if options or self._always_notes or self._changed:
+            result = super().reset(seed=seed, options=options)
+            return self._noted(result, 2, {FIRST_STATISTICS: self._first})
+        result = self.env.reset(seed=seed)
+        return self._noted(result, 2, {}) if self._changed else result
 
     def step(self, action: Any) -> Any:
-        if (tap := self._only_tap) is None or self._frozen:
-            result = self._step(action)
-        else:
-            tap.total = 0.0
-            result = self.env.step(action)
-            if type(reward := result[1]) is float and reward == tap.total and not self._changed:
-                return result
-            self.scored_reward, self.raw_gap = self._scoring.of_step(reward)
+        return self._with_notes(self._step(action))
+
+    def _with_notes(self, result: Any) -> Any:
         if not (self._always_notes or self._changed or self.raw_gap is not None):
             return result
         notes = {SCORED_REWARD: self.scored_reward} if self._scoring.differs else {}
         if self.raw_gap is not None:
             notes[RAW_GAP] = self.raw_gap
         return self._noted(result, 5, notes)
+
+    def leave_steps_to(self, watch: Watch) -> None:
+        """If the outermost wrapper is all there is to watch, its usual step needs nothing here."""
+
+        def unusual(result: Any) -> Any:
+            self.scored_reward, self.raw_gap = self._scoring.of_step(result[1])
+            return self._with_notes(result)
+
+        if watch.layer is self.env and self._taps == [watch.beneath] and not self._always_notes:
+            self.step, watch.on_unusual = self.env.step, unusual  # type: ignore[method-assign]
 
 
 class VectorMonitor(_Monitor, VectorWrapper):
@@ -184,4 +190,6 @@ def monitored(env: Any, made: Any, scoring: Scoring) -> Any:
         return env
     monitor = VectorMonitor(env) if vector else Monitor(env)
     monitor.watch(scoring, running, changed, mask)
+    if isinstance(monitor, Monitor) and len(watches) == 1:
+        monitor.leave_steps_to(watches[0])
     return monitor

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rl_training.compiler.intrinsics import in_python
 from rl_training.config.train import TrainConfig
 from rl_training.envs.batch import EnvBatch, Seeds
 from rl_training.envs.episode import Episode
@@ -98,9 +99,23 @@ class SeparateEnvs(EnvBatch):
             except EnvironmentLost:
                 ended = self._on_another_machine(episode, lambda: self._redo(row))  # noqa: B023
             if ended:
-                self.reset_due = True
-                self.last_returns[row], self.last_lengths[row] = episode.score, episode.length
+                self._note_end(row)
             self.stepped = row = row + 1
+
+    @in_python
+    def _note_end(self, row: int) -> None:
+        episode, self.reset_due = self._episodes[row], True
+        self.last_returns[row], self.last_lengths[row] = episode.score, episode.length
+
+    def only_episode(self) -> Episode | None:
+        """If there is just one, and it is in this process. `take` then follows its `send`."""
+        return None if self._remote or len(self._episodes) > 1 else self._episodes[0]
+
+    def take(self, episode: Episode, result: Any, action: Any) -> None:
+        """It is written to be compiled."""
+        if episode.take(result, action):
+            self._note_end(0)
+        self.stepped = 1
 
     def _redo(self, row: int) -> bool:
         if self._episodes[row].replay():

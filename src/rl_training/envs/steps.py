@@ -22,6 +22,10 @@ _NO_INFO = InfoFields([], 0)
 _Seen = tuple[np.ndarray, np.ndarray | None]  # encoded observations, and the actions they allow
 
 
+def _is_flag(value: object) -> bool:
+    return type(value) is bool or type(value) is np.bool_
+
+
 class Steps:
     """A row is `terminated` but not `ended` when a life is lost and the game goes on."""
 
@@ -85,6 +89,22 @@ class Steps:
             self._mark(row, reward, terminated, truncated)
             return True
         return False
+
+    def _put_if_plain(self, row: int, result: object) -> bool:
+        if type(result) is not tuple or len(result) != 5:
+            return False
+        reward, terminated, truncated, info = result[1], result[2], result[3], result[4]
+        is_number = type(reward) is float or type(reward) is np.float64
+        if not (is_number and _is_flag(terminated) and _is_flag(truncated)):
+            return False
+        if type(info) is not dict or len(info):
+            return False
+        return self._put_if_vector(row, result[0], float(reward), bool(terminated), bool(truncated))
+
+    @functools.cached_property
+    def put_plain(self) -> Callable[[int, Any], int]:
+        """`put` for all that a `step` has returned, if that is a finite vector with no `info`."""
+        return compiled(self._put_if_plain)
 
     def put(
         self, row: int, obs: Any, mask: Any, reward: Any, terminated: Any, truncated: Any, what: str

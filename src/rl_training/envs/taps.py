@@ -3,6 +3,7 @@
 Another wrapper in that place would hide the attributes of the environment beneath it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -69,29 +70,38 @@ class Watch:
     """Notes in `changed` the name of a wrapper that does not pass on a reading or a command."""
 
     def __init__(self, layer: Any, changed: set[str]) -> None:
-        self._name, self._changed, self._beneath = type(layer).__name__, changed, Tap.on(layer.env)
+        self._name, self._changed, self.beneath = type(layer).__name__, changed, Tap.on(layer.env)
+        self.layer = layer
+        # It is given the result if the reward is not passed on, or once anything has changed.
+        self.on_unusual: Callable[[Any], Any] | None = None
         self._outer_step, self._outer_reset = layer.step, layer.reset
-        self._inner_reset, self._beneath.watched = layer.env.reset, True
+        self._inner_reset, self.beneath.watched = layer.env.reset, True
         layer.step, layer.reset, layer.env.reset = self._step, self._reset, self._reset_beneath
 
     def _reset_beneath(self, **arguments: Any) -> Any:
         result = self._inner_reset(**arguments)
-        self._beneath.reading = _fingerprint(result[0])
+        self.beneath.reading = _fingerprint(result[0])
         return result
 
     def _step(self, action: Any) -> Any:
-        beneath = self._beneath
+        beneath = self.beneath
         beneath.steps = 0
+        if self.on_unusual:
+            beneath.total = 0.0
         given = action if type(action) is int else _fingerprint(action)
         result = self._outer_step(action)
         obs = result[0]
         reading = obs.tobytes() if type(obs) is ndarray and obs.ndim else _fingerprint(obs)
         if beneath.steps != 1 or given != beneath.command or reading != beneath.reading:
             self._changed.add(self._name)
+        if self.on_unusual:
+            reward = result[1]
+            if self._changed or type(reward) is not float or reward != beneath.total:
+                return self.on_unusual(result)
         return result
 
     def _reset(self, **arguments: Any) -> Any:
         result = self._outer_reset(**arguments)
-        if _fingerprint(result[0]) != self._beneath.reading:
+        if _fingerprint(result[0]) != self.beneath.reading:
             self._changed.add(self._name)
         return result

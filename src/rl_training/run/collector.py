@@ -7,9 +7,13 @@ the rules in `compiler/scalar/methods.py`. The results are the same either way.
 import logging
 import time
 from collections.abc import Callable
+from typing import Any
 
 from rl_training.compiler.intrinsics import current, in_python, run_signal_handlers
 from rl_training.compiler.scalar.methods import compiled_with_test
+from rl_training.envs.episode import Episode
+from rl_training.envs.faults import RAISED, fault_in
+from rl_training.envs.separate import SeparateEnvs
 from rl_training.errors import describe, warn
 from rl_training.run.callbacks import Callbacks
 from rl_training.run.rollout import Rollout
@@ -34,6 +38,9 @@ class Collector:
         self._compiled: Callable[[int, float], int] | None = None
         self._is_current: Callable[[], int] = bool
         self._said = ""
+        self._is_waiting = False  # for the only environment, without the lock
+        self._only: Episode | None = None
+        self._action: Any = None  # for that environment
 
     def collect(self, until: int, deadline: float) -> None:
         """Go on to step `until`, or less far for the deadline, a callback or a request to pause."""
@@ -42,7 +49,12 @@ class Collector:
             take_rounds = self._choose()
             try:
                 has_ended = take_rounds(step + 1 if self._each_step else until, deadline)
-            except BaseException:
+            except BaseException as error:
+                if self._is_waiting:
+                    self._is_waiting = False
+                    lock.mutex.acquire()
+                    if isinstance(error, RAISED):
+                        raise fault_in("step", error) from error
                 rollout.settle()
                 raise
         if lock.starving:
@@ -57,6 +69,9 @@ class Collector:
             return self._compiled
         if self._compiled is not None:
             self._compiled, self._rounds_left = None, ROUNDS_BEFORE_COMPILING
+        envs, agent = self._rollout.envs, self._rollout.agent
+        self._only = envs.only_episode() if isinstance(envs, SeparateEnvs) else None
+        (self._action,) = agent.actions.rows_of(agent.episodes.actions[:1])
         if self._rounds_left <= 0 and self._obstacle is None:
             try:
                 self._compiled, self._is_current = compiled_with_test(self._take_rounds)
@@ -95,12 +110,14 @@ class Collector:
                 self._rounds_left -= 1
             end = min(steps.rows, current(steps.stored) + until - agent.total_steps)
             if current(envs.stepped) < end:
-                if envs.may_wait:
+                if self._only is not None:
+                    self._step_only(self._only)
+                elif envs.may_wait:
                     self._step_unlocked(end)
-                    if current(agent.executor) is not executor:
-                        return False
                 else:
                     envs.step(agent.episodes.actions, end)
+                if envs.may_wait and current(agent.executor) is not executor:
+                    return False
             if self._each_episode:
                 if rollout.store(rollout.first_end(end)):
                     return True
@@ -127,6 +144,19 @@ class Collector:
             rollout.agent.begin(rollout.steps)
             raise
         mutex.acquire()
+
+    def _step_only(self, episode: Episode) -> None:
+        """With one environment, the only Python in a step is that environment's own."""
+        self._is_waiting = True
+        self._lock.mutex.release()
+        self._take_answer(episode, episode.send(self._action))
+
+    def _take_answer(self, episode: Episode, result: Any) -> None:
+        envs = self._rollout.envs
+        assert isinstance(envs, SeparateEnvs)
+        self._lock.mutex.acquire()
+        self._is_waiting = False
+        envs.take(episode, result, self._action)
 
     @in_python
     def _step_unlocked(self, end: int) -> None:

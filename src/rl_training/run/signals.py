@@ -17,7 +17,7 @@ def _between_steps(frame: FrameType | None) -> bool:
     for outer, _ in traceback.walk_stack(frame) if frame else ():
         package, _, module = str(outer.f_globals.get("__name__")).partition(".")
         if package == "rl_training" and module:
-            stepping = module.startswith("envs.") and called in ("step", "reset")
+            stepping = module.startswith(("envs.", "run.collector")) and called in ("step", "reset")
             return called is not None and (stepping or module in _WAITING_MODULES)
         called = outer.f_code.co_name
     return False

@@ -41,22 +41,22 @@ class DiscreteActions:
                 f"and an algorithm for discrete actions takes at most {MAX_COMBINATIONS:,}. Use "
                 "auto, sac or td3, whose cost grows only with the number of parts."
             )
-        self._start = None if self._counts.ndim else int(self._starts)
+        self.start = None if self._counts.ndim else int(self._starts)  # of a Discrete space
 
     def rows_of(self, actions: np.ndarray) -> list[Any]:
         """A view of each row, in the form that `decode` reads soonest."""
         return [row.data for row in actions]
 
     def decode(self, action: Any) -> Any:
-        if self._start is None:
+        if self.start is None:
             return self._digits(np.asarray(action))[0]
-        return int(action[0]) + self._start
+        return int(action[0]) + self.start
 
     def decode_batch(self, actions: np.ndarray) -> Any:
-        if self._start is None:
+        if self.start is None:
             return self._digits(actions)
         numbers = actions.astype(np.int64).ravel()
-        return numbers + self._start if self._start else numbers
+        return numbers + self.start if self.start else numbers
 
     def _digits(self, actions: np.ndarray) -> np.ndarray:
         digits = np.stack(np.unravel_index(actions.astype(np.int64).ravel(), self.sides), axis=-1)
@@ -89,13 +89,13 @@ class DiscreteActions:
         return joined
 
     def _is_in_parts(self, mask: Any) -> bool:
-        if self._start is not None or not isinstance(mask, tuple | list | np.ndarray):
+        if self.start is not None or not isinstance(mask, tuple | list | np.ndarray):
             return False
         is_sequence = getattr(mask, "ndim", 1) > 0
         return is_sequence and len(mask) == len(self.sides) and np.ndim(mask[0]) > 0
 
     def _flags(self, mask: Any) -> np.ndarray:
-        if self._start is not None:
+        if self.start is not None:
             return values.flags_of(mask, self.size, "action_mask")
         if self._is_in_parts(mask):
             pairs = zip(mask, self.sides, strict=True)

@@ -122,7 +122,7 @@ class Inliner(ast.NodeVisitor):
         return self._code.array(value) if isinstance(value, np.ndarray | memoryview) else value
 
     def _number(self, value: Any, kind: str) -> Register:
-        if isinstance(value, Reference):
+        if _is_object(value):
             return self._objects.number(value, kind)
         return self._code.cast(value, kind)
 
@@ -284,8 +284,8 @@ class Inliner(ast.NodeVisitor):
             return self._code.from_table(value, kind_of(value))
         return self._known(value)
 
-    def _part(self, node: ast.Subscript) -> Array:
-        array = self.visit(node.value)
+    def _part(self, node: ast.Subscript, array: Array | None = None) -> Array:
+        array = array or self.visit(node.value)
         for index in node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]:
             if isinstance(index, ast.Slice):
                 start = self.visit(index.lower) if index.lower else 0
@@ -296,7 +296,9 @@ class Inliner(ast.NodeVisitor):
         return array
 
     def visit_Subscript(self, node: ast.Subscript) -> Array | Register:
-        part = self._part(node)
+        if isinstance(whole := self.visit(node.value), Register) and _is_object(whole):
+            return self._objects.item(whole, self._code.cast(self.visit(node.slice), I64))
+        part = self._part(node, whole)
         return part if part.shape else self._code.load(part)
 
     def visit_BinOp(self, node: ast.BinOp) -> Register:
@@ -324,14 +326,15 @@ class Inliner(ast.NodeVisitor):
         code, end, needs_all = self._code, self._code.label(), isinstance(node.op, ast.And)
         for operand in node.values:
             value = self._truth(operand) if as_truth else self.visit(operand)
+            value = self._truth_of(value) if _is_object(value) else value
             test = self._truth_of(value)
             if test is (not needs_all) or operand is node.values[-1]:
                 break
             if test is not needs_all:
-                self._set(end, test if isinstance(value, Reference) else value)
+                self._set(end, value)
                 code.jump(end, unless=code.compare("eq", test, needs_all))
         if end not in self._locals:
-            return test if isinstance(value, Reference) else value
+            return value
         self._set(end, value if isinstance(value, Register | int | float) else test)
         code.begin(end)
         return test if as_truth and test is (not needs_all) else self._get(end)
@@ -357,7 +360,11 @@ class Inliner(ast.NodeVisitor):
             return self._number(values[0], _KINDS[function])
         if function is len:
             (x,) = values
+            if isinstance(x, Register):
+                return self._objects.length(x)
             return x.shape[0] if isinstance(x, Array) else self._call(x.__len__, [])
+        if function is type and isinstance(values[0], Register) and _is_object(values[0]):
+            return self._objects.type_of(values[0])
         if function is range:
             return slice(*[0, *values][-2:])
         if function in (abs, math.exp):

@@ -10,6 +10,7 @@ written as plain loops and compiled. They mean the same when Python runs them, w
 - Indices are not negative, and `//` and `%` are unsigned. Only vectors are copied whole.
 - Python runs a function that is marked `in_python` or is from another package, and any other
   callable. Its result can be tested, passed on, returned, or given to `int` or `float`.
+- A parameter may be any object, which also takes `type`, `len` and, if it is a tuple, an index.
 """
 
 import inspect

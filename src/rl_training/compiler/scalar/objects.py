@@ -122,13 +122,30 @@ class Objects:
         boxed = [function, *map(self._boxed, arguments)]
         return self._made_from("PyObject_CallFunctionObjArgs", boxed, "{}, ptr null")
 
-    def number(self, value: Reference, kind: str) -> Register:
+    def type_of(self, pointer: Register) -> Register:
+        place = self._code.emit(
+            f"getelementptr i8, {pointer}, i64 {object.__basicsize__ - 8}", POINTER
+        )
+        return self._code.emit(f"load ptr, {place}", POINTER)
+
+    def length(self, pointer: Register) -> Register:
+        length = self._api("PyObject_Size", I64, pointer)
+        self._unless_raised(f"icmp sge {length}, 0")
+        return length
+
+    def item(self, pointer: Register, index: Register) -> Register:
+        """Of a tuple, which keeps it alive."""
+        item = self._api("PyTuple_GetItem", POINTER, pointer, index)
+        self._unless_raised(f"icmp ne {item}, null")
+        return item
+
+    def number(self, value: Reference | Register, kind: str) -> Register:
         if kind == BOOL:
-            truth = self._api("PyObject_IsTrue", I32, value.pointer)
+            truth = self._api("PyObject_IsTrue", I32, self.pointer(value))
             self.release(value)
             self._unless_raised(f"icmp sge {truth}, 0")
             return self._code.emit(f"icmp ne {truth}, 0", BOOL)
-        number, end = self._api(_READERS[kind], kind, value.pointer), self._code.label()
+        number, end = self._api(_READERS[kind], kind, self.pointer(value)), self._code.label()
         self.release(value)
         self._code.jump(end, unless=self._code.compare("eq", number, -1))
         self.pass_on_errors()
