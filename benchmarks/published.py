@@ -26,10 +26,10 @@ PAGE = Path(__file__).parent.parent / "docs" / "results.md"
 FRESH_GAMES = 30
 
 PUBLISHED = {
-    "HalfCheetah-v5": "TD3: 7,697 ± 727. SAC: 8,593. TD7: 15,031",
+    "HalfCheetah-v5": "TD3: 7,697 ± 727. SAC: 8,593. FlashSAC: 11,481. TD7: 15,031",
     "Hopper-v5": "TD3: 2,410 ± 900. SAC: 2,160. FlashSAC: 3,674",
     "Walker2d-v5": "SAC: 2,470. FlashSAC: 6,050",
-    "Ant-v5": "SAC: 3,532. SimbaV2: 6,200",
+    "Ant-v5": "SAC: 3,532. FlashSAC: 6,087. SimbaV2: 6,200",
     "Humanoid-v5": "SAC: 3,015. FlashSAC: 10,570",
     "CartPole-v1": "Zoo: 500 at 50,000",
     "Acrobot-v1": "Zoo: -77 at 100,000",
