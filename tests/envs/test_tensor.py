@@ -107,6 +107,16 @@ def test_a_nested_state_a_time_limit_info_and_copies():
         env.step(0.5)
 
 
+def test_switches_are_compiled_too():
+    def flip(state, action):
+        return (state := state ^ (action > 0)), state, state.sum(1), state.all(1)
+
+    space, off = spaces.MultiBinary(2), lambda n: (torch.zeros(n, 2, dtype=torch.bool),) * 2
+    (env := TensorEnv(off, flip, space, space, backend="fused")).reset()
+    obs, *rest = env.step(np.int8([0, 1]))
+    assert (obs.dtype, obs.tolist(), rest) == (np.int8, [0, 1], [1, False, False, {}])
+
+
 calls, total, rng = [], torch.zeros(1), np.random.default_rng(0)
 MISTAKES = {
     r"reward with shape \(7, 1\) .* must have shape \(7,\)": changed(reward=lambda x: x[:, :1]),

@@ -162,6 +162,13 @@ def test_no_python_runs_between_two_lines(small, compiling, algo, keys):
     assert seen == ["total_steps", "_choose"]
 
 
+def queue():
+    def step(state, action):
+        return (state := torch.poisson(state)), state, state[:, 0], action < 0
+
+    return TensorEnv(lambda n: (torch.ones(n, 1),) * 2, step, spaces.Box(0, 99), spaces.Discrete(2))
+
+
 class EachStep(Callback):
     def on_step(self, model, metrics):
         pass
@@ -178,6 +185,7 @@ class EachStep(Callback):
             None,
             "because it has the wrapper ClipReward.",
         ),
+        ({"env": queue}, None, "its step prints, or has an operation that only torch can run."),
         ({"env": Drift}, None, "runs in Python, because it is not a TensorEnv."),
     ],
 )
@@ -204,6 +212,20 @@ def test_another_thread_gets_its_turn_and_its_signal_ends_the_loop(small, compil
     thread.join()
     folder = model._run.state.location.folder.path
     assert rl_training.load(folder).total_steps == model.total_steps >= 300
+
+
+def test_a_request_to_stop_does_not_wait_for_all_updates_of_a_long_round(small, compiling):
+    class Stopping(DQNLearner):
+        def end_episode(self, total_reward):
+            model.stop()
+
+    register_algorithm(AlgorithmSpec("stopping", DQNSettings, Stopping))
+    fields = {"num_envs": 500, "eval_interval": 0, "log_interval": 0, "backend": "torch"}
+    model = small(
+        "stopping", env_id="Tensor/CartPole-v1", env_kwargs={"max_episode_steps": 1}, **fields
+    )
+    model.learn(500)
+    assert model.total_steps == 32
 
 
 class Hanging(Drift):

@@ -22,7 +22,11 @@ class Commands:
             and out.dtype == np.int64
         ):
             self.fill = compiled(self._count_from, actions.start)
-        elif isinstance(actions, BoxActions) and out.dtype in (np.float32, np.float64):
+        elif (
+            isinstance(actions, BoxActions)
+            and out.dtype.kind == "f"
+            and actions.low.dtype == out.dtype
+        ):
             bounds = actions.half_range, actions.center, actions.low, actions.high
             self._half_range, self._center, self._low, self._high = map(np.ravel, bounds)
             self.fill = compiled(self._scale)

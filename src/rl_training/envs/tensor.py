@@ -29,7 +29,7 @@ class TensorEnv(gymnasium.Env):
         reset: `reset(n)` returns `state, obs`.
         step: `step(state, action)` returns `state, obs, reward, terminated`.
         observation_space: That of one copy.
-        action_space: That of one copy. Discrete actions come as int64, of shape `(n,)`.
+        action_space: That of one copy. A `Discrete` action comes as int64, of shape `(n,)`.
         max_episode_steps: The steps after which an episode is truncated.
         backend: `auto` compiles the functions if it can, `fused` insists, and `torch` does not.
             A run's own `backend` overrides it, unless that is `auto`.
@@ -100,7 +100,8 @@ class TensorEnv(gymnasium.Env):
             function(seed)
         if self._one.has_nan[0]:
             raise InputError(self._one.describe_nan(function))
-        return self._one.obs[0].copy(), {key: x[0].copy() for key, x in function.info.items()}
+        obs = self._one.obs[0].astype(self.observation_space.dtype)
+        return obs, {key: x[0].copy() for key, x in function.info.items()}
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         """Begin an episode, and return `obs, info`."""

@@ -106,7 +106,7 @@ class TensorEnvs(EnvBatch):
         return {x.name: x.refusal for x in (self._simulation.reset, self._simulation.step)}
 
     def needs_python(self) -> str | None:
-        return self._simulation.step.refusal or self._simulation.reset.refusal
+        return self._simulation.step.needs_python() or self._simulation.reset.needs_python()
 
     def _run(self, function: Any) -> None:
         if not current(function.shortcut)(self._seed[0]):

@@ -12,7 +12,7 @@ from gymnasium import Space
 from rl_training.compiler.effects import side_effect
 from rl_training.compiler.torch_state import seeded, torch_threads
 from rl_training.envs.faults import located
-from rl_training.envs.tensor_dynamics import Dynamics, Outcome
+from rl_training.envs.tensor_dynamics import Dynamics, Outcome, dtype_for
 from rl_training.errors import InputError
 
 _ROWS = 7  # unlike most other sizes, so that axes that are mixed up do not fit
@@ -63,7 +63,9 @@ def examined(
     _require_pure(dynamics, "reset", begin)
     (space := copy.deepcopy(actions)).seed(0)
     states = [_tried("reset", begin, seed)[0].state for seed in range(2)]
-    chosen = torch.from_numpy(np.array([space.sample() for _ in range(2 * _ROWS)])).split(_ROWS)
+    chosen = torch.from_numpy(
+        np.array([space.sample() for _ in range(2 * _ROWS)], dtype_for(space))
+    ).split(_ROWS)
     advance = functools.partial(dynamics.step, states[0], chosen[0])
     _require_pure(dynamics, "step", advance)
 

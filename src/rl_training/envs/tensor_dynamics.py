@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor
@@ -11,7 +12,8 @@ from rl_training.errors import InputError
 
 Tensors = dict[str, Tensor]
 
-_DTYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool)
+_NAMES = ("float32", "float64", "int64", "int32", "uint8", "bool")
+_DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES}
 _RESULTS = {"reset": ("state", "obs"), "step": ("state", "obs", "reward", "terminated")}
 
 
@@ -22,6 +24,12 @@ class Outcome(NamedTuple):
 
     def tensors(self) -> Tensors:
         return self.state | self.given | {f"info[{key!r}]": x for key, x in self.info.items()}
+
+
+def dtype_for(space: Space) -> np.dtype:
+    """The space's own, or a wider one if that cannot be compiled."""
+    dtype = np.dtype(space.dtype)
+    return dtype if dtype.name in _NAMES else np.dtype("float32" if dtype.kind == "f" else "int64")
 
 
 def _parts(node: Any, path: str) -> dict[str, Any] | None:
@@ -54,7 +62,7 @@ def _require_rows(method: str, name: str, x: Any, rows: int, shape: Any = None) 
     if not isinstance(x, Tensor):
         raise InputError(f"{what} as {type(x).__name__}, but it must be a tensor.")
     if not x.is_cpu or x.dtype not in _DTYPES:
-        kinds = ", ".join(str(dtype).removeprefix("torch.") for dtype in _DTYPES)
+        kinds = ", ".join(_NAMES)
         raise InputError(f"{what} as {x.dtype} on {x.device}. Use the CPU, and one of {kinds}.")
     if x.shape != (wanted := (rows, *(x.shape[1:] if shape is None else shape))):
         raise InputError(
@@ -120,14 +128,11 @@ class Dynamics:
         shapes = {"obs": self.observations.shape, "reward": (), "terminated": ()}
         for name, x in outcome.tensors().items():
             _require_rows(method, name, x, rows, shapes.get(name))
-        given, whole = (
-            outcome.given,
-            self.observations.dtype is not None and self.observations.dtype.kind != "f",
-        )
-        if whole and given["obs"].is_floating_point():
+        given, kept = outcome.given, dtype_for(self.observations)
+        if kept.kind != "f" and not np.can_cast(_DTYPES[given["obs"].dtype], kept):
             raise InputError(
                 f"{method} returned obs as {given['obs'].dtype}, but {self.observations} holds "
-                "whole numbers."
+                f"whole numbers. Return {kept}."
             )
         if "terminated" in given and given["terminated"].dtype != torch.bool:
             kind = given["terminated"].dtype

@@ -14,7 +14,7 @@ from rl_training.compiler.shortcut import Shortcut, no_shortcut
 from rl_training.compiler.targets.target import host_target
 from rl_training.compiler.torch_state import seeded, torch_threads
 from rl_training.compiler.trace import hooks
-from rl_training.envs.tensor_dynamics import Dynamics, Outcome, Tensors
+from rl_training.envs.tensor_dynamics import Dynamics, Outcome, Tensors, dtype_for
 from rl_training.errors import NotCompiledError, warn
 
 Arrays = dict[str, np.ndarray]
@@ -26,7 +26,7 @@ def _arrays_like(tensors: Tensors, rows: int) -> Arrays:
 
 
 def _array_for(space: Space, rows: int) -> np.ndarray:
-    return np.zeros((rows, *(space.shape or ())), space.dtype)
+    return np.zeros((rows, *(space.shape or ())), dtype_for(space))
 
 
 def _tensors(arrays: Arrays) -> Tensors:
@@ -54,6 +54,12 @@ class Function:
             raise NotCompiledError(f"in the environment's {self.name}, {cause}")
         self.refusal = cause
         warn(f"The environment's {self.name} runs on torch, which is slower: {cause}.")
+
+    def needs_python(self) -> str | None:
+        """Why it has no shortcut, as far as its calls so far show."""
+        if self.refusal or all(x.segments.are_all_compiled() for x in self._compiled.variants):
+            return self.refusal
+        return f"its {self.name} prints, or has an operation that only torch can run"
 
     def __call__(self, seed: int) -> None:
         if self.refusal is not None:

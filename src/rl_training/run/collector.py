@@ -21,6 +21,7 @@ from rl_training.run.signals import StopRequest
 
 # Compiling takes as long as Python does for about so many rounds, and a short run is spared it.
 ROUNDS_BEFORE_COMPILING = 1_000
+_UPDATES_AT_ONCE = 16  # between two looks at the time and at signals, however long a round is
 
 _log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class Collector:
         self._each_step = notify.listen_to("on_step")
         self._each_episode = notify.listen_to("on_episode_end")
         self._obstacle = "a callback has on_step" if self._each_step else None  # to compiling
+        self._stride = 1 if self._each_step else 2**40  # the most steps in one call
         self._rounds_left = ROUNDS_BEFORE_COMPILING
         self._compiled: Callable[[int, float], int] | None = None
         self._is_current: Callable[[], int] = bool
@@ -48,7 +50,7 @@ class Collector:
         with lock.mutex:
             take_rounds = self._choose()
             try:
-                has_ended = take_rounds(step + 1 if self._each_step else until, deadline)
+                has_ended = take_rounds(min(until, step + self._stride), deadline)
             except BaseException as error:
                 if self._is_waiting:
                     self._is_waiting = False
@@ -57,6 +59,9 @@ class Collector:
                         raise fault_in("step", error) from error
                 rollout.settle()
                 raise
+        if not (self._compiled and self._said) and (way := self._way()) != self._said:
+            self._said = way  # only the first steps show what the environment needs
+            _log.info("Loop: %s.", way)
         if lock.starving:
             lock.hand_over()
         if has_ended:
@@ -78,9 +83,6 @@ class Collector:
             except Exception as error:  # Python gives the same results
                 self._obstacle = f"it cannot be compiled: {describe(error)}"
                 warn(f"The loop stays in Python, which is slower, because {self._obstacle}.")
-        if (way := self._way()) != self._said:
-            self._said = way
-            _log.info("Loop: %s.", way)
         return self._compiled or self._take_rounds
 
     def _way(self) -> str:
@@ -94,7 +96,10 @@ class Collector:
         """Whether it has stopped for the end of an episode. The caller holds the agent's lock."""
         rollout, agent = self._rollout, self._rollout.agent
         envs, steps, executor = rollout.envs, rollout.steps, agent.executor
-        random_steps = agent.settings.learning_starts * rollout.warms_up
+        settings = agent.settings
+        random_steps = settings.learning_starts * rollout.warms_up
+        rows_at_once = _UPDATES_AT_ONCE * min(settings.train_frequency or steps.rows, steps.rows)
+        rows_at_once = max(1, rows_at_once // settings.gradient_steps)
         while True:
             if not current(rollout.chosen):
                 if current(envs.reset_due):
@@ -118,6 +123,7 @@ class Collector:
                     envs.step(agent.episodes.actions, end)
                 if envs.may_wait and current(agent.executor) is not executor:
                     return False
+            end = min(end, current(steps.stored) + rows_at_once)
             if self._each_episode:
                 if rollout.store(rollout.first_end(end)):
                     return True
