@@ -69,6 +69,10 @@ class Collector:
         if self._each_step and rollout.agent.total_steps > step:
             self._notify("on_step", rollout.last_step())
 
+    def close(self) -> None:
+        """The compiled loop refers to this object, and that circle would keep replay in memory."""
+        self._compiled, self._is_current = None, bool
+
     def _choose(self) -> Callable[[int, float], int]:
         if self._compiled is not None and self._is_current():
             return self._compiled

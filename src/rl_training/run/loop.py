@@ -1,5 +1,6 @@
 """The one training loop: offline updates and then steps, with pauses to report and to save."""
 
+import contextlib
 import math
 import time
 
@@ -21,10 +22,21 @@ _DIAGNOSTICS_INTERVAL = 50_000  # and at each evaluation
 
 def train(state: RunState, total: int, store: Store, notify: Callbacks, stop: StopRequest) -> None:
     """Go on to step `total`, to the run's `stop_return`, or until `stop` is requested."""
+    with contextlib.closing(Collector(state.rollout, stop, notify)) as collector:
+        _train(state, total, store, notify, stop, collector)
+
+
+def _train(
+    state: RunState,
+    total: int,
+    store: Store,
+    notify: Callbacks,
+    stop: StopRequest,
+    collector: Collector,
+) -> None:
     agent, config, progress = state.agent, state.config, state.progress
     end = config.offline_updates + total
     patience = CHECKPOINT_SECONDS if config.checkpoint_interval is None else math.inf
-    collector = Collector(state.rollout, stop, notify)
     notify("on_start", state.summary())
     _report_if_due(state, end, store, notify, stop)  # a run that stopped just before one owes it
     while state.position < end and not (stop.requested or progress.reached_goal):
