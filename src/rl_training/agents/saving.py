@@ -89,10 +89,12 @@ def with_saved_precision(options: AgentOptions, saved: Tree) -> AgentOptions:
     if options.precision != "auto":
         return options
     then = saved["core"]["surroundings"]
+    if then["precision"] == FLOAT32:
+        return options.replace(precision=FLOAT32)
     # Emulation is slower than float32, so it is kept only where it makes the same run.
     is_here = not target_for(BFLOAT16).emulates or then["cpu"] == cpu_name()
     can_keep = is_here and may_compile(options.backend, options.device)
-    return options.replace(precision=then["precision"] if can_keep else FLOAT32)
+    return options.replace(precision=BFLOAT16 if can_keep else FLOAT32)
 
 
 def saved_options(checkpoint: Checkpoint, asked: dict[str, Any]) -> AgentOptions:

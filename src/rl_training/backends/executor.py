@@ -22,6 +22,7 @@ from rl_training.backends.eager import Seeded, TorchBackend
 from rl_training.backends.fused import FusedBackend
 from rl_training.backends.memory import require_room
 from rl_training.backends.precision import wanted_precision
+from rl_training.backends.users_code import acts_with_users_code, has_users_loss
 from rl_training.compiler.errors import RefusedError
 from rl_training.compiler.function import shortcut_of
 from rl_training.compiler.intrinsics import current, in_python
@@ -33,7 +34,6 @@ from rl_training.compiler.trace.sources import is_users
 from rl_training.config.settings import Settings
 from rl_training.config.train import AgentOptions
 from rl_training.errors import InputError, NotCompiledError, TrainingError, warn
-from rl_training.networks.encoders import Encoder
 from rl_training.replay.replay import AgentReplay
 from rl_training.replay.sampler import Sampler
 from rl_training.spaces.layout import ObsLayout
@@ -49,23 +49,6 @@ _MOST_FORWARDS = 8  # kept, each for one set of arrays
 _LARGEST_COPY_ON_ONE_THREAD = 30_000  # above about this, torch wakes its own threads
 ATTRIBUTES = "own_attributes"  # the key of a user's learner's attributes, in its state
 _ADVICE = "Try a lower learning_rate, or scale the rewards and observations down."
-
-
-def _has_users_encoder(learner: Learner) -> bool:
-    modules = (module for part in learner.trainables.values() for module in part.online.modules())
-    return not all(module.built_in for module in modules if isinstance(module, Encoder))
-
-
-def _acts_with_users_code(learner: Learner) -> bool:
-    """If so, `outputs` may draw random numbers, and one row may depend on another."""
-    return not is_built_in(learner) or _has_users_encoder(learner)
-
-
-def _has_users_code(learner: Learner) -> bool:
-    """A subclass that defines no method has none."""
-    classes = (kind for kind in type(learner).__mro__ if is_users(kind.__module__))
-    members = (member for kind in classes for member in vars(kind).values())
-    return any(hasattr(member, "__get__") for member in members) or _has_users_encoder(learner)
 
 
 def _overrides(learner: Learner, method: str) -> bool:
@@ -124,17 +107,15 @@ class Executor:
         _check_window(self.learner)
         device = self.learner.device
         self.lent = False  # whether the user has been given the modules
-        self._users_acting = self._watched = _acts_with_users_code(self.learner)
+        self._users_acting = self._watched = acts_with_users_code(self.learner)
         self._acts_on_torch = False  # because `outputs` cannot be compiled
         self._warned: set[str] = set()
-        loss_module = getattr(self.learner.loss_fn, "__module__", None) or ""
-        is_ours = not (is_users(loss_module) or _has_users_code(self.learner))
-        self._wanted_precision = wanted_precision(options, self.learner, is_ours)
+        self._wanted_precision = wanted_precision(options, self.learner)
         self._choose_backend(None)
         self._trainables = parts = tuple(self.learner.trainables.values())
         parameters = [p for part in parts for p in part.online.parameters()]
         parameters += self.learner.own_parameters()
-        is_checked = self._watched or is_users(loss_module)
+        is_checked = self._watched or has_users_loss(self.learner)
         require_room(self.learner, parameters, is_checked and self.placement.backend == "fused")
         self._host_stats = self.learner.stats.numpy().data if device.type == "cpu" else None
         self._beta_at = settings.beta_at if settings.prioritized else None
