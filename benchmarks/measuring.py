@@ -65,14 +65,19 @@ def fill_bytecode_cache(workload: str) -> None:
         measure(Contender("managed", workload, Path(cache)), BRIEFLY)
 
 
-def at_its_best(contender: Contender, seconds: float) -> tuple[Contender, Figures]:
+def at_its_best(
+    contender: Contender, seconds: float, bfloat16: bool = False
+) -> tuple[Contender, Figures]:
     """Try each thread count once. Also returns the first try, which is the cold run.
 
-    rejax slows as its replay grows, so it is also tried with smaller ones.
+    rejax slows as its replay grows, so it is also tried with smaller ones. With `bfloat16`, SB3
+    is also tried in that precision.
     """
     counts = sorted({1, min(2, usable_cores()), usable_cores()})
     sizes = REJAX_REPLAYS if contender.library == "rejax" else (0,)
     choices = [replace(contender, threads=n, replay=size) for size in sizes for n in counts]
+    if bfloat16 and contender.library == "sb3":
+        choices += [replace(choice, library="sb3_autocast") for choice in choices]
     tries = {choice: measure(choice, seconds) for choice in choices}
     return max(choices, key=lambda one: tries[one]["steps_per_second"]), tries[choices[0]]
 

@@ -28,6 +28,7 @@ from benchmarks.workloads import WORKLOADS
 from rl_training.machine import cpu_name, usable_cores
 
 OURS, STEPWISE = "rl-training", "rl-training, step-wise"
+ROUNDED = "rl-training, bfloat16"
 PEERS = {"sb3": "SB3", "sbx": "SBX", "tianshou": "Tianshou", "rltools": "RLtools", "rejax": "rejax"}
 BARE = "The environment alone"
 # Holds each library to AVX2 on a CPU that has more.
@@ -50,17 +51,22 @@ def prepare(
     Ours and the baseline choose their own thread counts. A peer runs at its best. Cold runs are
     equally long, since memory grows as replay fills.
     """
-    workload, ours = WORKLOADS[name], Contender("managed", name, caches / "ours")
+    workload, ours = WORKLOADS[name], Contender("in_float32", name, caches / "ours")
     contenders, cold = {OURS: ours}, {OURS: measure(ours, options.seconds)}
+    if options.bfloat16:
+        contenders[ROUNDED] = replace(ours, library="in_bfloat16", cache=caches / "rounded")
+        cold[ROUNDED] = measure(contenders[ROUNDED], options.seconds)
     if options.stepwise and not (workload.own_loss or workload.subclass or workload.tensor):
         contenders[STEPWISE] = replace(ours, library="stepwise")
     if workload.beside:
         label = f"{OURS} on {workload.beside}"
-        contenders[label] = Contender("managed", workload.beside, caches / "beside")
+        contenders[label] = Contender("in_float32", workload.beside, caches / "beside")
         cold[label] = measure(contenders[label], options.seconds)
     if baseline:
         label, cache = f"{OURS} {baseline.name}", (options.cache or caches).resolve() / "baseline"
-        contenders[label] = replace(ours, cache=cache, venv=baseline.venv, source=baseline.source)
+        contenders[label] = Contender(
+            "managed", name, cache, venv=baseline.venv, source=baseline.source
+        )
         if options.cache:
             measure(contenders[label], BRIEFLY)
         else:
@@ -71,7 +77,8 @@ def prepare(
         if peer in options.peers:
             venv = ROOT / ".venv-bench" / peer
             contender = Contender(peer, name, caches / peer, venv=venv, source=None)
-            contenders[PEERS[peer]], cold[PEERS[peer]] = at_its_best(contender, options.seconds)
+            best = at_its_best(contender, options.seconds, options.bfloat16)
+            contenders[PEERS[peer]], cold[PEERS[peer]] = best
     return contenders, cold
 
 
@@ -84,6 +91,7 @@ def compare(name: str, options: argparse.Namespace, baseline: Baseline | None) -
         contender = contenders[label]
         threads, workload = str(contender.threads or ""), WORKLOADS[contender.workload]
         threads += f"; replay of {contender.replay:,}" * bool(contender.replay)
+        threads += "; bfloat16" * (contender.library == "sb3_autocast")
         gflops = median(found) * workload.flops_per_step() / 1e9 * (label != BARE)
         row = [
             f"{name}: {workload.title}" if label == OURS else "",
@@ -134,6 +142,9 @@ def parse_options() -> argparse.Namespace:
         help="keep the baseline's compiled code here between runs, and omit its cold figures",
     )
     parser.add_argument("--avx2", action="store_true", help="use no wider vectors than AVX2's")
+    parser.add_argument(
+        "--bfloat16", action="store_true", help="also run ours in bfloat16, and let SB3 try it"
+    )
     options = parser.parse_args()
     if options.cache and not options.baseline:
         parser.error("--cache holds only the baseline's compiled code, so it needs --baseline")

@@ -76,16 +76,16 @@ class _Counting(Callback):
         self._stopwatch.count(self._steps - before)
 
 
-def train(workload: Workload, watch: Watch, threads: int, backend: str = "auto") -> None:
+def train(workload: Workload, watch: Watch, threads: int, **keys: Any) -> None:
     register_wrapper("Stopwatch", watch)
     ManagedAlgorithm(
         algo=registered_algo(workload),
         **environment_for(workload),
         wrappers=[] if workload.tensor else ["Stopwatch"],
         device="cpu",
-        backend=backend,
         threads=threads or None,
         total_timesteps=10**9,
         eval_interval=0,
         algo_kwargs=settings_for(workload),
+        **keys,
     ).learn(callbacks=_Counting(watch) if workload.tensor else None)

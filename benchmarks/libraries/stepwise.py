@@ -9,7 +9,8 @@ from rl_training.envs.factory import EnvMaker, with_environment_resolved
 
 
 def train(workload: Workload, watch: Watch, threads: int) -> None:
-    settings = {"seed": 0, "device": "cpu", "threads": threads or None, **settings_for(workload)}
+    settings = {"seed": 0, "device": "cpu", "precision": "float32", "threads": threads or None}
+    settings |= settings_for(workload)
     if workload.num_envs > 1:
         envs = watch(gymnasium.make_vec(workload.env_id, workload.num_envs, "vector_entry_point"))
         agent = DQNAgent(envs.single_observation_space, envs.single_action_space.n, **settings)

@@ -5,7 +5,7 @@ variants:
 envs:
   HalfCheetah-v5: {algo: td3}
   Walker2d-v5: {algo: sac}
-seeds: [0, 1, 2, 3, 4]
+seeds: [0, 1, 2]
 base:
   total_timesteps: 100_000
   eval_interval: 20_000

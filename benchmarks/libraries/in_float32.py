@@ -1,0 +1,5 @@
+import functools
+
+from benchmarks.libraries import managed
+
+train = functools.partial(managed.train, precision="float32")
