@@ -98,6 +98,7 @@ nav:
       - api/algorithms.md
       - api/parts.md
       - performance.md
+      - precision.md
       - results.md
       - platforms.md
       - changelog.md
