@@ -1,4 +1,4 @@
-# The same runs in both precisions, at the sizes of workloads D and H.
+# The same runs in both precisions. TD3 starts from its shipped config, with learned embeddings.
 variants:
   float32: {precision: float32}
   bfloat16: {precision: bfloat16}
