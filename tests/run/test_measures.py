@@ -5,11 +5,13 @@ from pathlib import Path
 
 import gymnasium as gym
 import pytest
+import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from rich.console import Console
 
 import rl_training
 from rl_training import Callback
+from rl_training.agents.diagnostics import diagnostics
 from rl_training.errors import ConfigError, InputError, TrainingError, TrainingWarning
 from tests.helpers import metric_lines, same_run
 from tests.tasks import Drift, Ring
@@ -149,3 +151,12 @@ def test_dead_units_and_clipped_targets_are_counted(small):
     with pytest.warns(TrainingWarning, match="outside"):
         metrics = model.learn().metrics
     assert (metrics["dead_units"], metrics["clipped_targets"]) == pytest.approx((4 / 16, 1))
+
+
+def test_diagnostics_leave_torchs_threads_asleep(small):
+    model, threads = small("c51", threads=2), set()
+    model.learn()
+    layer = model.agent.networks["q"].head.layers[0]
+    layer.register_forward_hook(lambda *_: threads.add(torch.get_num_threads()))
+    assert "clipped_targets" in diagnostics(model.agent.executor, model.agent.replay)
+    assert threads == {1}

@@ -51,10 +51,11 @@ def diagnostics(executor: Executor, replay: AgentReplay) -> dict[str, float]:
         return {}
     count = _ROWS_OF_IMAGES if learner.obs.images else _ROWS
     rows = np.linspace(0, len(replay) - 1, count).astype(np.int64)
-    with _Activity() as activity:
-        executor.act(executor.holding(replay.encoded(rows, False), None), None, once=True)
-    if activity.alive:
-        found["dead_units"] = 1 - torch.cat(activity.alive).float().mean().item()
-    if learner.distributional and learner.support is not None:
-        found["clipped_targets"] = _clipped_share(executor, rows, replay)
+    with executor.on_one_thread():
+        with _Activity() as activity:
+            executor.act(executor.holding(replay.encoded(rows, False), None), None, once=True)
+        if activity.alive:
+            found["dead_units"] = 1 - torch.cat(activity.alive).float().mean().item()
+        if learner.distributional and learner.support is not None:
+            found["clipped_targets"] = _clipped_share(executor, rows, replay)
     return found

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -317,6 +318,16 @@ class Executor:
             return results[0]
         outputs, memories = zip(*results, strict=True)
         return np.concatenate(outputs), np.concatenate(memories)
+
+    @contextlib.contextmanager
+    def on_one_thread(self) -> Iterator[None]:
+        """For a rare call to torch, whose idle threads would then spin on the update's cores."""
+        usual, self._torch = self._torch, TorchBackend(self.learner, 1)
+        try:
+            with torch_threads(1):
+                yield
+        finally:
+            self._torch = usual
 
     def distribution(self, obs: np.ndarray, memory: np.ndarray | None) -> list[np.ndarray]:
         """The learner's `distribution`, on arrays."""
