@@ -70,8 +70,13 @@ def test_bfloat16_learns_the_true_values(algo):
 )
 def test_what_auto_takes(small, monkeypatch, cpu, algo, keys, options, taken):
     monkeypatch.setattr(precision, "host_target", lambda: cpu)
-    monkeypatch.setattr(precision, "_MEASURED_CPUS", ("znver5",))
     assert small(algo, algo_kwargs=keys, **options).agent.precision == taken
+
+
+def test_a_finding_that_enlarges_the_networks_keeps_the_precision(small, monkeypatch):
+    monkeypatch.setattr(precision, "host_target", lambda: ZEN_5)
+    parts = small("dqn", algo_kwargs=WIDE).agent.parts
+    assert parts.revised(parts.settings.replace(**LARGE)).executor.precision == "float32"
 
 
 def test_a_run_records_it_and_resumes_bit_for_bit_with_any_threads(small):

@@ -85,9 +85,13 @@ class Parts:
         return parts
 
     def revised(self, settings: Settings) -> "Parts":
-        """The same with other settings, and the networks that a new agent would have."""
+        """The same with other settings, and the networks that a new agent would have.
+
+        The precision stays, as it does in a run that has been resumed.
+        """
         parts, networks = copy.copy(self), _generators(self.options.seed)["networks"]
         parts.settings, parts.rngs = settings, self.rngs | {"networks": networks}
+        parts.options = self.options.replace(precision=self.executor.precision)
         return parts.renewed()
 
     def record(self, steps: int) -> Tape:

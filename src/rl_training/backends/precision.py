@@ -5,9 +5,9 @@ from rl_training.backends.users_code import updates_with_users_code
 from rl_training.compiler.targets.target import BFLOAT16, FLOAT32, PAIRS, host_target
 from rl_training.config.train import AgentOptions
 
-# Where bfloat16 was measured to be faster and to learn as well. docs/performance.md has the runs.
+# Where bfloat16 was measured to be faster and to learn as well. docs/precision.md links the runs.
 _WORK_FOR_BFLOAT16 = 40_000_000  # multiply-adds of one pass over the batch
-_MEASURED_CPUS: tuple[str, ...] = ()
+_MEASURED_CPUS = ("znver5",)
 
 
 def wanted_precision(options: AgentOptions, learner: Learner) -> str:
