@@ -13,6 +13,7 @@ import rl_training
 from rl_training import Callback
 from rl_training.agents.diagnostics import diagnostics
 from rl_training.errors import ConfigError, InputError, TrainingError, TrainingWarning
+from rl_training.run import loop
 from tests.helpers import metric_lines, same_run
 from tests.tasks import Drift, Ring
 
@@ -151,6 +152,12 @@ def test_dead_units_and_clipped_targets_are_counted(small):
     with pytest.warns(TrainingWarning, match="outside"):
         metrics = model.learn().metrics
     assert (metrics["dead_units"], metrics["clipped_targets"]) == pytest.approx((4 / 16, 1))
+
+
+def test_diagnostics_come_in_the_first_line_after_each_interval(small, monkeypatch):
+    monkeypatch.setattr(loop, "_DIAGNOSTICS_INTERVAL", 100)
+    lines = metric_lines(small(eval_interval=0, log_interval=64).learn(320).run_dir)
+    assert [step for step, metrics in lines if "dead_units" in metrics] == [128, 256, 320]
 
 
 def test_diagnostics_leave_torchs_threads_asleep(small):

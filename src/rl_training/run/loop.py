@@ -77,6 +77,12 @@ def _on_multiple(state: RunState, interval: int | None) -> bool:
     return interval is not None and interval > 0 and done % interval == 0
 
 
+def _has_passed_multiple(state: RunState, interval: int) -> bool:
+    """Since the last line of metrics, which need not fall on one."""
+    done = state.agent.total_steps or state.position
+    return done % interval < state.position - state.progress.reported_step
+
+
 def _learn_offline(state: RunState, deadline: float, stop: StopRequest) -> None:
     agent = state.agent
     pause = _next_pause(state, agent.updates, state.config.offline_updates)
@@ -104,7 +110,7 @@ def _report_if_due(
             return
         metrics |= scores
     with state.lock.mutex:
-        if evaluating or _on_multiple(state, _DIAGNOSTICS_INTERVAL):
+        if evaluating or _has_passed_multiple(state, _DIAGNOSTICS_INTERVAL):
             metrics |= diagnostics(state.agent.executor, state.agent.replay)
         metrics, progress.logged = progress.logged | metrics, {}
     store.append(step, metrics)
