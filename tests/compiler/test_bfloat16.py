@@ -84,9 +84,8 @@ def test_each_pair_of_a_layer_is_in_its_place(target, batch, sizes, threads, pro
         (lambda: nn.Conv2d(3, 32, 8, 4), (3, 20, 16)),
         (lambda: nn.Conv1d(64, 64, 3, dilation=2, groups=2), (64, 12)),
         (lambda: nn.ConvTranspose2d(32, 8, 4, 2), (32, 3, 3)),
-        (lambda: nn.Conv2d(4, 32, 8, 4), (4, 64, 60)),
     ],
-    ids=["padded", "three colours", "groups", "transposed", "in passes"],
+    ids=["padded", "three colours", "groups", "transposed"],
 )
 def test_each_pair_of_a_convolution_is_in_its_place(target, make, shape):
     layer, x = make(), torch.randint(-3, 4, (32, *shape)).float().requires_grad_()

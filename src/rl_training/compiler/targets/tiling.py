@@ -23,7 +23,7 @@ from rl_training.compiler.ir.kernels import (
     Store,
     walk,
 )
-from rl_training.compiler.targets.target import PAIRS, Target
+from rl_training.compiler.targets.target import Target
 
 _MOST_SELECTED = 32  # entries, up to which loading all and selecting beats a gather
 _LONGEST_PASS, _PASS = 200, 128  # vectors of a reduction, whose operands stay in the cache
@@ -142,14 +142,6 @@ def vectorise(kernel: Kernel, target: Target) -> Vectors:
     return min(options, key=lambda option: option.cycles)
 
 
-def _streams_pairs(fold: Fold, target: Target) -> bool:
-    """Whether each tile of a product in bfloat16 would read more than the cache holds."""
-    loads = [x.access for x in fold.factors or () if isinstance(x, Load)]
-    is_dot = isinstance(fold.body, Apply) and fold.body.name == "dot"
-    is_large = sum(map(_extent, loads)) > _SECOND_LEVEL and not any(x.sample for x in loads)
-    return is_dot and is_large and target.products == PAIRS
-
-
 def in_passes(kernel: Kernel, target: Target) -> list[Kernel]:
     """A convolution's gradient is added up a part of the images at a time."""
     fold, ((access, value, accumulate),) = kernel.fold, kernel.stores
@@ -158,8 +150,7 @@ def in_passes(kernel: Kernel, target: Target) -> list[Kernel]:
     if len(fold.over) < 2 or len(kernel.variables) < 2 or kernel.in_place:
         return [kernel]
     vectors, inner = vectorise(kernel, target), 1
-    is_long = math.prod(map(vectors.steps, fold.over)) > _LONGEST_PASS
-    if not is_long or not (vectors.across or _streams_pairs(fold, vectors.target)):
+    if not vectors.across or math.prod(map(vectors.steps, fold.over)) <= _LONGEST_PASS:
         return [kernel]
     for count, variable in reversed(list(enumerate(fold.over, 1))):
         if inner * vectors.steps(variable) > _PASS:
