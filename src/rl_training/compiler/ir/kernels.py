@@ -91,6 +91,11 @@ class Fold(Expression):
         is_product = self.name == "add" and isinstance(body, Apply) and body.name in PRODUCTS
         return body.arguments if is_product and isinstance(body, Apply) else None
 
+    @property
+    def in_pairs(self) -> bool:
+        """Whether its factors are pairs of bfloat16."""
+        return isinstance(self.body, Apply) and self.body.name == "dot"
+
 
 class Store(NamedTuple):
     access: Access

@@ -19,6 +19,7 @@ from rl_training.compiler.targets.tiling import Pattern, Vectors, distance, patt
 _FEWEST_CYCLES = 500  # that are worth sharing
 _FEWEST_CYCLES_FOR_A_STAGE = 100_000
 _LARGE_WEIGHT = 100_000  # elements, of which each thread had better read only a part
+_WIDE_TILE = 4  # vectors. A narrower one in bfloat16 waits for its loads
 
 _vectors: dict[tuple[str, Target], Vectors] = {}
 
@@ -89,10 +90,13 @@ def _split(kernel: Kernel, vectors: Vectors, threads: int) -> Variable | None:
         if samples > access.buffer.width and variable.size % threads == 0:
             return variable  # so that each thread pairs its own samples
 
-    def rank(variable: Variable) -> tuple[float, int]:
+    in_pairs = kernel.fold is not None and kernel.fold.in_pairs
+
+    def rank(variable: Variable) -> tuple[float, bool, int]:
         steps = vectors.steps(variable)
         busiest = math.ceil(steps / threads) / steps
-        return round(busiest * threads * 4), -distance(kernel.stores[0].access, variable)
+        narrows = in_pairs and variable == vectors.computed and steps < _WIDE_TILE * threads
+        return round(busiest * threads * 4), narrows, -distance(kernel.stores[0].access, variable)
 
     return min(loops, key=rank)
 

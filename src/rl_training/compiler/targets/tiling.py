@@ -215,6 +215,10 @@ def _traffic(access: Access, vectors: Vectors, tile: dict[Variable, int], fold: 
     how, lanes = pattern(access, vectors.computed), vectors.target.lanes
     innermost = [*tile, *fold.over[-1:]]
     distances = [distance(access, variable) for variable in innermost]
+    if how is Pattern.UNIFORM and fold.in_pairs and 1 in distances:
+        # The hardware prefetches lines that follow each other, as those of a window's row do.
+        lines = [size for v, size in tile.items() if distance(access, v) == _CACHE_LINE]
+        return 0.3 - 0.01 * max(lines, default=0)
     if how is Pattern.UNIFORM:
         return 0.3 if 1 in distances or access.sample else 0.5
     if lanes in distances or (how is Pattern.ADJACENT and vectors.computed in innermost):

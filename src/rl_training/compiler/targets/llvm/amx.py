@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rl_training.compiler.ir.elements import F32, I32, I64, U8
 from rl_training.compiler.ir.index import Variable
-from rl_training.compiler.ir.kernels import Access, Apply, Kernel, Load
+from rl_training.compiler.ir.kernels import Access, Kernel, Load
 from rl_training.compiler.targets import tiling
 from rl_training.compiler.targets.llvm.addressing import Memory, Point, Step
 from rl_training.compiler.targets.llvm.builder import POINTER, Builder, Register, constant, sequence
@@ -55,7 +55,7 @@ def product_of(
     if vectors.target.products != TILES or not fold or not across or vectors.across:
         return None
     factors = [x.access for x in fold.factors or () if isinstance(x, Load)]
-    if not isinstance(fold.body, Apply) or fold.body.name != "dot" or len(factors) != 2:
+    if not fold.in_pairs or len(factors) != 2:
         return None
     left, right = sorted(factors, key=lambda access: across in access.variables)
     how = pattern(right, across)

@@ -115,7 +115,7 @@ class _Emitter:
         if fold.factors and fold.kind in FLOATS:
             factors = [self._factor(factor, point) for factor in fold.factors]
             factors = [b.select(mask, x, 0) for x in factors] if mask else factors
-            if isinstance(body, Apply) and body.name == "dot":
+            if fold.in_pairs:
                 return pairs.add_dot(b, factors[0], factors[1], total, self._vectors.target)
             return b.intrinsic("fmuladd", *factors, total)
         if isinstance(body, Apply) and body.name == "where":  # as a masked instruction
