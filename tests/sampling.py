@@ -62,15 +62,27 @@ ONE_IN = {
     "test_every_algorithm_resumes_bit_for_bit_in_the_middle_of_a_hold": 4,
     "test_a_run_that_stops_in_or_after_its_warm_up_resumes_bit_for_bit": 3,
     "test_a_plain_algorithm_learns_in_any_units": 2,
+    "test_it_is_compiled_and_learns_what_torch_does": 2,
+    "test_an_actor_finds_an_optimum_inside_uneven_bounds": 2,
+    "test_a_change_from_outside_takes_effect_at_once": 2,
+    "test_it_takes_any_spaces_and_resumes_bit_for_bit": 2,
+    "test_evaluating_and_predicting_never_disturb_training": 2,
+    "test_a_faulty_step_stops_the_run_and_loses_nothing": 2,
+    "test_a_draw_decides_the_plant_and_its_controller_beats_any_constant_action": 2,
+    "test_values_are_those_of_the_best_policy_not_the_exploring_one": 2,
+    "test_a_run_stopped_in_mid_round_and_across_new_seeds_is_the_same_run": 2,
+    "test_munchausen_values_are_its_fixed_point": 2,
+    "test_a_signal_saves_then_raises": 2,
+    "test_a_video_shows_the_episode_that_eval_plays": 2,
 }
 # Each takes from half a minute to several, so one is run. To make time for it, the tests above are
 # thinned so many times more.
 LONG = {
     "test_runs_on_ray_survive_a_lost_node_and_a_killed_driver": 4,
     "test_a_driver_whose_own_node_dies_ends_with_an_error_and_goes_on_later": 4,
-    "test_a_killed_search_goes_on_and_its_winner_is_ready_to_train": 1,
-    "test_a_crafted_state_with_valid_checksums_works_or_is_refused": 1,
-    "test_an_example_with_its_own_optimizers_is_killed_and_resumes": 1,
+    "test_a_killed_search_goes_on_and_its_winner_is_ready_to_train": 2,
+    "test_a_crafted_state_with_valid_checksums_works_or_is_refused": 2,
+    "test_an_example_with_its_own_optimizers_is_killed_and_resumes": 2,
 }
 # Whole runs take ten times as long on torch as compiled, and both run the same learner's code.
 TRUE_VALUES_ON_TORCH = 8
