@@ -29,7 +29,7 @@ ITEMS = [
 
 def test_every_case_has_its_turn_and_no_run_is_much_longer_than_another():
     seen = set()
-    for seed in map(str, range(500)):
+    for seed in map(str, range(1_500)):
         run, left_out = sample(ITEMS, seed)
         assert sorted(run + left_out) == sorted(ITEMS)
         assert run[: len(PLAIN)] == PLAIN
