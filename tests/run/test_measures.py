@@ -160,6 +160,13 @@ def test_diagnostics_come_in_the_first_line_after_each_interval(small, monkeypat
     assert [step for step, metrics in lines if "dead_units" in metrics] == [128, 256, 320]
 
 
+def test_evaluation_compiles_nothing_for_further_episodes(small, monkeypatch):
+    model = small()
+    first = model.evaluate(num_episodes=3, seed=0)
+    monkeypatch.setattr("rl_training.envs.steps.compiled", None)
+    assert model.evaluate(num_episodes=3, seed=0) == first
+
+
 def test_diagnostics_leave_torchs_threads_asleep(small):
     model, threads = small("c51", threads=2), set()
     model.learn()

@@ -26,7 +26,8 @@ from rl_training.run.callbacks import Metrics
 from rl_training.run.environments import Environments, supported_spaces
 from rl_training.run.progress import Horizon
 from rl_training.run.signals import StopRequest
-from rl_training.spaces.observations import MASK_KEY
+from rl_training.spaces.actions import Actions
+from rl_training.spaces.observations import MASK_KEY, Observations
 
 Controller = Callable[[Any], Any]  # from the bare environment's observation to its action
 
@@ -56,6 +57,7 @@ class Evaluator:
     """The wrappers' running statistics are frozen at those of the policy that plays."""
 
     def __init__(self, config: TrainConfig, environments: Environments) -> None:
+        self._steps: Steps | None = None
         self._environments, self._config = environments, config
         rng = np.random.default_rng([config.seed, 2])
         self._first_seed = int(rng.integers(TRAINING_SEEDS[0] // 4, TRAINING_SEEDS[0] // 2))
@@ -96,8 +98,15 @@ class Evaluator:
             self.close()
             self._spaces = environments.spaces
 
+    def _one_row(self, observations: Observations, actions: Actions) -> Steps:
+        """Episodes share it, because compiling its methods takes longer than a short episode."""
+        steps = self._steps
+        if steps is None or steps.observations is not observations or steps.actions is not actions:
+            self._steps = steps = Steps(observations, actions, 1)
+        return steps
+
     def _episode(self, policy: Policy, measures: Measures | None) -> tuple[Episode, Steps]:
-        steps, frozen = Steps(*self._spaces, 1), policy.wrappers.statistics()
+        steps, frozen = self._one_row(*self._spaces), policy.wrappers.statistics()
         episode = Episode(steps, self._spaces[1], frozen=frozen, measures=measures)
         episode.env = self._env
         return episode, steps
