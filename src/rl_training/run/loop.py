@@ -72,15 +72,17 @@ def _next_pause(state: RunState, done: int, total: int) -> int:
     return min([total, *((done // interval + 1) * interval for interval in intervals if interval)])
 
 
+def _done_in_phase(state: RunState) -> int:
+    return state.agent.total_steps or state.position
+
+
 def _on_multiple(state: RunState, interval: int | None) -> bool:
-    done = state.agent.total_steps or state.position
-    return interval is not None and interval > 0 and done % interval == 0
+    return interval is not None and interval > 0 and _done_in_phase(state) % interval == 0
 
 
 def _has_passed_multiple(state: RunState, interval: int) -> bool:
     """Since the last line of metrics, which need not fall on one."""
-    done = state.agent.total_steps or state.position
-    return done % interval < state.position - state.progress.reported_step
+    return _done_in_phase(state) % interval < state.position - state.progress.reported_step
 
 
 def _learn_offline(state: RunState, deadline: float, stop: StopRequest) -> None:
